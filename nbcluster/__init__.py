@@ -1,0 +1,147 @@
+"""Use a cluster from a notebook.
+
+    %load_ext nbcluster
+
+    %%remote --gpus 1
+    model = train(X, y)
+
+Or, in any Python program:
+
+    import nbcluster as nbc
+
+    @nbc.remote(cpus=2)
+    def fit(data): ...
+
+    nbc.get(fit.remote(data))
+
+The names in `__all__` are the whole public API. Every submodule is private.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError("nbcluster does not run on Windows itself. Use it inside WSL.")
+
+from nbcluster._imports import when_imported
+from nbcluster.errors import (
+    ActorDiedError,
+    AuthenticationError,
+    ClusterError,
+    ClusterLostError,
+    DeadlockError,
+    MemoryLimitError,
+    ObjectLostError,
+    SerializationError,
+    TimeLimitError,
+    UnschedulableError,
+    WorkerLostError,
+)
+
+if TYPE_CHECKING:
+    from nbcluster.api.actors import ActorHandle, get_actor, kill
+    from nbcluster.api.decorator import remote
+    from nbcluster.api.each_node import on_each_node
+    from nbcluster.api.executor import Executor
+    from nbcluster.api.groups import PlacementGroup, placement_group
+    from nbcluster.api.looking import actors, context, groups, nodes, resources, tasks, why, workers
+    from nbcluster.api.machines import add_nodes, remove_nodes, wait_for_nodes
+    from nbcluster.api.results import as_completed, get, put, wait
+    from nbcluster.api.session import connect, init, shutdown
+    from nbcluster.cells.stand_ins import Gathered, RemoteVariable
+    from nbcluster.client.refs import Ref
+    from nbcluster.jupyter.panel import panel
+
+__version__ = "0.1.0"
+__all__ = [
+    "ActorDiedError",
+    "ActorHandle",
+    "AuthenticationError",
+    "ClusterError",
+    "ClusterLostError",
+    "DeadlockError",
+    "Executor",
+    "Gathered",
+    "MemoryLimitError",
+    "ObjectLostError",
+    "PlacementGroup",
+    "Ref",
+    "RemoteVariable",
+    "SerializationError",
+    "TimeLimitError",
+    "UnschedulableError",
+    "WorkerLostError",
+    "actors",
+    "add_nodes",
+    "as_completed",
+    "connect",
+    "context",
+    "get",
+    "get_actor",
+    "groups",
+    "init",
+    "kill",
+    "nodes",
+    "on_each_node",
+    "panel",
+    "placement_group",
+    "put",
+    "remote",
+    "remove_nodes",
+    "resources",
+    "shutdown",
+    "tasks",
+    "wait",
+    "wait_for_nodes",
+    "why",
+    "workers",
+]
+
+_MODULES = {
+    "api.actors": ("ActorHandle", "get_actor", "kill"),
+    "api.decorator": ("remote",),
+    "api.each_node": ("on_each_node",),
+    "api.executor": ("Executor",),
+    "api.groups": ("PlacementGroup", "placement_group"),
+    "api.looking": ("actors", "context", "groups", "nodes", "resources", "tasks", "why", "workers"),
+    "api.machines": ("add_nodes", "remove_nodes", "wait_for_nodes"),
+    "api.results": ("as_completed", "get", "put", "wait"),
+    "api.session": ("connect", "init", "shutdown"),
+    "cells.stand_ins": ("Gathered", "RemoteVariable"),
+    "client.refs": ("Ref",),
+    "jupyter.panel": ("panel",),
+}
+
+
+def _load(name: str) -> Any:
+    """Import on first use, so that the head, nodes and workers pay only for what they run."""
+    for module, names in _MODULES.items():
+        if name in names:
+            if "IPython" in sys.modules:
+                # Output must reach the right cell even if the extension was never loaded.
+                importlib.import_module("nbcluster.jupyter.front").attach()
+            value = globals()[name] = getattr(importlib.import_module(f"nbcluster.{module}"), name)
+            return value
+    raise AttributeError(f"module 'nbcluster' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext nbcluster` calls. It registers the magics, and starts nothing."""
+    importlib.import_module("nbcluster.jupyter.magics").register(shell)
+
+
+def _joblib_backend(**options: Any) -> Any:
+    _load("init")
+    return importlib.import_module("nbcluster.api.joblib_backend").Backend(**options)
+
+
+when_imported("joblib", lambda joblib: joblib.register_parallel_backend("nbcluster", _joblib_backend))

@@ -1,0 +1,5 @@
+"""`python -m nbcluster` is the `nbcluster` command."""
+
+from nbcluster.cli import main
+
+main()

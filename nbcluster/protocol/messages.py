@@ -1,0 +1,428 @@
+"""Every message that passes between client, head, node and worker.
+
+Messages are arrays on the wire, so any change to a field needs a new `WIRE_VERSION`.
+"""
+
+from typing import Literal, Union
+
+import msgspec
+from msgspec import Struct
+
+from nbcluster.protocol.request import Request
+
+WIRE_VERSION = 1
+INLINE_LIMIT = 256 * 1024
+"""A value up to this size rides in messages. A larger one is a segment in a store."""
+CHUNK = 1024 * 1024
+HEAD = "head"
+"""The head's name as a store."""
+
+Kind = Literal["task", "cell", "actor", "workspace", "call", "group"]
+
+
+class Record(Struct, array_like=True, gc=False):
+    """A part of a message."""
+
+
+class Message(Struct, array_like=True, gc=False, tag=True):
+    """Something that is sent."""
+
+
+class Value(Record):
+    """A pickle that the head cannot read, with what the head must know about it."""
+
+    data: bytes = b""
+    refs: tuple[str, ...] = ()
+    """All that must live while this does: its segment, and the Refs and handles inside."""
+    segment: str = ""
+    error: str = ""
+    """`RAISED` if `data` is a pickled exception; else the name of one of our errors."""
+    note: str = ""
+    """What went wrong, in words: our error's message, or the user's traceback."""
+
+
+RAISED = "raised"
+CANCELLED = "CancelledError"
+
+
+def failure(error: str, message: str) -> Value:
+    return Value(error=error, note=message)
+
+
+class Gpu(Record):
+    index: int
+    uuid: str
+    name: str
+    memory: int | None
+    simulated: bool = False
+
+
+class NodeSpec(Record):
+    """What a node offers."""
+
+    name: str
+    cpus: int
+    cores: tuple[int, ...]
+    memory: int
+    gpus: tuple[Gpu, ...] = ()
+    resources: tuple[tuple[str, int], ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()
+    max_workers: int = 0
+    pid: int = 0
+    host: str = ""
+    machine: str = ""
+    store_path: str = ""
+    store_address: str = ""
+    pool: str = ""
+    job: str = ""
+
+
+class GpuUsage(Record):
+    index: int
+    used: int | None = None
+    others: int = 0
+    """Bytes that programs outside the cluster hold."""
+    utilization: int | None = None
+
+
+class Source(Record):
+    """A store that has a segment."""
+
+    name: str
+    machine: str = ""
+    path: str = ""
+    address: str = ""
+
+
+class Location(Record):
+    size: int = 0
+    sources: tuple[Source, ...] = ()
+    lost: str = ""
+
+
+# From a client to the head. A worker is a client too, through its node.
+
+
+class Template(Message):
+    """What many submissions share. It goes to the head once, and to each node once."""
+
+    id: str
+    kind: Kind
+    name: str
+    request: Request
+    function: Value | None = None
+    """The function, when it is the same for every call; else it travels with the arguments."""
+    constant: bool = False
+    """The function holds nothing mutable, so a worker may load it once for all calls."""
+    actor: str = ""
+    method: str = ""
+    """For a call, the method. For an actor, what a handle to it must know."""
+    tag: str = ""
+    """Where output goes: `<client>-<number>`."""
+    origin: str = ""
+    """Where the user submitted it, such as `In[7]`."""
+    parent: str = ""
+    surroundings: str = ""
+    """The value that holds the working directory, `sys.path` and local modules."""
+    refs: tuple[str, ...] = ()
+
+
+class Submit(Message):
+    id: str
+    template: str
+    args: Value
+    deps: tuple[str, ...] = ()
+
+
+class OnJoin(Message):
+    template: str
+    args: Value
+    deps: tuple[str, ...]
+    done_on: tuple[str, ...]
+
+
+class Put(Message):
+    id: str
+    value: Value
+
+
+class Announce(Message):
+    """The sender is about to write a segment into a store, and holds it."""
+
+    id: str
+    size: int
+    store: str
+
+
+class Acquire(Message):
+    id: str
+
+
+class Release(Message):
+    ids: list[str]
+
+
+class Watch(Message):
+    ids: list[str]
+
+
+class Cancel(Message):
+    id: str
+    how: Literal["cancel", "interrupt", "kill", "unless running"] = "cancel"
+    """`interrupt` lets running work answer for itself, so that a cell keeps what it assigned."""
+
+
+class End(Message):
+    """Kill an actor or remove a group."""
+
+    id: str
+    reason: str
+
+
+class Blocked(Message):
+    """A worker waits for `count` of these. With no ids, it runs again."""
+
+    ids: list[str]
+    count: int = 0
+    forever: bool = False
+
+
+class Ask(Message):
+    id: str
+    topic: str
+    subject: str = ""
+
+
+class Promise(Message):
+    """A pool says which nodes it could provide, and how getting them goes."""
+
+    pool: str
+    spec: NodeSpec
+    most: int
+    status: str = ""
+    open_ended: bool = False
+    """What its nodes offer is not known until they join."""
+    error: str = ""
+
+
+class Drain(Message):
+    """Give a node no new work, move the values that only it has, then stop it."""
+
+    node: str
+    reason: str
+    deadline: float = 0.0
+    """Seconds until the node ends whatever happens; 0 if it can wait."""
+    only_if_idle: bool = False
+
+
+class Write(Message):
+    """A chunk for the head's store, from a client that has no node on its machine."""
+
+    id: str
+    segment: str
+    offset: int
+    data: bytes
+
+
+class Read(Message):
+    """A request for a chunk, answered by the head or passed on to a node."""
+
+    id: str
+    store: str
+    segment: str
+    offset: int
+
+
+# From the head to a client.
+
+
+class Settled(Message):
+    id: str
+    value: Value
+
+
+class Answer(Message):
+    """For whoever made the `id` of an `Ask`, a `Read` or a `Write`."""
+
+    id: str
+    data: bytes = b""
+    error: str = ""
+
+
+class Output(Message):
+    tag: str
+    kind: str
+    """`stdout`, `stderr`, or a Jupyter message type whose content is JSON in `text`."""
+    text: str
+    actor: str = ""
+
+
+class Notice(Message):
+    """Something that the user did not ask about but must know."""
+
+    text: str
+
+
+# From the head to a node.
+
+
+class Open(Message):
+    """Provide a worker with these resources."""
+
+    lease: str
+    client: str
+    kind: Kind
+    request: Request
+    cores: tuple[int, ...]
+    gpus: tuple[int, ...]
+    reason: str
+    actor: str = ""
+
+
+class Run(Message):
+    lease: str
+    id: str
+    template: str
+    args: Value
+    deps: tuple[tuple[str, Value | None], ...] = ()
+    """None stands for a value that would make this message too large; the worker asks for it."""
+    attempt: int = 0
+
+
+class Recall(Message):
+    lease: str
+
+
+class Interrupt(Message):
+    lease: str
+    id: str
+    kill: bool = False
+
+
+class Close(Message):
+    lease: str
+    kill: bool = False
+    unhurried: bool = False
+    """Nothing on the node changes by it, so it may wait for another message to ride with."""
+
+
+class Forget(Message):
+    """A template, a segment or a client has ended."""
+
+    id: str
+
+
+class Stop(Message):
+    reason: str
+
+
+# From a node to the head.
+
+
+class Join(Message):
+    spec: NodeSpec
+    gpus: tuple[GpuUsage, ...] = ()
+
+
+class Done(Message):
+    lease: str
+    id: str
+    value: Value
+    seconds: float = 0.0
+
+
+class Opened(Message):
+    lease: str
+    process: str
+    pid: int
+
+
+class Returned(Message):
+    """Work that was sent ahead and never started."""
+
+    lease: str
+    ids: list[str]
+
+
+class Exited(Message):
+    """A worker has ended, and with it the lease that it had."""
+
+    process: str
+    lease: str
+    error: str
+    reason: str
+    started: list[str]
+    """The tasks that it had taken and not finished. Any other that was sent has not used a retry."""
+
+
+class Copied(Message):
+    segment: str
+    error: str = ""
+
+
+class Replicate(Message):
+    """From the head: pull a copy of this segment."""
+
+    segment: str
+
+
+class Process(Record):
+    pid: int
+    state: str
+    reason: str
+    cpu: float = 0.0
+    memory: int = 0
+
+
+class Usage(Message):
+    cpu: float = 0.0
+    """Cores' worth that the node's workers used."""
+    memory: int = 0
+    stored: int = 0
+    spilled: int = 0
+    store_budget: int = 0
+    gpus: tuple[GpuUsage, ...] = ()
+    processes: tuple[Process, ...] = ()
+
+
+class Relay(Message):
+    """A message between a worker and the head."""
+
+    process: str
+    message: "AnyMessage"
+
+
+# Between a node and its workers.
+
+
+class Started(Message):
+    """User code with a time limit begins."""
+
+    id: str
+
+
+class Seat(Record):
+    """Where a worker's current lease puts it."""
+
+    node: str
+    cores: tuple[int, ...]
+    gpus: tuple[int, ...]
+    env: dict[str, str]
+
+
+class Job(Record):
+    """One datagram. It is complete in itself, because the node may take any other one back."""
+
+    run: Run
+    template: bytes
+    seat: bytes
+
+
+AnyMessage = Union[  # noqa: UP007
+    Template, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
+    Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
+    Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,
+]  # fmt: skip
+
+encode = msgspec.msgpack.Encoder().encode
+decode_batch = msgspec.msgpack.Decoder(list[AnyMessage]).decode

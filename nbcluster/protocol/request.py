@@ -1,0 +1,258 @@
+"""What work asks for. One parser serves flags, keywords, the command line and configuration."""
+
+import difflib
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from nbcluster.protocol import amounts
+from nbcluster.protocol.amounts import UNIT
+
+STRATEGIES = ("pack", "spread", "strict_pack", "strict_spread")
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """Amounts are in `UNIT`s, sizes in bytes and times in seconds. Zero or empty means not asked for."""
+
+    cpus: int | None = None
+    gpus: int = 0
+    gpu_ids: tuple[int, ...] = ()
+    gpu_memory: int = 0
+    memory: int = 0
+    resources: tuple[tuple[str, int], ...] = ()
+    node: str = ""
+    labels: tuple[tuple[str, str], ...] = ()
+    group: str = ""
+    bundle: int | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    time_limit: float = 0.0
+    retries: int = 0
+    priority: int = 0
+    name: str = ""
+    # Actors.
+    restarts: int = 0
+    concurrency: int = 0
+    detached: bool = False
+    if_exists: str = ""
+    # Groups.
+    bundles: "tuple[Request, ...]" = ()
+    strategy: str = ""
+    per_node: int = 0
+    # Set by nbcluster itself.
+    asynchronous: bool = False
+    reserve_nothing: bool = False
+    visible_gpus: tuple[int, ...] = ()
+    single_use: bool = False
+
+    @property
+    def wants_gpu(self) -> bool:
+        return bool(self.gpus or self.gpu_ids or self.gpu_memory)
+
+    @property
+    def gpu_count(self) -> int:
+        return len(self.gpu_ids) or max(self.gpus // UNIT, self.wants_gpu)
+
+
+_BUILT_IN = {
+    **dict.fromkeys(("cpu", "cpus", "num_cpus"), "cpus"),
+    **dict.fromkeys(("gpu", "gpus", "num_gpus"), "gpus"),
+    **{name: name for name in ("memory", "gpu_memory", "gpu_ids")},
+}
+
+
+def parse_resources(option: str, value: object) -> tuple[tuple[str, int], ...]:
+    pairs = amounts.parse_pairs(option, value)
+    for name in pairs:
+        if name.lower() in _BUILT_IN or name == "workers":
+            meant = _BUILT_IN.get(name.lower(), "max_workers")
+            raise ValueError(f"{option} is for resources that nodes declare. For {name!r}, use {meant}.")
+    parsed = {name: amounts.parse_amount(f"{option} {name}", amount) for name, amount in pairs.items()}
+    return tuple(sorted((name, amount) for name, amount in parsed.items() if amount))
+
+
+def parse_strings(option: str, value: object) -> tuple[tuple[str, str], ...]:
+    pairs = {key: str(item) for key, item in amounts.parse_pairs(option, value).items()}
+    for key, text in pairs.items():
+        if "=" in key or "\0" in text or (not text.isascii() and text != text.encode(errors="ignore").decode()):
+            raise ValueError(f"{option} cannot hold {key!r}={text!r}: use plain text, and no '=' in a key.")
+    return tuple(sorted(pairs.items()))
+
+
+def _env(option: str, value: object) -> tuple[tuple[str, str], ...]:
+    pairs = parse_strings(option, value)
+    if "CUDA_VISIBLE_DEVICES" in dict(pairs):
+        raise ValueError(f"{option} cannot set CUDA_VISIBLE_DEVICES. Ask for those GPUs with gpu_ids.")
+    return pairs
+
+
+def parse_choice(option: str, value: object, choices: Collection[str]) -> str:
+    text = amounts.parse_text(option, value).lower().replace("-", "_")
+    if text not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return text
+
+
+def parse_switch(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{option} must be True or False, not {value!r}.")
+    return value
+
+
+def _group(option: str, value: object) -> str:
+    group = getattr(value, "_group_id", None)
+    if not isinstance(group, str):
+        raise TypeError(f"{option} must be what nbc.placement_group() returned, not {value!r}.")
+    return group
+
+
+Parser = Callable[[str, Any], Any]
+
+WORK_OPTIONS: dict[str, Parser] = {
+    "cpus": amounts.parse_amount,
+    "gpus": amounts.parse_amount,
+    "gpu_ids": amounts.parse_ids,
+    "gpu_memory": amounts.parse_size,
+    "memory": amounts.parse_size,
+    "resources": parse_resources,
+    "node": lambda option, value: amounts.parse_text(option, getattr(value, "name", value)),
+    "labels": parse_strings,
+    "group": _group,
+    "bundle": amounts.parse_count,
+    "env": _env,
+    "time_limit": amounts.parse_duration,
+    "retries": amounts.parse_count,
+    "priority": partial(amounts.parse_count, least=None),
+    "name": amounts.parse_text,
+}
+ACTOR_OPTIONS: dict[str, Parser] = {
+    **WORK_OPTIONS,
+    "restarts": amounts.parse_count,
+    "concurrency": partial(amounts.parse_count, least=1),
+    "detached": parse_switch,
+    "if_exists": partial(parse_choice, choices=("replace", "reuse", "error")),
+}
+
+_FROM_ELSEWHERE = {
+    "num_cpus": ["cpus"],
+    "num_gpus": ["gpus"],
+    "gpu": ["gpus", "gpu_ids"],
+    "max_retries": ["retries"],
+    "max_task_retries": ["retries"],
+    "max_restarts": ["restarts"],
+    "max_concurrency": ["concurrency"],
+    "lifetime": ["detached"],
+    "get_if_exists": ["if_exists"],
+    "runtime_env": ["env"],
+    "placement_group": ["group"],
+    "scheduling_strategy": ["group", "node"],
+    "timeout": ["time_limit"],
+    "mem": ["memory"],
+    "n_workers": ["cpus"],
+}
+
+
+def as_keyword(option: str) -> str:
+    return f"{option}="
+
+
+def as_flag(option: str) -> str:
+    return "--" + {"resources": "resource", "labels": "label"}.get(option, option).replace("_", "-")
+
+
+def unknown_option(option: str, known: Collection[str], spell: Callable[[str], str] = as_keyword) -> str:
+    """The message for an option that does not exist, offering those that were probably meant."""
+    meant = [name for name in _FROM_ELSEWHERE.get(option, []) if name in known]
+    meant = meant or [name for name in known if option and name.startswith(option)]
+    meant = meant or difflib.get_close_matches(option, known, n=2)
+    typed = f"--{option.replace('_', '-')}" if spell is as_flag else spell(option)
+    if meant:
+        return f"There is no option {typed}. Did you mean {' or '.join(map(spell, meant))}?"
+    return f"There is no option {typed}. The options are {', '.join(map(spell, known))}."
+
+
+def parse_options(
+    options: Mapping[str, Any], parsers: Mapping[str, Parser], spell: Callable[[str], str] = as_keyword
+) -> dict[str, Any]:
+    """Check each option on its own. None stands for an option that was not given."""
+    for option in options:
+        if option not in parsers:
+            raise TypeError(unknown_option(option, parsers, spell))
+    return {
+        option: parsers[option](spell(option).rstrip("="), value)
+        for option, value in options.items()
+        if value is not None
+    }
+
+
+def parse_request(
+    options: Mapping[str, Any],
+    parsers: Mapping[str, Parser] = WORK_OPTIONS,
+    spell: Callable[[str], str] = as_keyword,
+    **defaults: Any,
+) -> Request:
+    request = Request(**{**defaults, **parse_options(options, parsers, spell)})
+    gpus, ids = spell("gpus").rstrip("="), spell("gpu_ids").rstrip("=")
+    if request.gpus > UNIT and request.gpus % UNIT:
+        raise ValueError(f"{gpus} must be a whole number or a fraction of one GPU, not {options['gpus']!r}.")
+    if request.gpu_ids and options.get("gpus") is not None:
+        fraction = 0 < request.gpus < UNIT
+        if not fraction and request.gpus != len(request.gpu_ids) * UNIT:
+            raise ValueError(
+                f"{gpus} asks for {amounts.show_amount(request.gpus)} but {ids} names "
+                f"{len(request.gpu_ids)}. Leave {gpus} out, or make them agree."
+            )
+    if request.bundle is not None and not request.group:
+        raise ValueError(f"{spell('bundle')} needs {spell('group')} as well.")
+    if (request.detached or request.if_exists) and not request.name:
+        raise ValueError("detached= and if_exists= need name=, which is how the actor is found again.")
+    return request
+
+
+def parse_bundle(bundle: object) -> Request:
+    """One bundle of a placement group. Any key that is not built in is a declared resource."""
+    if not isinstance(bundle, Mapping):
+        raise TypeError(f"A bundle must be a dict such as {{'cpus': 1, 'gpus': 1}}, not {bundle!r}.")
+    options: dict[str, Any] = {"resources": {}}
+    for key, value in amounts.parse_pairs("a bundle", bundle).items():
+        name = _BUILT_IN.get(key.lower(), key)
+        if name == "resources":
+            options[name].update(amounts.parse_pairs(name, value))
+        elif name in options:
+            raise ValueError(f"The bundle {bundle!r} gives {name} twice.")
+        elif name in _BUILT_IN or name in ("node", "labels"):
+            options[name] = value
+        else:
+            options["resources"][name] = value
+    request = parse_request(options)
+    if not (request.cpus or request.wants_gpu or request.memory or request.resources):
+        raise ValueError(f"The bundle {bundle!r} reserves nothing. Give it an amount, such as {{'cpus': 1}}.")
+    return request
+
+
+def describe(request: Request, default_cpus: int = 0) -> str:
+    """Such as `1 CPU and GPU 2 on gpu-a`."""
+    if request.bundles:
+        distinct = dict.fromkeys(describe(bundle) for bundle in request.bundles)
+        what = f"{amounts.plural(len(request.bundles), 'bundle')} of {'; '.join(distinct)}"
+        what += f" ({request.per_node} a node)" if request.per_node else f" ({request.strategy})"
+    else:
+        cpus = default_cpus if request.cpus is None else request.cpus
+        parts = [amounts.show_resource("cpus", cpus)] if cpus else []
+        if request.gpu_ids:
+            share = f"{amounts.show_amount(request.gpus)} of " if 0 < request.gpus < UNIT else ""
+            parts.append(f"{share}GPU {amounts.show_ids(request.gpu_ids)}")
+        elif request.gpus:
+            parts.append(amounts.show_resource("gpus", request.gpus))
+        if request.gpu_memory:
+            parts.append(f"{amounts.show_size(request.gpu_memory)} of GPU memory")
+        if request.memory:
+            parts.append(amounts.show_resource("memory", request.memory))
+        parts += [amounts.show_resource(*pair) for pair in request.resources]
+        what = amounts.listed(parts) or "no resources"
+    if request.node:
+        what += f" on {request.node}"
+    if request.labels:
+        what += " on a node labelled " + ", ".join(f"{key}={value}" for key, value in request.labels)
+    return what

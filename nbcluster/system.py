@@ -1,0 +1,170 @@
+"""Every call that only Linux has, each with a plain fallback for macOS."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+LINUX = sys.platform == "linux"
+CAN_PIN = hasattr(os, "sched_setaffinity")
+DATAGRAMS = socket.SOCK_SEQPACKET if LINUX else socket.SOCK_DGRAM
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@cache
+def _libc() -> Any:
+    import ctypes
+
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def c_flusher() -> Callable[[None], object]:
+    """C's `fflush`. Called with None, it empties what C code has printed into a buffer."""
+    flush: Callable[[None], object] = _libc().fflush
+    return flush
+
+
+def allowed_cores() -> list[int]:
+    if CAN_PIN:
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def pin(pid: int, cores: Iterable[int]) -> None:
+    """Confine every thread of a process. Affinity is per thread, and threads keep their own."""
+    if not CAN_PIN:
+        return
+    mask = set(cores)
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.sched_setaffinity(int(thread), mask)
+
+
+def descendants(pid: int) -> list[int]:
+    """The processes below one, without reading the whole process table where that can be avoided."""
+    if not os.path.exists("/proc/thread-self/children"):
+        import psutil
+
+        try:
+            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        except psutil.Error:
+            return []
+    found = [pid]
+    for parent in found:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                with contextlib.suppress(OSError), open(f"/proc/{parent}/task/{thread}/children") as file:
+                    found.extend(map(int, file.read().split()))
+    return found[1:]
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants whose parent ends, so that `setsid` hides none of them."""
+    if LINUX:
+        _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_group_on_close(read_end: int, group: int) -> None:
+    """Have the system kill a process group once nothing can write to this pipe.
+
+    Unlike a parent-death signal it covers subprocesses, and unlike a thread it needs no GIL.
+    """
+    if LINUX:
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def birth(pid: int) -> str | None:
+    """What tells a process from a later one with the same id; None once it has ended."""
+    if LINUX:
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+        except OSError:
+            return None
+        return None if not fields or fields[0] in b"ZX" else fields[19].decode()
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return None
+    return "alive"
+
+
+@cache
+def machine_id() -> str:
+    """Equal for two processes only if they see the same process ids and the same network."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            boot = file.read().strip()
+        return ":".join([boot, *(str(os.stat(f"/proc/self/ns/{kind}").st_ino) for kind in ("pid", "net"))])
+    except OSError:
+        return socket.gethostname()
+
+
+def memory_file() -> int:
+    """A nameless file in memory. It ends with its last holder, and /dev/shm's size does not cap it."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("nbcluster", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def seal(fd: int) -> None:
+    if hasattr(os, "memfd_create"):
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+
+
+def map_private(fd: int) -> memoryview:
+    """Map a file copy-on-write. An `mmap` object would hold a descriptor for as long as the value lives."""
+    import ctypes
+    import weakref
+
+    size = os.fstat(fd).st_size
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
+    # ctypes keeps one array type for each length for ever, so lengths are rounded to a power of two.
+    pages = (ctypes.c_char * (1 << size.bit_length())).from_address(address)
+    weakref.finalize(pages, _libc().munmap, address, size).atexit = False
+    return memoryview(pages).cast("B")[:size]
+
+
+def raise_descriptor_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if wanted > soft:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Run `module.main()` with this interpreter and this nbcluster, whatever the working directory holds."""
+    home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    boot = (
+        "import sys; sys.path[:] = filter(None, sys.path); "
+        f"sys.path += {{{home!r}}} - {{*sys.path}}; from {module} import main; main()"
+    )
+    return [sys.executable, "-c", boot, *arguments]
+
+
+def private_directory() -> str:
+    """A new folder that only this user can enter, with a path short enough to hold Unix sockets."""
+    import tempfile
+
+    return tempfile.mkdtemp(prefix="nbcluster-", dir=None if len(tempfile.gettempdir()) < 50 else "/tmp")
