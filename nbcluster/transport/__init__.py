@@ -1,0 +1,1 @@
+"""Sockets, keys, liveness and flow control. The only importer of zmq."""

@@ -1,0 +1,95 @@
+"""The file that says where a cluster's head is, and holds the keys to it.
+
+Format 1 is a JSON object with `version`, `name`, `address`, `listen` and `keys` (`server`, `member`).
+"""
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from nbcluster.errors import ClusterError
+from nbcluster.transport.keys import Keys, is_key
+
+VERSION = 1
+
+
+class ClusterFile(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    name: str
+    address: str
+    """What members connect to."""
+    listen: str = ""
+    """What the head binds when it starts again."""
+    keys: Keys
+
+
+def locate(cluster: str | os.PathLike[str]) -> Path:
+    """The path of a cluster's file, given that path or the cluster's name."""
+    text = os.fspath(cluster)
+    if not isinstance(cluster, str) or os.sep in text or text.endswith(".json"):
+        return Path(text).expanduser()
+    from platformdirs import user_config_path
+
+    named = user_config_path("nbcluster") / "clusters" / f"{text}.json"
+    return Path(text) if not named.exists() and Path(text).is_file() else named
+
+
+def tcp_address(text: str) -> str:
+    """`tcp://HOST:PORT`, with or without its scheme."""
+    match = re.fullmatch(r"(?:tcp://)?([\w.*-]+|\[[\w:.%]+\]):(\d{1,5})", text.strip(), re.ASCII)
+    if not match or int(match[2]) > 65535:
+        raise ValueError("an address must be HOST:PORT, such as 10.0.0.5:7700")
+    return f"tcp://{match[1]}:{match[2]}"
+
+
+def parse(data: bytes, path: object) -> ClusterFile:
+    """No error quotes the file, as it holds keys."""
+    try:
+        # Given bytes, json finds UTF-16 and a byte order mark by itself.
+        fields = json.loads(data)
+        version = fields.get("version") if isinstance(fields, dict) else None
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no version")
+        if version > VERSION:
+            raise ClusterError(
+                f"The cluster file {path} has format {version}, and this nbcluster reads up to {VERSION}. "
+                "Upgrade nbcluster here."
+            )
+        file = msgspec.convert(fields, ClusterFile)
+        if not (is_key(file.keys.server) and is_key(file.keys.member)):
+            raise ValueError("a key in it is damaged")
+        return msgspec.structs.replace(file, address=tcp_address(file.address))
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        problem = "it is not text" if isinstance(error, UnicodeError) else error
+        raise ClusterError(
+            f"{path} is not a usable cluster file: {problem}. Copy it from the head's machine again."
+        ) from None
+
+
+def read(cluster: str | os.PathLike[str]) -> ClusterFile:
+    path = locate(cluster)
+    try:
+        with path.open("rb") as file:
+            return parse(file.read(65536), path)
+    except OSError as error:
+        raise ClusterError(
+            f"Cannot read the cluster file {path}: {error.strerror}. Start a cluster with "
+            "`nbcluster head --name NAME`, or copy its file from the head's machine."
+        ) from None
+
+
+def dump(file: ClusterFile) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(file), indent=2) + b"\n"
+
+
+def write(path: Path, file: ClusterFile) -> None:
+    """Replace the file in one step. At no moment can another user read it."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    with open(fd, "wb") as out:
+        out.write(dump(file))
+    os.replace(temporary, path)
