@@ -1,0 +1,73 @@
+"""How processes on a node's machine hand segments to its store and get them back: as descriptors."""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+from nbcluster.errors import ClusterError, ObjectLostError
+
+_PUT, _GET, _OK, _FAILED = b"P", b"G", b"+", b"-"
+
+
+class Door:
+    """Each visit has a thread, as it may wait for a disk or for another node."""
+
+    def __init__(self, path: str, admit: Callable[[str, int], None], fetch: Callable[[str], int]) -> None:
+        self._admit, self._fetch = admit, fetch
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.bind(path)
+        self._socket.listen(1024)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def accept(self) -> None:
+        visitor, _ = self._socket.accept()
+        threading.Thread(target=self._serve, args=(visitor,), name="nbcluster-door", daemon=True).start()
+
+    def _serve(self, visitor: socket.socket) -> None:
+        with visitor, contextlib.suppress(OSError):
+            request, fds, _, _ = socket.recv_fds(visitor, 256, 1)
+            segment = request[1:].decode(errors="replace")
+            try:
+                if request[:1] == _PUT and fds:
+                    self._admit(segment, fds[0])
+                    visitor.sendall(_OK)
+                elif request[:1] == _GET:
+                    fd = self._fetch(segment)
+                    try:
+                        socket.send_fds(visitor, [_OK], [fd])
+                    finally:
+                        os.close(fd)
+            except (OSError, ClusterError) as error:
+                visitor.sendall(_FAILED + str(getattr(error, "strerror", None) or error).encode()[:4000])
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _visit(path: str, request: bytes, fds: list[int], timeout: float | None) -> tuple[bytes, list[int]]:
+    """Raises OSError if the store cannot be reached."""
+    with socket.socket(socket.AF_UNIX) as door:
+        door.connect(path)
+        door.settimeout(timeout)
+        socket.send_fds(door, [request], fds) if fds else door.sendall(request)
+        reply, received, _, _ = socket.recv_fds(door, 4096, 1)
+    if not reply:
+        raise ConnectionResetError("the store hung up")
+    return reply, received
+
+
+def put(path: str, store: str, segment: str, fd: int, timeout: float | None = None) -> None:
+    reply, _ = _visit(path, _PUT + segment.encode(), [fd], timeout)
+    if reply != _OK:
+        raise ClusterError(f"Node {store} cannot store this value: {reply[1:].decode(errors='replace')}.")
+
+
+def get(path: str, segment: str, timeout: float | None = None) -> int:
+    reply, fds = _visit(path, _GET + segment.encode(), [], timeout)
+    if not fds:
+        raise ObjectLostError(reply[1:].decode(errors="replace") or "This process has too many open files.")
+    return fds[0]

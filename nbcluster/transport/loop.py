@@ -1,0 +1,51 @@
+"""The small event loop of the head, the node and the client's thread."""
+
+import contextlib
+import os
+import select
+from collections import deque
+from collections.abc import Callable
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[], None] | None] = {}
+        self._posted: deque[Callable[[], None]] = deque()
+        self._wake_read, self.wake_fd = os.pipe()
+        os.set_blocking(self.wake_fd, False)
+        self.watch(self._wake_read, self._woken)
+
+    def watch(self, fd: int, handler: Callable[[], None] | None = None, write: bool = False) -> None:
+        self._handlers[fd] = handler
+        self._poll.register(fd, select.POLLIN | select.POLLOUT * write)
+
+    def ignore(self, fd: int) -> None:
+        if fd in self._handlers:
+            del self._handlers[fd]
+            self._poll.unregister(fd)
+
+    def turn(self, timeout: float) -> None:
+        for fd, _ in self._poll.poll(timeout * 1000 if timeout > 0 else 0):
+            if handler := self._handlers.get(fd):
+                handler()
+
+    def wake(self) -> None:
+        """End the current `turn`, from any thread."""
+        with contextlib.suppress(OSError):
+            os.write(self.wake_fd, b"\0")
+
+    def post(self, call: Callable[[], None]) -> None:
+        """Have the loop's thread make a call, from any thread."""
+        self._posted.append(call)
+        self.wake()
+
+    def _woken(self) -> None:
+        os.read(self._wake_read, 4096)
+        while self._posted:
+            self._posted.popleft()()
+
+    def close(self) -> None:
+        wake_fd, self.wake_fd = self.wake_fd, -1
+        os.close(wake_fd)
+        os.close(self._wake_read)

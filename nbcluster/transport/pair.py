@@ -1,0 +1,106 @@
+"""The three ways between a node and its worker.
+
+- Jobs go one to a datagram. The node keeps the worker's end open, so it can read unstarted jobs back
+  out even while the worker holds the GIL.
+- All other messages go both ways on a stream.
+- Output goes down the worker's own standard output, in frames between the raw bytes that C code and
+  subprocesses write there. So it keeps its order, and survives a crash.
+"""
+
+import os
+import select
+import socket
+import struct
+from collections.abc import Sequence
+
+import msgspec
+
+from nbcluster import system
+from nbcluster.protocol import messages as m
+
+DATAGRAM_LIMIT = 32 * 1024 if system.LINUX else 1024
+_LENGTH = struct.Struct("<I")
+_decode_job = msgspec.msgpack.Decoder(m.Job).decode
+_FD_SPACE = socket.CMSG_SPACE(4)
+
+
+def send_job(sock: socket.socket, job: bytes) -> None:
+    """Raises BlockingIOError when the socket is full. A large job goes as a file."""
+    if len(job) <= DATAGRAM_LIMIT:
+        sock.send(job)
+        return
+    with open(system.memory_file(), "wb") as file:
+        file.write(job)
+        file.flush()
+        socket.send_fds(sock, [b"\0"], [file.fileno()])
+
+
+def receive_job(sock: socket.socket, flags: int = 0) -> m.Job | None:
+    """None when the other end has closed."""
+    data, rights, _, _ = sock.recvmsg(DATAGRAM_LIMIT, _FD_SPACE, flags)
+    if rights:
+        with open(struct.unpack("i", rights[0][2])[0], "rb") as file:
+            file.seek(0)
+            data = file.read()
+    return _decode_job(data) if data else None
+
+
+def stream_frame(messages: Sequence[m.Message]) -> bytes:
+    payload = m.encode(messages)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class StreamReader:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[m.AnyMessage]:
+        buffer = self._buffer
+        buffer += data
+        messages: list[m.AnyMessage] = []
+        start, size = 0, len(buffer)
+        while size - start >= 4:
+            end = start + 4 + _LENGTH.unpack_from(buffer, start)[0]
+            if end > size:
+                break
+            messages += m.decode_batch(buffer[start + 4 : end])
+            start = end
+        del buffer[:start]
+        return messages
+
+
+_MARK = b"\xfe\x00nbc\x01\xff"
+_FRAME = struct.Struct(f"<{len(_MARK)}scH")
+_ATOMIC = select.PIPE_BUF - _FRAME.size
+RAW, TAG, STDOUT, STDERR, PART, DISPLAY = b"r", b"t", b"o", b"e", b"p", b"d"
+"""A DISPLAY frame ends a Jupyter message, whose earlier PARTs came before it."""
+
+
+def write_output(fd: int, kind: bytes, data: bytes) -> None:
+    """Write frames that are each small enough not to be interleaved with another process's bytes."""
+    start = 0
+    while len(data) - start > _ATOMIC:
+        part = PART if kind == DISPLAY else kind
+        os.write(fd, _FRAME.pack(_MARK, part, _ATOMIC) + data[start : start + _ATOMIC])
+        start += _ATOMIC
+    os.write(fd, _FRAME.pack(_MARK, kind, len(data) - start) + data[start:])
+
+
+def split_output(data: bytes) -> tuple[list[tuple[bytes, bytes]], bytes]:
+    """The frames and raw runs in what was read from the pipe, and an unfinished frame at its end."""
+    parts = []
+    start = 0
+    while (mark := data.find(_MARK, start)) >= 0:
+        if mark > start:
+            parts.append((RAW, data[start:mark]))
+        body = mark + _FRAME.size
+        if body > len(data):
+            return parts, data[mark:]
+        _, kind, length = _FRAME.unpack_from(data, mark)
+        start = body + length
+        if start > len(data):
+            return parts, data[mark:]
+        parts.append((kind, data[body:start]))
+    if start < len(data):
+        parts.append((RAW, data[start:]))
+    return parts, b""

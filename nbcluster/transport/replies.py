@@ -1,0 +1,51 @@
+"""Matching answers to the questions that threads have sent."""
+
+import itertools
+import queue
+from collections.abc import Callable
+
+from nbcluster.errors import ClusterLostError
+from nbcluster.protocol import messages as m
+
+
+class Replies:
+    def __init__(self, process: str, send: Callable[[m.Message], None]) -> None:
+        self._process = process
+        self._send = send
+        self._numbers = itertools.count()
+        self._open: dict[str, queue.SimpleQueue[m.Answer | str]] = {}
+        self._lost = ""
+
+    def request(self, make: Callable[[str], m.Message]) -> Callable[[float | None], bytes]:
+        """Send a message made with a new id. The function returned waits for its answer."""
+        question = f"{self._process}-q{next(self._numbers)}"
+        box = self._open[question] = queue.SimpleQueue()
+        if self._lost:
+            box.put(self._lost)
+        else:
+            self._send(make(question))
+
+        def wait(timeout: float | None) -> bytes:
+            try:
+                answer = box.get(timeout=timeout)
+            except queue.Empty:
+                raise TimeoutError("it did not answer") from None
+            finally:
+                self._open.pop(question, None)
+            if isinstance(answer, str):
+                raise ClusterLostError(answer)
+            if answer.error:
+                raise LookupError(answer.error)
+            return answer.data
+
+        return wait
+
+    def deliver(self, answer: m.Answer) -> None:
+        if box := self._open.pop(answer.id, None):
+            box.put(answer)
+
+    def set_lost(self, reason: str) -> None:
+        """Fail every question until this is called again with no reason."""
+        self._lost = reason
+        for box in list(self._open.values()) if reason else ():
+            box.put(reason)

@@ -1,0 +1,152 @@
+"""A client's or node's connection to the head."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from nbcluster import system
+from nbcluster.errors import AuthenticationError, ClusterLostError
+from nbcluster.protocol import messages as m
+from nbcluster.transport import link, sockets
+from nbcluster.transport.keys import Keys
+from nbcluster.transport.link import Hello, Link, ProtocolError
+
+_REJECTED = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+
+
+class Uplink:
+    """Belongs to one thread at a time."""
+
+    def __init__(self, address: str, keys: Keys | None, role: str, process: str) -> None:
+        self.address = address
+        self.silent = 0
+        """Heartbeats since the head was last heard."""
+        self.grace = 0.0
+        self._link = Link()
+        self._context: zmq.Context[sockets.Socket] = zmq.Context()
+        self._socket = sockets.dealer(self._context, address, keys)
+        self._socket.routing_id = os.urandom(16).hex().encode()
+        pid = os.getpid()
+        self._hello = Hello(
+            m.WIRE_VERSION, sockets.PYTHON, role, process, system.machine_id(), pid, system.birth(pid)
+        )
+
+    def connect(self, timeout: float, check: Callable[[], None] = lambda: None) -> None:
+        """Greet the head. `check` is called meanwhile, and raises to give up early."""
+        monitor = self._socket.get_monitor_socket()
+        try:
+            try:
+                self._socket.connect(self.address)
+            except zmq.ZMQError as error:
+                raise ClusterLostError(f"{self.address} is not an address to connect to: {error}.") from None
+            self._await_welcome(monitor, time.monotonic() + timeout, check)
+        except BaseException:
+            monitor.close(linger=0)
+            self._socket.close()
+            self._context.term()
+            raise
+        self._socket.disable_monitor()
+        monitor.close(linger=0)
+
+    def _await_welcome(self, monitor: sockets.Socket, deadline: float, check: Callable[[], None]) -> None:
+        hung_up, greeted = 0, -1.0
+        while time.monotonic() < deadline:
+            if time.monotonic() > greeted + 1:
+                greeted = time.monotonic()
+                sockets.send(self._socket, link.HELLO + msgspec.json.encode(self._hello))
+            if self._socket.poll(50):
+                frame = self._socket.recv()
+                if frame[:1] == link.WELCOME:
+                    self.grace = float(frame[1:])
+                    return
+                if frame[:1] == link.REFUSED:
+                    reason = frame[1:].decode(errors="replace")
+                    raise AuthenticationError(f"The head at {self.address} refused this process: {reason}.")
+            while monitor.poll(0):
+                event = recv_monitor_message(monitor)["event"]
+                # A server that cannot decrypt the greeting just hangs up.
+                hung_up += event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+                if event in _REJECTED or hung_up >= 3:
+                    doubt = "" if event in _REJECTED else " If a tunnel leads there, check its far end too."
+                    raise AuthenticationError(
+                        f"The head at {self.address} did not accept the keys in this cluster file. "
+                        f"Copy the file from the head's machine again.{doubt}"
+                    )
+            check()
+        raise ClusterLostError(
+            f"No head answers at {self.address}. Check that `nbcluster head` runs there, "
+            "and that this machine can reach its port."
+        )
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def readable(self) -> bool:
+        return sockets.readable(self._socket)
+
+    @property
+    def backlog(self) -> int:
+        return self._link.backlog
+
+    def receive(self) -> list[m.AnyMessage]:
+        """One frame's messages. Call it when `readable`."""
+        frame = self._socket.recv()
+        self.silent = 0
+        if frame[:1] == link.BYE:
+            raise ClusterLostError(frame[1:].decode(errors="replace"))
+        if frame[:1] == link.WELCOME:
+            return []
+        try:
+            messages = self._link.receive(frame)
+        except ProtocolError as error:
+            raise ClusterLostError(f"the head sent {error}") from None
+        self._flush()
+        return messages
+
+    def send(self, messages: Sequence[m.Message]) -> None:
+        self._link.queue(messages)
+        self._flush()
+
+    def _flush(self) -> None:
+        for frame in self._link.frames():
+            sockets.send(self._socket, frame)
+
+    def heartbeat(self) -> None:
+        """Call once a second."""
+        self.silent += 1
+        self._link.heartbeat()
+        self._flush()
+
+    def _host_and_port(self) -> tuple[str, int]:
+        host, _, port = self.address.removeprefix("tcp://").rpartition(":")
+        return host.strip("[]"), int(port)
+
+    def network_is_down(self) -> bool:
+        """Whether the head's silence may be the network's doing, as nothing at its address answers at all."""
+        if not self.address.startswith("tcp://"):
+            return False
+        try:
+            socket.create_connection(self._host_and_port(), timeout=1).close()
+        except OSError as error:
+            return not isinstance(error, ConnectionRefusedError)
+        return False
+
+    def own_host(self) -> str:
+        """This machine's address on the way to the head. No packet is sent to find it."""
+        if not self.address.startswith("tcp://"):
+            return "127.0.0.1"
+        host, port = self._host_and_port()
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, port))
+            return str(probe.getsockname()[0])
+
+    def close(self, reason: str = "") -> None:
+        if not self._socket.closed:
+            sockets.send(self._socket, link.BYE + reason.encode())
+            self._socket.close(linger=0 if self.silent > 2 else 300)
+            self._context.term()

@@ -1,0 +1,1 @@
+"""Turning users' values, functions, exceptions and modules into bytes and back."""

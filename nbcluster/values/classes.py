@@ -1,0 +1,67 @@
+"""Classes that travel by value, without the copy overwriting the original.
+
+cloudpickle recognises a class that it has seen before, and then replaces its methods with the pickled
+ones, whose globals are frozen. Here a known class is left alone, unless it is itself a copy and new work
+brings a newer one.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from cloudpickle import cloudpickle as internals
+
+_empty: weakref.WeakSet[type] = weakref.WeakSet()
+_copies: weakref.WeakSet[type] = weakref.WeakSet()
+refresh: ContextVar[bool] = ContextVar("nbcluster_refresh", default=False)
+
+
+def guard(reduced: Any) -> Any:
+    if reduced is NotImplemented or reduced[-1] is not internals._class_setstate:
+        return reduced
+    make, arguments, state, *_ = reduced
+    return _make, (make, *arguments), state, None, None, _fill
+
+
+def _make(make: Callable[..., type], *arguments: Any) -> type:
+    known: type | None = by_token(arguments[-2])
+    if known is None:
+        known = make(*arguments)
+        _empty.add(known)
+    return known
+
+
+def _fill(cls: type, state: Any) -> None:
+    if cls in _empty or (refresh.get() and cls in _copies):
+        internals._class_setstate(cls, state)
+        _empty.discard(cls)
+        _copies.add(cls)
+
+
+@contextmanager
+def refreshing() -> Iterator[None]:
+    token = refresh.set(True)
+    try:
+        yield
+    finally:
+        refresh.reset(token)
+
+
+def mark_as_copy(cls: type) -> None:
+    """The class was defined here, but another process's is the original from now on."""
+    _copies.add(cls)
+
+
+def token_of(cls: type) -> str:
+    return str(internals._get_or_create_tracker_id(cls))
+
+
+def by_token(token: str) -> type | None:
+    found: type | None = internals._DYNAMIC_CLASS_TRACKER_BY_ID.get(token)
+    return found
+
+
+def is_importable(obj: Any) -> bool:
+    return bool(internals._should_pickle_by_reference(obj))

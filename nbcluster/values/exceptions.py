@@ -1,0 +1,134 @@
+"""An exception on its way to another process: its own type, its causes, and only the user's frames."""
+
+import os
+import pickle
+import traceback
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import nbcluster
+from nbcluster.errors import ClusterError
+from nbcluster.values import pickling
+from nbcluster.values.pickling import Pickled
+
+_OURS = os.path.dirname(nbcluster.__file__) + os.sep
+_LONGEST = 16_000
+_DEEPEST = 300
+
+
+def is_ours(frame: types.FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OURS)
+
+
+def users_frames(tb: types.TracebackType | None) -> types.TracebackType | None:
+    """Without our frames, and without the plumbing that runs between two of ours."""
+    steps: list[types.TracebackType] = []
+    while tb:
+        if is_ours(tb.tb_frame):
+            while steps and _is_plumbing(steps[-1].tb_frame):
+                steps.pop()
+        elif steps or not _is_plumbing(tb.tb_frame):
+            steps.append(tb)
+        tb = tb.tb_next
+    for step in reversed(steps):
+        tb = types.TracebackType(tb, step.tb_frame, step.tb_lasti, step.tb_lineno)
+    return tb
+
+
+def _is_plumbing(frame: types.FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(("asyncio.", "concurrent.futures.", "IPython.core.interactiveshell"))
+
+
+@dataclass
+class Raised:
+    """One exception of a chain. It loads even where its class does not."""
+
+    text: str
+    error: Pickled | None
+    frames: list[tuple[str, str, int, str]]
+    cause: "Raised | None" = None
+    context: "Raised | None" = None
+
+
+def describe(error: BaseException) -> str:
+    text = "".join(traceback.format_exception(type(error), error, users_frames(error.__traceback__)))
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}\n[...]\n{text[-_LONGEST // 2 :]}"
+
+
+def pack(error: BaseException, dumps: Callable[[Any], Pickled] = pickling.dumps, depth: int = 0) -> Raised:
+    frames = [
+        (frame.f_code.co_filename, frame.f_code.co_name, line or 0, str(frame.f_globals.get("__name__")))
+        for frame, line in traceback.walk_tb(users_frames(error.__traceback__))
+    ]
+    if len(frames) > _DEEPEST:
+        frames[_DEEPEST // 2 : -_DEEPEST // 2] = []
+    text = "".join(traceback.format_exception_only(type(error), error)).strip()[:_LONGEST]
+    raised = Raised(text, _pickle(error, dumps), frames)
+    if depth < 20:
+        if error.__cause__:
+            raised.cause = pack(error.__cause__, dumps, depth + 1)
+        elif error.__context__ and not error.__suppress_context__:
+            raised.context = pack(error.__context__, dumps, depth + 1)
+    return raised
+
+
+class _Salvaged:
+    """Pickles as the exception, with the repr of each part that cannot be pickled."""
+
+    def __init__(self, error: BaseException, dumps: Callable[[Any], Pickled]) -> None:
+        def safe(value: Any) -> Any:
+            try:
+                dumps(value)
+            except Exception:
+                return repr(value)
+            return value
+
+        self._parts = (
+            (type(error), tuple(map(safe, error.args))),
+            {k: safe(v) for k, v in vars(error).items()},
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.rebuild_exception, *self._parts
+
+
+def _pickle(error: BaseException, dumps: Callable[[Any], Pickled]) -> Pickled | None:
+    try:
+        return dumps(error)
+    except Exception:
+        try:
+            return dumps(_Salvaged(error, dumps))
+        except Exception:
+            return None
+
+
+def unpack(raised: Raised) -> BaseException:
+    error: BaseException = ClusterError(
+        f"{raised.text}\n(That exception's type cannot be loaded in this process.)"
+    )
+    try:
+        if raised.error:
+            error = pickle.loads(raised.error.data, buffers=raised.error.buffers)
+    except Exception:
+        pass
+    if raised.cause:
+        error.__cause__ = unpack(raised.cause)
+    elif raised.context:
+        error.__context__ = unpack(raised.context)
+    return error.with_traceback(_traceback(raised.frames))
+
+
+def _traceback(frames: list[tuple[str, str, int, str]]) -> types.TracebackType | None:
+    from tblib import Traceback
+
+    chain = None
+    for file, function, line, module in reversed(frames):
+        code = {"co_filename": file, "co_name": function}
+        frame = {"f_globals": {"__name__": module}, "f_code": code, "f_lineno": line}
+        chain = {"tb_frame": frame, "tb_lineno": line, "tb_next": chain}
+    tb: types.TracebackType | None = Traceback.from_dict(chain).as_traceback() if chain else None
+    return tb

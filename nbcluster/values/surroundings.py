@@ -1,0 +1,157 @@
+"""What work needs around it: the working directory, added `sys.path` entries and local modules' source."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+
+MOST_FILES = 5_000
+MOST_BYTES = 32 * 1024 * 1024
+_UNSETTLED_NS = 50_000_000
+"""A file this new may change again without its timestamp changing."""
+
+
+@dataclass
+class Surroundings:
+    directory: str = ""
+    roots: list[str] = field(default_factory=list)
+    modules: dict[str, tuple[str, bytes]] = field(default_factory=dict)
+    """By name: the path and source. A package without `__init__.py` has its folder's path."""
+
+
+def is_installation(entry: str) -> bool:
+    standard = os.path.dirname(os.__file__)
+    return "-packages" in entry or entry.startswith(standard) or entry.endswith((".zip", ".egg"))
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return None
+    return stat.st_mtime_ns, stat.st_size
+
+
+class Watcher:
+    """Gives the same `Surroundings` object until something in it changes."""
+
+    def __init__(self) -> None:
+        self.mentioned: set[str] = set()
+        """Top-level names that cells import. With `sys.modules`, they tell code folders from data folders."""
+        self._current = Surroundings()
+        self._outline: object = None
+        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._plain_folders: set[str] = set()
+        self._trusted = False
+        self._sources: dict[str, bytes] = {}
+        self._size = 0
+
+    def look(self) -> Surroundings:
+        try:
+            directory = os.getcwd()
+        except OSError:
+            directory = ""
+        outline = (directory, *sys.path)
+        if not (
+            self._trusted
+            and outline == self._outline
+            and all(_stamp(path) == stamp for path, stamp in self._stamps.items())
+            and not any(map(self._is_wanted, self._plain_folders))
+        ):
+            self._outline = outline
+            found = self._scan(directory)
+            if found != self._current:
+                self._current = found
+        return self._current
+
+    def _is_wanted(self, name: str) -> bool:
+        return name in self.mentioned or name in sys.modules
+
+    def _scan(self, directory: str) -> Surroundings:
+        began = time.time_ns()
+        known = {path: source for path, source in self._sources.items() if _stamp(path) == self._stamps[path]}
+        known = known if self._trusted else {}
+        self._stamps, self._sources, self._plain_folders, self._size = {}, {}, set(), 0
+        found = Surroundings(directory)
+        earlier: list[str] = []
+        for entry in (os.path.join(directory, each) for each in sys.path if isinstance(each, str)):
+            entry = os.path.normpath(entry)
+            if entry not in earlier and not is_installation(entry) and os.path.isdir(entry):
+                found.roots.append(entry)
+                self._add_root(found, entry, earlier, known)
+            earlier.append(entry)
+        self._trusted = all(abs(began - stamp[0]) > _UNSETTLED_NS for stamp in self._stamps.values() if stamp)
+        return found
+
+    def _list(self, folder: str) -> list[tuple[str, str, bool]]:
+        """Each entry that could be a module: its name, its path, and whether it is a folder."""
+        self._stamps[folder] = _stamp(folder)
+        try:
+            with os.scandir(folder) as entries:
+                listing = [(e.name.removesuffix(".py"), e.path, e.is_dir()) for e in entries]
+        except OSError:
+            return []
+        if any(path.endswith(".dist-info") for _, path, _ in listing):
+            return []  # `pip install --target` was here.
+        return sorted(e for e in listing if e[0].isidentifier() and e[2] != e[1].endswith(".py"))
+
+    def _add_root(self, found: Surroundings, root: str, earlier: list[str], known: dict[str, bytes]) -> None:
+        # What is in use goes first, in case there is too much to take it all.
+        for name, path, is_folder in sorted(
+            self._list(root), key=lambda entry: not self._is_wanted(entry[0])
+        ):
+            if name in sys.stdlib_module_names or name in (
+                "nbcluster",
+                "__main__",
+                "__pycache__",
+                "__init__",
+            ):
+                continue
+            plain = is_folder and not os.path.isfile(os.path.join(path, "__init__.py"))
+            if plain and not self._is_wanted(name):
+                self._plain_folders.add(name)
+                continue
+            rival = PathFinder.find_spec(name, sys.path if plain else earlier)
+            if name not in found.modules and not (rival and rival.origin):
+                self._add(found, name, path, is_folder, known)
+
+    def _add(
+        self, found: Surroundings, name: str, path: str, is_folder: bool, known: dict[str, bytes]
+    ) -> None:
+        if len(self._stamps) > MOST_FILES or name.count(".") > 12:
+            return
+        if not is_folder:
+            if name not in found.modules and (source := self._read(path, known)) is not None:
+                found.modules[name] = (path, source)
+            return
+        if os.path.exists(os.path.join(path, "pyvenv.cfg")) or os.path.isdir(
+            os.path.join(path, "conda-meta")
+        ):
+            return
+        count = len(found.modules)
+        for child, child_path, child_is_folder in self._list(path):
+            if child != "__pycache__":
+                self._add(
+                    found,
+                    name if child == "__init__" else f"{name}.{child}",
+                    child_path,
+                    child_is_folder,
+                    known,
+                )
+        if len(found.modules) > count:
+            found.modules.setdefault(name, (path, b""))
+
+    def _read(self, path: str, known: dict[str, bytes]) -> bytes | None:
+        stamp = self._stamps[path] = _stamp(path)
+        if stamp is None or self._size + stamp[1] > MOST_BYTES:
+            return None
+        self._size += stamp[1]
+        if path not in known:
+            try:
+                with open(path, "rb") as file:
+                    known[path] = file.read()
+            except OSError:
+                return None
+        self._sources[path] = known[path]
+        return known[path]
