@@ -1,0 +1,1 @@
+"""The state machine that decides everything. It has no I/O, clock or randomness."""

@@ -1,0 +1,161 @@
+"""Finding work that can never run, because all that could make way for it is waiting for it.
+
+Start by supposing that every worker blocked with no timeout is stuck. Acquit each one whose wait could
+end if only the stuck ones kept what they hold, and repeat. Whoever is left is deadlocked.
+"""
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.request import describe
+from nbcluster.scheduler import leases, objects, placement
+from nbcluster.scheduler.capacity import Capacity
+from nbcluster.scheduler.state import ENDED, Lease, Shape, Stage, State, Task, label
+
+
+class _Outlook:
+    """What could still happen if the `stuck` leases never ended."""
+
+    def __init__(self, state: State, stuck: dict[Lease, None]) -> None:
+        self.state = state
+        self.stuck = stuck
+        self._shapes: dict[Shape, list[Lease] | None] = {}
+        self._obstacles: dict[str, tuple[Task, list[Lease]] | None] = {}
+
+    def obstacle(self, object_id: str) -> tuple[Task, list[Lease]] | None:
+        """The task that keeps this from settling, and the stuck leases in its way; None if it can settle."""
+        known = self._obstacles
+        todo = [object_id]
+        entered = set()
+        while todo:
+            current = todo[-1]
+            task = self.state.tasks.get(current)
+            before = self._must_follow(task) if task and current not in known else []
+            if current not in entered and (unknown := [each for each in before if each not in known]):
+                entered.add(current)
+                todo += unknown
+                continue
+            todo.pop()
+            if current not in known:
+                found = next(filter(None, map(known.get, before)), None)
+                holders = self._holders(task) if task and not found else None
+                known[current] = (task, holders) if task and holders else found
+        return known[object_id]
+
+    def _must_follow(self, task: Task) -> list[str]:
+        template = task.plan.template
+        inputs = list(task.deps) if task.stage is Stage.NEEDS_INPUTS else []
+        return [
+            each for each in (*inputs, template.actor, template.request.group) if each in self.state.tasks
+        ]
+
+    def _holders(self, task: Task) -> list[Lease] | None:
+        actor = self.state.actors.get(task.plan.template.actor)
+        lease = actor.lease if actor else task.lease
+        if lease:
+            return [lease] if lease in self.stuck else None
+        shape = task.plan.shape
+        if task.stage is not Stage.QUEUED or shape is None:
+            return None
+        if shape not in self._shapes:
+            self._shapes[shape] = self._in_the_way(shape)
+        return self._shapes[shape]
+
+    def _in_the_way(self, shape: Shape) -> list[Lease] | None:
+        state = self.state
+        if any(placement.may_provide(state, shape, pool) for pool in state.pools.values()):
+            return None
+        holders: list[Lease] = []
+        later = []
+        for capacity in placement.places(state, shape.request):
+            left, keepers = self._left_of(capacity, shape)
+            holders += keepers
+            node, limit = capacity.node, capacity.node.spec.max_workers
+            workers = [lease for lease in node.leases if lease in self.stuck] if limit else []
+            counted = sum(not lease.shape.request.reserve_nothing for lease in workers)
+            if limit and counted >= limit and shape.kind != "group" and not shape.request.reserve_nothing:
+                holders += workers
+            else:
+                later.append(left)
+        return None if placement.fits_ever(shape, later) else holders
+
+    def _left_of(self, capacity: Capacity, shape: Shape) -> tuple[Capacity, list[Lease]]:
+        left = capacity.emptied()
+        keepers = []
+        for lease in capacity.node.leases:
+            if lease in self.stuck and lease.capacity is capacity:
+                left.adjust(lease.grant, -1)
+                left.adjust(leases.lent(lease), +1)
+                if lease.grant.gpus or lease.grant.amounts.keys() - {"cpus"}:
+                    keepers.append(lease)
+        for group in () if capacity.is_bundle else capacity.node.groups:
+            creator = self.state.actors.get(group.creator) or self.state.tasks.get(group.creator)
+            if creator and creator.lease and creator.lease in self.stuck:
+                keepers.append(creator.lease)
+                for bundle, grant in group.bundles:
+                    if bundle.node is capacity.node:
+                        left.adjust(grant, -1)
+        return left, keepers
+
+    def trap(self, lease: Lease) -> tuple[Task, list[Lease]] | None:
+        """What keeps a blocked lease from running again, if anything does."""
+        wait = lease.blocked
+        assert wait
+        allowed = len(wait.ids) - wait.count
+        for object_id in wait.ids:
+            if found := self.obstacle(object_id):
+                allowed -= 1
+                if allowed < 0:
+                    return found
+        return None
+
+
+def tick(state: State) -> None:
+    stuck = {
+        lease: None
+        for lease in state.blocked
+        if lease.blocked
+        and lease.blocked.forever
+        and not lease.closing
+        and not lease.shape.request.time_limit
+        if lease.current and lease.current.stage is Stage.SENT
+    }
+    while stuck:
+        outlook = _Outlook(state, stuck)
+        traps = {lease: trap for lease in stuck if (trap := outlook.trap(lease))}
+        if len(traps) == len(stuck):
+            _break_cycle(state, traps)
+            return
+        stuck = dict.fromkeys(traps)
+
+
+def _break_cycle(state: State, traps: dict[Lease, tuple[Task, list[Lease]]]) -> None:
+    lease = next(reversed(traps))
+    path: list[Lease] = []
+    while lease not in path:
+        path.append(lease)
+        lease = traps[lease][1][0]
+    cycle = path[path.index(lease) :]
+    steps = []
+    for lease in cycle:
+        wanted, (holder, *_) = traps[lease]
+        running, keeper = lease.current, holder.actor or holder.current
+        assert running and keeper
+        step = f"{label(running.plan)} waits for {label(wanted.plan)}"
+        if wanted.plan.template.actor and holder.current is not wanted:
+            step += f", which is queued on the busy {label(keeper.plan)}"
+        elif wanted.stage is Stage.QUEUED and wanted.plan.shape:
+            need = describe(wanted.plan.request, wanted.plan.shape.default_cpus)
+            if limit := holder.node.spec.max_workers:
+                need += f" and a worker (max_workers is {limit})"
+            step += f", which needs {need}, held by {label(keeper.plan)}"
+        steps.append(step)
+    text = (
+        f"Deadlock: {'; '.join(steps)}. Only CPUs are lent while work waits. "
+        "Ask for less in the work that waits, or return the Ref instead of waiting for it."
+    )
+    # Fail what has not started, if there is such a thing: its waiter gets the error and can go on.
+    victims = [traps[lease][0] for lease in cycle]
+    victim = next((task for task in victims if not (task.lease and task.lease.current is task)), victims[0])
+    if victim.stage not in ENDED:
+        if victim.lease and victim.stage is Stage.SENT:
+            state.outbox[victim.lease.node.id].append(m.Interrupt(victim.lease.id, victim.id))
+        objects.settle(state, victim, m.failure("DeadlockError", text))

@@ -1,0 +1,93 @@
+"""Placement groups: reserved wholly or not at all, and ended with their creator."""
+
+from nbcluster.protocol import messages as m
+from nbcluster.scheduler import actors, leases, objects, queues, tasks
+from nbcluster.scheduler.capacity import Capacity
+from nbcluster.scheduler.placement import Layout
+from nbcluster.scheduler.state import ENDED, NOTHING, Group, Plan, Process, Stage, State, Task, capital, label
+
+
+def create(state: State, process: Process, plan: Plan, group_id: str) -> None:
+    lease = process.lease
+    # A group made in a cell lasts as it would have in the notebook.
+    creator = plan.owner.id
+    if lease and lease.actor:
+        creator = lease.actor.id
+    elif lease and lease.shape.kind == "task":
+        creator = plan.template.parent
+    group = state.groups[group_id] = Group(group_id, plan, creator)
+    state.groups_by_creator.setdefault(creator, []).append(group)
+    objects.hold(state, [plan.template.id])
+    tasks.create(state, group_id, plan, NOTHING, ())
+    gone = lease.actor.state == "dead" if lease and lease.actor else creator not in state.tasks
+    if not plan.owner.alive or (creator != plan.owner.id and gone):
+        remove(state, group, "its creator had ended")
+
+
+def reserve(state: State, task: Task, layout: Layout) -> None:
+    group = state.groups[task.id]
+    for capacity, grant in layout:
+        capacity.adjust(grant, -1)
+        node = capacity.node
+        node.groups[group] = None
+        node.latest_granted = max(node.latest_granted, task.order)
+        group.bundles.append((Capacity.of_bundle(node, grant), grant))
+    group.state = "ready"
+    task.plan.owner.turn = state.next()
+    objects.settle(state, task, NOTHING)
+    _reconsider_members(state, group)
+
+
+def _reconsider_members(state: State, group: Group) -> None:
+    for shape in [shape for shape in state.shapes.values() if shape.request.group == group.id]:
+        queues.reconsider(state, shape)
+
+
+def made(state: State, task: Task, value: m.Value) -> None:
+    if value.error and (group := state.groups.get(task.id)):
+        remove(state, group, value.note, value.error)
+
+
+def remove(state: State, group: Group, reason: str, error: str = m.CANCELLED) -> None:
+    if group.state == "removed":
+        return
+    group.state = "removed"
+    group.ending = reason if error != m.CANCELLED else f"{capital(label(group.plan))} was removed: {reason}."
+    siblings = state.groups_by_creator[group.creator]
+    siblings.remove(group)
+    if not siblings:
+        del state.groups_by_creator[group.creator]
+    if maker := state.tasks.get(group.id):
+        objects.settle(state, maker, m.failure(error, group.ending))
+    for actor in [lease.actor for lease in group.leases if lease.actor]:
+        actors.end(state, actor, "ended when its placement group was removed.")
+    for task in list(group.members):
+        if task.id in state.actors:
+            actors.end(state, state.actors[task.id], f"could not be made. {group.ending}", error)
+        elif task.stage is not Stage.SENT and task.stage not in ENDED and error != m.CANCELLED:
+            objects.settle(state, task, m.failure(error, group.ending))
+        else:
+            tasks.cancel(state, task, "cancel", "its placement group was removed")
+    for shape in [shape for shape in state.shapes.values() if shape.request.group == group.id]:
+        queues.first(state, shape)
+        queues.retire(state, shape)
+    objects.unhold(state, [group.plan.template.id])
+    leases.return_bundles(state, group)
+
+
+def creator_ended(state: State, creator: str) -> None:
+    for group in list(state.groups_by_creator.get(creator, ())):
+        remove(state, group, "its creator ended")
+
+
+def displace(state: State, group: Group) -> None:
+    """A node with one of its bundles is lost. What runs in the others stops, and all are placed again."""
+    if group.state != "ready":
+        return
+    group.state = "waiting"
+    for lease in group.leases:
+        if lease.node.alive:
+            leases.kill(state, lease)
+    tasks.requeue(state, tasks.create(state, group.id, group.plan, NOTHING, ()))
+    _reconsider_members(state, group)
+    leases.return_bundles(state, group)

@@ -1,0 +1,90 @@
+"""What must hold after every step. The simulation checks it; a real head does not pay for it."""
+
+from collections import Counter
+
+from nbcluster.scheduler import leases
+from nbcluster.scheduler.capacity import Capacity
+from nbcluster.scheduler.state import ENDED, Stage, State
+
+
+def check(state: State) -> None:
+    _check_grants(state)
+    _check_groups(state)
+    _check_tasks(state)
+    _check_holds(state)
+
+
+def _check_grants(state: State) -> None:
+    """Nothing is granted twice. Only a lender that has resumed may overdraw, and only CPUs."""
+    expected: dict[Capacity, Capacity] = {node.capacity: node.whole.copy() for node in state.nodes.values()}
+    for group in state.groups.values():
+        for bundle, grant in group.bundles:
+            expected[bundle] = bundle.emptied()
+            if bundle.node.alive:
+                expected[bundle.node.capacity].adjust(grant, -1)
+    for lease in state.leases.values():
+        assert lease.node.alive and lease in lease.node.leases and lease in lease.shape.leases
+        assert lease.tasks or lease.actor or lease.closing, "an idle lease holds resources"
+        expected[lease.capacity].adjust(lease.grant, -1)
+        if lease.blocked:
+            expected[lease.capacity].adjust(leases.lent(lease), +1)
+    for capacity, wanted in expected.items():
+        assert (capacity.free, capacity.slot_free, capacity.gpu_free) == (
+            wanted.free,
+            wanted.slot_free,
+            wanted.gpu_free,
+        )
+        assert all(free >= 0 for free in capacity.gpu_free.values()), "a GPU is granted twice"
+        assert all(free >= 0 for name, free in capacity.free.items() if name != "cpus")
+
+
+def _check_groups(state: State) -> None:
+    for group in state.groups.values():
+        request = group.plan.request
+        assert len(group.bundles) in (0, len(request.bundles)), "a group is partly reserved"
+        if group.state != "ready":
+            assert group.leases or not group.bundles, "a group that is not ready keeps its bundles"
+            continue
+        nodes = {bundle.node for bundle, _ in group.bundles}
+        assert nodes and all(node.alive for node in nodes)
+        assert request.strategy != "strict_pack" or len(nodes) == 1
+        assert request.strategy != "strict_spread" or len(nodes) == len(request.bundles)
+
+
+def _check_tasks(state: State) -> None:
+    """Each unfinished task is in exactly one place, from which something will move it on."""
+    lines = [shape.queue for shape in state.waiting]
+    for actor in state.actors.values():
+        lines += [actor.ready, *actor.held_back.values()]
+    queued = Counter(task for line in lines for task in line)
+    for task in state.tasks.values():
+        assert task.stage not in ENDED
+        if task.stage is Stage.SENT:
+            assert task.lease and task.lease.id in state.leases and task.lease.tasks[task.id] is task
+        elif task.stage is Stage.QUEUED:
+            assert queued[task] == 1, f"{task.id} is queued {queued[task]} times"
+        else:
+            assert task.missing == sum(dep in state.tasks for dep in task.deps) > 0
+
+
+def _check_holds(state: State) -> None:
+    holds: Counter[str] = Counter()
+    for process in state.processes.values():
+        holds.update(process.holds)
+    for task in state.tasks.values():
+        holds.update((task.plan.template.id, *task.args.refs))
+    for entry in state.entries.values():
+        holds.update(entry.value.refs if entry.value else ())
+    for plan in state.plans.values():
+        holds.update(plan.template.refs)
+    for actor in state.actors.values():
+        if actor.state != "dead":
+            holds.update((actor.plan.template.id, *actor.args.refs))
+    holds.update(actor.id for actor in state.names.values())
+    holds.update(group.plan.template.id for group in state.groups.values() if group.state != "removed")
+    for hook in state.on_join:
+        holds.update((hook.template, *hook.args.refs))
+    for object_id, entry in state.entries.items():
+        assert entry.holds == holds[object_id] > 0, (
+            f"{object_id}: {entry.holds} holds, {holds[object_id]} holders"
+        )

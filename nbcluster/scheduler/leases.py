@@ -1,0 +1,184 @@
+"""Granting resources with a worker, sending it tasks, lending its CPUs, and taking it all back."""
+
+from nbcluster.protocol import messages as m
+from nbcluster.scheduler.capacity import Capacity, Grant
+from nbcluster.scheduler.state import Group, Lease, Process, Shape, Stage, State, Stretch, Task, label
+
+_INLINE_INPUTS = 1024 * 1024
+
+
+def open_lease(state: State, shape: Shape, task: Task, capacity: Capacity, grant: Grant) -> Lease:
+    node = capacity.node
+    capacity.adjust(grant, -1)
+    slots = grant.slots or (capacity.slot_total.items() if capacity.is_bundle else ())
+    cores = tuple(sorted({node.spec.cores[slot % len(node.spec.cores)] for slot, _ in slots}))
+    lease = Lease(str(state.next()), shape, node, capacity, grant, cores, state.now)
+    state.leases[lease.id] = lease
+    shape.leases[lease] = node.leases[lease] = None
+    shape.owner.turn = state.counter
+    node.latest_granted = max(node.latest_granted, task.order)
+    if capacity.is_bundle:
+        state.groups[shape.request.group].leases[lease] = None
+    owner = shape.owner
+    if shape.kind in ("actor", "workspace"):
+        actor = lease.actor = state.actors[task.id]
+        actor.lease, actor.state, owner = lease, "starting", actor.owner
+    gpus = tuple(index for index, _ in grant.gpus)
+    actor_id = task.id if lease.actor else ""
+    reason = _reason(state, task)
+    state.outbox[node.id].append(
+        m.Open(lease.id, owner.id, shape.kind, shape.request, cores, gpus, reason, actor_id)
+    )
+    return lease
+
+
+def _reason(state: State, task: Task) -> str:
+    plan = task.plan
+    reason = label(plan)
+    maker = state.processes.get(plan.maker)
+    if maker and maker.lease and (by := maker.lease.actor or maker.lease.current):
+        reason += f", submitted by {label(by.plan)} (pid {maker.lease.pid})"
+    origin = plan.template.origin
+    return f"{reason}, from {origin}" if origin and origin != plan.template.name else reason
+
+
+def send(state: State, lease: Lease, task: Task) -> None:
+    plan, node = task.plan, lease.node
+    outbox = state.outbox[node.id]
+    if node not in plan.sent_to:
+        plan.sent_to.add(node)
+        outbox.append(plan.template)
+    if not lease.tasks:
+        lease.progressed = state.now
+    task.stage, task.lease = Stage.SENT, lease
+    lease.tasks[task.id] = task
+    inputs = _inputs(state, task) if task.deps else ()
+    outbox.append(m.Run(lease.id, task.id, plan.template.id, task.args, inputs, task.attempt))
+
+
+def _inputs(state: State, task: Task) -> tuple[tuple[str, m.Value | None], ...]:
+    inputs = []
+    size = 0
+    for dep in task.deps:
+        value = state.entries[dep].value
+        size += len(value.data) if value else 0
+        inputs.append((dep, value if size <= _INLINE_INPUTS else None))
+    return tuple(inputs)
+
+
+def record(state: State, lease: Lease, task: Task, seconds: float, failed: bool) -> None:
+    """Note finished work for the timeline. A run of like tasks is one stretch."""
+    stretch, now = lease.stretch, state.now
+    tally = task.plan.tally
+    if not stretch or stretch.tally is not tally or seconds > 0.1 or now - stretch.end > 0.2:
+        stretch = lease.stretch = Stretch(lease.node.name, lease.pid, tally, now - seconds, now)
+        state.stretches.append(stretch)
+    stretch.end = now
+    stretch.count += 1
+    if failed:
+        stretch.failed = True
+
+
+def recall(state: State, lease: Lease) -> None:
+    """Ask for the tasks that were sent ahead and have not started."""
+    if len(lease.tasks) > 1 and not lease.recalling and not lease.actor:
+        lease.recalling = True
+        state.outbox[lease.node.id].append(m.Recall(lease.id))
+
+
+def note_load(state: State, lease: Lease) -> None:
+    shape = lease.shape
+    if len(lease.tasks) > 1 and not lease.actor:
+        shape.loaded[lease] = state.loaded[shape] = None
+    elif lease in shape.loaded:
+        del shape.loaded[lease]
+        if not shape.loaded:
+            del state.loaded[shape]
+
+
+def blocked(state: State, process: Process, message: m.Blocked) -> None:
+    lease = process.lease
+    if lease is None:
+        return
+    if message.ids and lease.tasks:
+        if not lease.blocked:
+            _lend(state, lease, +1)
+        lease.blocked = message
+        state.blocked[lease] = None
+        recall(state, lease)
+    else:
+        resume(state, lease)
+
+
+def resume(state: State, lease: Lease) -> None:
+    """A lender runs again at once. If its CPUs are in use, `free` goes below zero until they return."""
+    if lease.blocked:
+        lease.blocked = None
+        del state.blocked[lease]
+        _lend(state, lease, -1)
+
+
+def lent(lease: Lease) -> Grant:
+    return Grant({"cpus": lease.grant.cpus} if lease.grant.cpus else {}, lease.grant.slots)
+
+
+def _lend(state: State, lease: Lease, sign: int) -> None:
+    lease.capacity.adjust(lent(lease), sign)
+    if sign > 0:
+        state.wake(lease.capacity)
+
+
+def close(state: State, lease: Lease) -> None:
+    """End a lease that runs nothing. Its worker stays, for the next one."""
+    state.outbox[lease.node.id].append(m.Close(lease.id, unhurried=not lease.cores))
+    release(state, lease)
+
+
+def kill(state: State, lease: Lease) -> None:
+    """End a lease's worker. The resources stay granted until it has really gone."""
+    if not lease.closing:
+        lease.closing = True
+        state.outbox[lease.node.id].append(m.Close(lease.id, kill=True))
+
+
+def release(state: State, lease: Lease) -> None:
+    resume(state, lease)
+    node, shape = lease.node, lease.shape
+    lease.tasks = {}
+    lease.closing = True
+    note_load(state, lease)
+    del state.leases[lease.id], shape.leases[lease], node.leases[lease]
+    shape.used = node.busy_at = state.now
+    if lease.process and lease.process.lease is lease:
+        lease.process.lease = None
+    lease.process = lease.actor = None
+    lease.capacity.adjust(lease.grant, +1)
+    state.wake(lease.capacity)
+    if node.spec.max_workers:
+        state.wake(node.capacity)
+        for other in node.groups:
+            for bundle, _ in other.bundles:
+                state.wake(bundle)
+    if lease.capacity.is_bundle:
+        group = state.groups[shape.request.group]
+        del group.leases[lease]
+        if group.state != "ready":
+            return_bundles(state, group)
+
+
+def return_bundles(state: State, group: Group) -> None:
+    """Give a group's reservation back to its nodes, once nothing runs in it."""
+    if group.leases:
+        return
+    for bundle, grant in group.bundles:
+        node = bundle.node
+        node.capacity.adjust(grant, +1)
+        node.groups.pop(group, None)
+        node.busy_at = state.now
+        state.wake(node.capacity)
+    group.bundles = []
+    if group.state == "removed":
+        del state.groups[group.id]
+        state.ended_groups.append(group)
+    elif group.plan.shape:
+        state.woken[group.plan.shape] = None

@@ -1,0 +1,134 @@
+"""The rows of `nbc.nodes()`, `tasks()`, `actors()`, `groups()` and `resources()`."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+
+from nbcluster.protocol import views
+from nbcluster.protocol.amounts import UNIT
+from nbcluster.protocol.request import describe
+from nbcluster.scheduler.state import HISTORY, Actor, Group, Lease, Node, Owner, State, Task
+from nbcluster.scheduler.why import is_running, task_state
+
+
+def node_info(node: Node) -> views.NodeInfo:
+    spec = node.spec
+    gpus = []
+    for gpu in spec.gpus:
+        seen = node.gpu_usage.get(gpu.index)
+        reserved = 1 - node.capacity.gpu_free[gpu.index] / UNIT
+        usage = (seen.used, seen.others, seen.utilization) if seen else (None, 0, None)
+        gpus.append(views.GpuInfo(gpu.index, gpu.uuid, gpu.name, gpu.memory, gpu.simulated, reserved, *usage))
+    return views.NodeInfo(
+        name=spec.name,
+        alive=node.alive,
+        state=node.state,
+        pid=spec.pid,
+        host=spec.host,
+        cpus=spec.cpus / UNIT,
+        cpu_ids=list(spec.cores),
+        memory=spec.memory,
+        gpus=gpus,
+        resources={name: amount / UNIT for name, amount in spec.resources},
+        labels=node.labels,
+        pool=spec.pool,
+    )
+
+
+def nodes(state: State) -> list[views.NodeInfo]:
+    alive = sorted(state.nodes.values(), key=lambda node: (len(node.name), node.name))
+    return [node_info(node) for node in (*alive, *state.lost_nodes)]
+
+
+def resources(state: State) -> views.Resources:
+    total = Counter(cpus=0, gpus=0, memory=0)
+    free = total.copy()
+    for node in state.nodes.values():
+        capacity = node.capacity
+        total.update(capacity.total, gpus=sum(capacity.gpu_total.values()))
+        free.update(
+            {name: max(0, n) for name, n in capacity.free.items()}, gpus=sum(capacity.gpu_free.values())
+        )
+
+    def plain(amounts: Counter[str]) -> dict[str, float]:
+        return {name: amount if name == "memory" else amount / UNIT for name, amount in amounts.items()}
+
+    return views.Resources(plain(total), plain(free))
+
+
+def _seat(lease: Lease | None) -> tuple[str | None, int | None, list[int], list[int], bool]:
+    if lease is None:
+        return None, None, [], [], False
+    gpus = [index for index, _ in lease.grant.gpus]
+    return lease.node.name, lease.pid or None, list(lease.cores), gpus, _simulated(lease.node, gpus)
+
+
+def _simulated(node: Node, gpus: Iterable[int]) -> bool:
+    return any(node.gpus[index].simulated for index in gpus)
+
+
+def task_info(state: State, task: Task) -> views.TaskInfo:
+    template, stage = task.plan.template, task_state(task)
+    lease = None if stage == "waiting" else task.lease
+    seconds = task.seconds
+    if stage in ("waiting", "running"):
+        seconds = state.now - (lease.progressed if lease else task.since)
+    return views.TaskInfo(
+        task.id,
+        template.name,
+        template.kind,
+        stage,
+        *_seat(lease),
+        task.attempt,
+        round(seconds, 4),
+        template.origin,
+    )
+
+
+def tasks(state: State, owner: Owner) -> list[views.TaskInfo]:
+    """The owner's latest finished and earliest unfinished work, and what anyone has running."""
+    own = (task for task in state.tasks.values() if task.plan.owner is owner)
+    found = dict.fromkeys(task for task in state.history if task.plan.owner is owner)
+    found.update(dict.fromkeys(islice(own, HISTORY)))
+    found.update(
+        {task: None for lease in state.leases.values() if (task := lease.current) and is_running(task)}
+    )
+    listed = (task for task in found if task.plan.template.kind in ("task", "cell", "call"))
+    return [task_info(state, task) for task in sorted(listed, key=lambda task: task.order)]
+
+
+def actor_info(actor: Actor) -> views.ActorInfo:
+    template = actor.plan.template
+    lease = None if actor.state == "dead" else actor.lease
+    queued = len(actor.ready) + sum(map(len, actor.held_back.values()))
+    if lease and actor.state == "alive":
+        queued += len(lease.tasks)
+    request = template.request
+    return views.ActorInfo(
+        actor.id, template.name, template.kind, actor.state, *_seat(lease), describe(request), queued,
+        actor.restarts, request.detached,
+    )  # fmt: skip
+
+
+def actors(state: State) -> list[views.ActorInfo]:
+    living = [actor for actor in state.actors.values() if actor.state != "dead"]
+    return [actor_info(actor) for actor in (*living, *state.ended_actors)]
+
+
+def group_info(group: Group) -> views.GroupInfo:
+    template = group.plan.template
+    placed = group.bundles if group.state == "ready" else []
+    return views.GroupInfo(
+        group.id,
+        template.name,
+        group.state,
+        template.request.strategy,
+        [describe(bundle) for bundle in template.request.bundles],
+        [bundle.node.name for bundle, _ in placed],
+        [list(bundle.gpu_total) for bundle, _ in placed],
+        any(_simulated(bundle.node, bundle.gpu_total) for bundle, _ in placed),
+    )
+
+
+def groups(state: State) -> list[views.GroupInfo]:
+    return [group_info(group) for group in (*state.groups.values(), *state.ended_groups)]

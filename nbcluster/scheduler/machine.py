@@ -1,0 +1,323 @@
+"""The scheduler's one door: events go in through `handle`, and messages come out of `commands`.
+
+How it works. Ready work joins the queue of its *shape* (owner, depth and request). `dispatch` grants
+the head of a queue a *lease*: named cores and GPUs on a node, and a worker. A lease runs one task after
+another, or one actor. Whatever gives resources back wakes the shapes that found that place full.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.ids import maker_of
+from nbcluster.scheduler import (
+    actors,
+    deadlock,
+    dispatch,
+    groups,
+    leases,
+    members,
+    objects,
+    pools,
+    questions,
+    queues,
+    starvation,
+    tasks,
+)
+from nbcluster.scheduler.state import ENDED, Node, Process, Stage, State, Task
+
+TICK = 0.1
+"""How often to call `tick` while the scheduler is `busy`."""
+
+
+class PeerError(Exception):
+    """A peer sent a message that it has no business sending."""
+
+
+@dataclass
+class ClientJoined:
+    pass
+
+
+@dataclass
+class PeerLeft:
+    reason: str
+    may_return: bool = False
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.state = State()
+        self._swept = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.state.tasks or self.state.draining)
+
+    def handle(self, sender: str, event: ClientJoined | PeerLeft | Sequence[m.Message], now: float) -> None:
+        state = self.state
+        state.now = now
+        process, node = state.processes.get(sender), state.nodes.get(sender)
+        if isinstance(event, ClientJoined):
+            members.client_joined(state, sender)
+        elif isinstance(event, PeerLeft):
+            if node:
+                members.node_left(state, node, event.reason, event.may_return)
+            elif process:
+                members.client_left(state, process)
+        elif process:
+            for message in event:
+                _from_process(state, process, message)
+                if state.unblocked or state.settled or state.bereft:
+                    _follow_consequences(state)
+        elif node:
+            for message in event:
+                handler = _FROM_NODE.get(type(message))
+                if handler is None:
+                    raise PeerError(f"a node's {type(message).__name__}")
+                handler(state, node, message)
+                if state.unblocked or state.settled or state.bereft:
+                    _follow_consequences(state)
+        else:
+            for message in event:
+                if isinstance(message, m.Join):
+                    if not message.spec.cores or message.spec.cpus <= 0 or message.spec.cpus > 10**9:
+                        raise PeerError("an offer of no CPUs, or of too many")
+                    members.node_joined(state, sender, message)
+        _follow_consequences(state)
+
+    def tick(self, now: float) -> None:
+        state = self.state
+        state.now = now
+        dispatch.tick(state)
+        pools.tick(state)
+        if now - self._swept >= 0.5:
+            self._swept = now
+            queues.tick(state)
+            _follow_consequences(state)
+            starvation.tick(state)
+            deadlock.tick(state)
+            tasks.forget_old_tallies(state)
+            _follow_consequences(state)
+
+    def commands(self) -> dict[str, list[m.Message]]:
+        """Place what can be placed, and return the messages to send, by receiver."""
+        state = self.state
+        if state.hold:
+            starvation.drop_if_served(state)
+        while state.touched or state.woken or state.called:
+            dispatch.dispatch(state)
+            _follow_consequences(state)
+        commands = dict(state.outbox)
+        state.outbox.clear()
+        return commands
+
+
+def _follow_consequences(state: State) -> None:
+    while True:
+        if state.settled:
+            _settled(state, *state.settled.pop())
+        elif state.bereft:
+            actor = state.bereft.pop()
+            groups.creator_ended(state, actor.id)
+            if actor.plan.request.detached:
+                members.owner_ended(state, actor.owner)
+        elif state.unblocked:
+            _unblocked(state, state.unblocked.popleft())
+        elif state.unheld:
+            object_id = state.unheld.pop()
+            entry = state.entries.get(object_id)
+            if entry and not entry.holds:
+                objects.free(state, object_id, entry)
+                if object_id in state.actors:
+                    actors.unreferenced(state, state.actors[object_id])
+        else:
+            return
+
+
+def _unblocked(state: State, task: Task) -> None:
+    if task.stage is not Stage.NEEDS_INPUTS:
+        return
+    template = task.plan.template
+    if task.deps and (error := tasks.failed_input(state, task)):
+        objects.settle(state, task, error)
+    elif template.actor:
+        actors.call_ready(state, task)
+    else:
+        queues.enqueue(state, task)
+
+
+def _settled(state: State, task: Task, value: m.Value) -> None:
+    """A task has ended, or one attempt at it has."""
+    template = task.plan.template
+    if task.stage not in ENDED or template.kind not in ("actor", "workspace"):
+        groups.creator_ended(state, task.id)
+    if task.stage not in ENDED:
+        return
+    if (parent := state.tasks.get(template.parent)) and parent.children:
+        parent.children.discard(task.id)
+    if group := state.groups.get(template.request.group):
+        group.members.pop(task, None)
+    if template.kind in ("actor", "workspace"):
+        actors.constructed(state, task, value)
+    elif template.kind == "group":
+        groups.made(state, task, value)
+    elif task.id in state.preparations:
+        members.prepared(state, task, value)
+
+
+def _from_process(state: State, process: Process, message: m.Message) -> None:
+    handler = _FROM_PROCESS.get(type(message))
+    if handler is None:
+        raise PeerError(f"a client's {type(message).__name__}")
+    if isinstance(message, _MAKING) and (message.id in state.entries or message.id in state.tasks):
+        raise PeerError("an id that is in use")
+    handler(state, process, message)
+
+
+def _submit(state: State, process: Process, message: m.Submit) -> None:
+    plan = state.plans.get(message.template)
+    if plan is None or (message.deps and not set(message.deps).issubset(message.args.refs)):
+        raise PeerError("a submission without its template or its inputs")
+    objects.create(state, process, message.id)
+    template = plan.template
+    kind = template.kind
+    if kind == "group":
+        groups.create(state, process, plan, message.id)
+    elif kind == "actor" or kind == "workspace":
+        actors.create(state, plan, message)
+    else:
+        task = tasks.create(state, message.id, plan, message.args, message.deps)
+        if template.actor:
+            actors.call(state, task)
+            return
+    if not plan.owner.alive or plan.request.group or message.deps:
+        _refuse_if_hopeless(state, message.id)
+
+
+def _refuse_if_hopeless(state: State, task_id: str) -> None:
+    """Fail at once what would otherwise fail only when its inputs came, or never."""
+    task = state.tasks.get(task_id)
+    if task is None:
+        return
+    plan = task.plan
+    group = state.groups.get(plan.request.group)
+    if plan.request.group and (group is None or group.state == "removed"):
+        text = "Its placement group has been removed. Make a new one."
+        objects.settle(state, task, m.failure("UnschedulableError", text))
+    elif not plan.owner.alive and not state.tasks.get(plan.template.parent):
+        tasks.cancel(state, task, "cancel", "the notebook or program that it belongs to has ended")
+    elif task.missing and (shape := queues.shape_of(state, plan)).doomed_at is not None:
+        queues.refuse(state, task, shape)
+
+
+def _cancel(state: State, process: Process, message: m.Cancel) -> None:
+    if task := state.tasks.get(message.id):
+        doomed = [task]
+    elif message.id.startswith("all-"):
+        doomed = [
+            t for t in state.tasks.values() if t.plan.tally.id == message.id and t.plan.owner is process.owner
+        ]
+    else:
+        return
+    for task in reversed(doomed):
+        tasks.cancel(state, task, message.how)
+
+
+def _end(state: State, process: Process, message: m.End) -> None:
+    if actor := state.actors.get(message.id):
+        actors.end(state, actor, message.reason)
+    elif group := state.groups.get(message.id):
+        groups.remove(state, group, message.reason)
+
+
+def _on_join(state: State, process: Process, message: m.OnJoin) -> None:
+    plan = state.plans.get(message.template)
+    if plan is None or plan.template.kind != "task" or plan.request.group:
+        raise PeerError("an on_join without its template")
+    members.add_on_join(state, process, message)
+
+
+def _define(state: State, process: Process, template: m.Template) -> None:
+    request = template.request
+    if (template.kind == "group") != bool(request.bundles) or (
+        template.kind == "call" and not template.actor
+    ):
+        raise PeerError("a template that contradicts its kind")
+    if template.actor and template.kind not in ("call", "cell"):
+        raise PeerError("a template that contradicts its kind")
+    for each in (request, *request.bundles):
+        amounts = (each.cpus or 0, each.gpus, each.gpu_memory, each.memory, *dict(each.resources).values())
+        if min(*amounts, each.per_node, each.concurrency, each.bundle or 0) < 0:
+            raise PeerError("a negative amount")
+    tasks.define(state, process, template)
+
+
+def _done(state: State, node: Node, message: m.Done) -> None:
+    lease = state.leases.get(message.lease)
+    if lease and lease.node is node and (task := lease.tasks.get(message.id)):
+        tasks.done(state, lease, task, message)
+
+
+def _returned(state: State, node: Node, message: m.Returned) -> None:
+    lease = state.leases.get(message.lease)
+    if lease and lease.node is node and not lease.actor:
+        for task in reversed(tasks.taken_back(state, lease, message)):
+            tasks.requeue(state, task)
+
+
+def _output(state: State, node: Node, message: m.Output) -> None:
+    reader = maker_of(message.tag)
+    if reader in state.processes:
+        state.tell(reader, message)
+    elif (actor := state.actors.get(message.actor)) and actor.plan.request.detached:
+        if maker_of(actor.listener) in state.processes:
+            state.tell(maker_of(actor.listener), m.Output(actor.listener, message.kind, message.text))
+        else:
+            actors.keep_output(actor, message)
+
+
+def _relay(state: State, node: Node, message: m.Relay) -> None:
+    if process := node.processes.get(message.process):
+        _from_process(state, process, message.message)
+
+
+def _node_asks(state: State, node: Node, message: m.Ask) -> None:
+    state.tell(node.id, m.Answer(message.id, m.encode(objects.locate(state, message.subject))))
+
+
+_MAKING = (m.Submit, m.Template, m.Put, m.Announce)
+_FROM_PROCESS: dict[type, Callable[[State, Process, Any], None]] = {
+    m.Template: _define,
+    m.Submit: _submit,
+    m.OnJoin: _on_join,
+    m.Put: objects.put,
+    m.Announce: objects.announce,
+    m.Acquire: objects.acquire,
+    m.Release: objects.release,
+    m.Watch: objects.watch,
+    m.Cancel: _cancel,
+    m.End: _end,
+    m.Blocked: leases.blocked,
+    m.Ask: questions.ask,
+    m.Promise: pools.promise,
+    m.Write: lambda state, _, message: state.tell(m.HEAD, message),
+    m.Drain: lambda state, _, message: pools.drain(state, message),
+    m.Read: lambda state, _, message: questions.read(state, message),
+}
+_FROM_NODE: dict[type, Callable[[State, Node, Any], None]] = {
+    m.Done: _done,
+    m.Opened: members.opened,
+    m.Returned: _returned,
+    m.Exited: members.worker_exited,
+    m.Output: _output,
+    m.Relay: _relay,
+    m.Usage: members.usage,
+    m.Ask: _node_asks,
+    m.Copied: lambda state, node, message: objects.copied(state, node.id, message),
+    m.Notice: lambda state, _, message: state.tell_clients(message),
+    m.Drain: lambda state, _, message: pools.drain(state, message),
+    m.Read: lambda state, _, message: questions.read(state, message),
+    m.Answer: lambda state, _, message: questions.answer(state, message),
+}

@@ -1,0 +1,179 @@
+"""Nodes, workers and clients arriving and leaving."""
+
+from collections import deque
+from dataclasses import replace as replace_record
+
+from msgspec.structs import replace
+
+from nbcluster.protocol import messages as m
+from nbcluster.scheduler import actors, groups, objects, placement, queues, tasks
+from nbcluster.scheduler.state import Lease, Node, Owner, Process, State, Task, capital, label
+
+
+def client_joined(state: State, process_id: str) -> None:
+    state.processes[process_id] = Process(process_id, Owner(process_id))
+
+
+def node_joined(state: State, node_id: str, message: m.Join) -> None:
+    spec = message.spec
+    if spec.name in state.nodes_by_name or spec.name == m.HEAD:
+        state.outbox[node_id].append(m.Stop(f"a node called {spec.name!r} is in the cluster already"))
+        return
+    node = state.nodes[node_id] = state.nodes_by_name[spec.name] = Node(node_id, spec, busy_at=state.now)
+    node.gpu_usage = {gpu.index: gpu for gpu in message.gpus}
+    for gone in [gone for gone in state.lost_nodes if gone.name == spec.name]:
+        state.lost_nodes.remove(gone)
+    for hook in state.on_join:
+        _prepare(state, node, hook)
+    queues.reconsider_all(state)
+
+
+def add_on_join(state: State, process: Process, hook: m.OnJoin) -> None:
+    state.on_join.append(hook)
+    objects.hold(state, (hook.template, *hook.args.refs))
+    for node in state.nodes.values():
+        if node.name not in hook.done_on and node.state != "draining":
+            _prepare(state, node, hook)
+
+
+def _prepare(state: State, node: Node, hook: m.OnJoin) -> None:
+    plan = state.plans[hook.template]
+    if placement.matches(node, plan.request):
+        pinned = replace(plan.request, node=node.name, priority=-len(node.preparing))
+        here = replace_record(plan, request=pinned, shape=None, maker="")
+        task = tasks.create(state, f"join-{state.next()}", here, hook.args, hook.deps)
+        node.state = "preparing"
+        node.preparing.add(task.id)
+        state.preparations[task.id] = node
+
+
+def prepared(state: State, task: Task, value: m.Value) -> None:
+    node = state.preparations.pop(task.id)
+    node.preparing.discard(task.id)
+    if value.error and node.alive:
+        text = f"{capital(label(task.plan))} failed on node {node.name}, which has just joined:\n{value.note}"
+        state.tell(task.plan.owner.id, m.Notice(text))
+    if not node.preparing and node.state == "preparing":
+        node.state = "ready"
+        state.wake(node.capacity)
+
+
+def usage(state: State, node: Node, message: m.Usage) -> None:
+    node.usage = message
+    seen = {gpu.index: gpu for gpu in message.gpus}
+    if any(index in seen and seen[index].others < gpu.others for index, gpu in node.gpu_usage.items()):
+        state.wake(node.capacity)
+    node.gpu_usage = seen
+    shares = {
+        "cpu": message.cpu / len(node.spec.cores),
+        "memory": message.memory / max(1, node.spec.memory),
+        "store": message.stored / max(1, message.store_budget),
+        **{f"gpu{gpu.index}": (gpu.utilization or 0) / 100 for gpu in message.gpus if gpu.index in node.gpus},
+    }
+    for name, share in shares.items():
+        if name not in node.history:
+            node.history[name] = deque([0] * 60, maxlen=60)
+        node.history[name].append(round(100 * share) if 0 <= share <= 1 else 100)
+
+
+def opened(state: State, node: Node, message: m.Opened) -> None:
+    """A worker took a lease. The lease may have ended already, but the worker lives on."""
+    lease = state.leases.get(message.lease)
+    if lease is None or lease.node is not node:
+        return
+    process = node.processes.get(message.process)
+    if process is None:
+        process = Process(message.process, lease.shape.owner, node)
+        state.processes[process.id] = node.processes[process.id] = process
+    if lease.actor:
+        process.owner = lease.actor.owner
+    process.lease, lease.process, lease.pid = lease, process, message.pid
+
+
+def lease_lost(state: State, lease: Lease, error: str, reason: str, started: list[str]) -> None:
+    if lease.closing and not lease.actor:
+        error, reason = "WorkerLostError", "was stopped, as its placement group lost a node."
+    if lease.actor:
+        actors.lost(state, lease.actor, lease, error, reason, started)
+    else:
+        tasks.lost(state, lease, error, reason, started)
+
+
+def worker_exited(state: State, node: Node, message: m.Exited) -> None:
+    lease = state.leases.get(message.lease)
+    if lease and lease.node is node:
+        lease_lost(state, lease, message.error, message.reason, message.started)
+    if process := node.processes.pop(message.process, None):
+        _forget_process(state, process)
+
+
+def _forget_process(state: State, process: Process) -> None:
+    del state.processes[process.id]
+    objects.unhold(state, sorted(process.holds))
+
+
+def node_left(state: State, node: Node, reason: str, may_return: bool) -> None:
+    expected = node.state == "draining"
+    reason = node.drain_reason or reason
+    node.alive, node.state = False, f"lost: {reason}"
+    del state.nodes[node.id], state.nodes_by_name[node.name]
+    state.draining.pop(node, None)
+    state.outbox.pop(node.id, None)
+    if not expected:
+        state.lost_nodes.append(node)
+        state.tell_clients(m.Notice(f"Node {node.name} was lost: {reason}."))
+    for segment_id in node.segments:
+        segment = state.segments[segment_id]
+        segment.stores.remove(node.id)
+        segment.lost = f"node {node.name} was lost, as {reason}"
+    for segment in state.segments.values() if state.draining else ():
+        segment.moving = False
+    queues.reconsider_all(state, queues.RETURN_GRACE if may_return else 0)
+    for group in list(node.groups):
+        queues.shape_of(state, group.plan, queues.RETURN_GRACE if may_return else 0)
+        groups.displace(state, group)
+    for lease in list(node.leases):
+        lease.closing = False
+        started = list(lease.tasks)[: lease.shape.request.concurrency or 1]
+        lease_lost(state, lease, "WorkerLostError", f"was lost with node {node.name}: {reason}.", started)
+    for process in node.processes.values():
+        _forget_process(state, process)
+    node.processes, node.segments, node.history = {}, set(), {}
+    state.outbox.pop(node.id, None)
+
+
+def client_left(state: State, process: Process) -> None:
+    _forget_process(state, process)
+    owner_ended(state, process.owner)
+    for name in [name for name, pool in state.pools.items() if pool.process == process.id]:
+        del state.pools[name]
+        queues.reconsider_all(state)
+
+
+def owner_ended(state: State, owner: Owner) -> None:
+    """End what an owner made, except detached actors, calls on them, and results that others wait for."""
+    owner.alive = False
+    for actor in [actor for actor in state.actors.values() if actor.owner is owner]:
+        actors.end(state, actor, "ended with the notebook or program that made it.")
+    groups.creator_ended(state, owner.id)
+    for hook in [hook for hook in state.on_join if state.plans[hook.template].owner is owner]:
+        state.on_join.remove(hook)
+        objects.unhold(state, (hook.template, *hook.args.refs))
+    doomed = []
+    roots: list[str] = []
+    for task in state.tasks.values():
+        actor = state.actors.get(task.plan.template.actor or task.id)
+        if task.plan.owner is owner and not (actor and actor.plan.request.detached):
+            doomed.append(task)
+        else:
+            roots += task.args.refs
+    if doomed:
+        roots += (
+            held for other in state.processes.values() if other.owner is not owner for held in other.holds
+        )
+        wanted = objects.reachable(state, roots)
+        for task in doomed:
+            if task.id not in wanted:
+                tasks.cancel(state, task, "cancel", "the notebook or program that submitted it has ended")
+    for node in state.nodes.values():
+        state.outbox[node.id].append(m.Forget(owner.id))

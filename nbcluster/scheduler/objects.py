@@ -1,0 +1,179 @@
+"""Who holds what, how a Ref settles, and where the copies of a segment are."""
+
+from collections.abc import Iterable
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import show_size
+from nbcluster.scheduler.state import NOTHING, Entry, Process, Segment, Stage, State, Task
+
+UNKNOWN = m.failure(
+    "ObjectLostError",
+    "The cluster no longer has this value. A Ref keeps its value only while a process of the same "
+    "cluster has it; one that was saved with pickle, or outlived its cluster, does not. Compute it again.",
+)
+
+
+def create(state: State, process: Process, object_id: str) -> Entry:
+    entry = state.entries[object_id] = Entry(1)
+    process.holds.add(object_id)
+    return entry
+
+
+def hold(state: State, ids: Iterable[str]) -> None:
+    for object_id in ids:
+        if entry := state.entries.get(object_id):
+            entry.holds += 1
+
+
+def unhold(state: State, ids: Iterable[str]) -> None:
+    for object_id in ids:
+        if entry := state.entries.get(object_id):
+            entry.holds -= 1
+            if not entry.holds:
+                state.unheld.append(object_id)
+
+
+def acquire(state: State, process: Process, message: m.Acquire) -> None:
+    if message.id in state.entries and message.id not in process.holds:
+        process.holds.add(message.id)
+        hold(state, [message.id])
+
+
+def release(state: State, process: Process, message: m.Release) -> None:
+    held = process.holds.intersection(message.ids)
+    process.holds -= held
+    unhold(state, [object_id for object_id in dict.fromkeys(message.ids) if object_id in held])
+
+
+def put(state: State, process: Process, message: m.Put) -> None:
+    create(state, process, message.id).value = message.value
+    hold(state, message.value.refs)
+
+
+def watch(state: State, process: Process, message: m.Watch) -> None:
+    for object_id in message.ids:
+        entry = state.entries.get(object_id)
+        if entry is None or entry.value is not None:
+            state.tell(process.id, m.Settled(object_id, entry.value if entry and entry.value else UNKNOWN))
+        else:
+            entry.watchers = [*(entry.watchers or ()), process.id]
+
+
+def settle(state: State, task: Task, value: m.Value) -> None:
+    """End a task, and give its Ref its one and only outcome."""
+    plan = task.plan
+    tally = plan.tally
+    if task.stage is not Stage.SENT and (actor := state.actors.get(plan.template.actor)):
+        state.called[actor] = None  # Its caller's later calls may have been waiting behind it.
+    if value.error == m.CANCELLED:
+        task.stage, task.note = Stage.CANCELLED, value.note[-300:]
+        tally.cancelled += 1
+    elif value.note:
+        task.stage, task.note = Stage.FAILED, value.note[-1000:]
+        tally.failed += 1
+        tally.failure = value.note
+    else:
+        task.stage = Stage.DONE
+        tally.done += 1
+    tally.unsettled -= 1
+    tally.changed = state.now
+    task_id = task.id
+    del state.tasks[task_id]
+    state.history.append(task)
+
+    entry = state.entries.get(task_id)
+    if entry is None:
+        state.tell(plan.maker, m.Settled(task_id, NOTHING))  # It counts its unsettled work.
+    elif entry.value is None:
+        entry.value = value
+        if value.refs:
+            hold(state, value.refs)
+        message = m.Settled(task_id, value)
+        state.tell(plan.maker, message)
+        for watcher in entry.watchers or ():
+            state.tell(watcher, message)
+        for dependent in entry.dependents or ():
+            dependent.missing -= 1
+            if not dependent.missing or value.error:
+                state.unblocked.append(dependent)
+        entry.watchers = entry.dependents = None
+
+    if task.args.refs:
+        unhold(state, task.args.refs)
+    task.args, task.deps = NOTHING, ()
+    plan.entry.holds -= 1
+    if not plan.entry.holds:
+        state.unheld.append(plan.template.id)
+    special = plan.depth or plan.request.group or plan.template.kind in ("actor", "workspace", "group")
+    if special or task_id in state.groups_by_creator or task_id in state.preparations:
+        state.settled.append((task, value))
+
+
+def free(state: State, object_id: str, entry: Entry) -> None:
+    del state.entries[object_id]
+    if entry.value is not None:
+        if entry.value.refs:
+            unhold(state, entry.value.refs)
+    elif segment := state.segments.pop(object_id, None):
+        for store in segment.stores:
+            state.outbox[store].append(m.Forget(object_id))
+            if store in state.nodes:
+                state.nodes[store].segments.discard(object_id)
+    elif plan := state.plans.pop(object_id, None):
+        for node in plan.sent_to:
+            if node.alive:
+                state.outbox[node.id].append(m.Forget(object_id))
+        unhold(state, plan.template.refs)
+        # History keeps the plan, and must not keep the function with it.
+        plan.template.function = None
+        plan.sent_to = set()
+
+
+def announce(state: State, process: Process, message: m.Announce) -> None:
+    create(state, process, message.id)
+    segment = state.segments[message.id] = Segment(message.size, [])
+    node = state.nodes_by_name.get(message.store)
+    if node or message.store == m.HEAD:
+        copied(state, node.id if node else m.HEAD, m.Copied(message.id))
+    else:
+        segment.lost = f"node {message.store} was lost while it was being written"
+
+
+def copied(state: State, store: str, message: m.Copied) -> None:
+    segment = state.segments.get(message.segment)
+    if segment is None:
+        state.outbox[store].append(m.Forget(message.segment))
+        return
+    segment.moving = False
+    if not message.error and store not in segment.stores:
+        segment.stores.append(store)
+        if store in state.nodes:
+            state.nodes[store].segments.add(message.segment)
+
+
+def locate(state: State, segment_id: str) -> m.Location:
+    segment = state.segments.get(segment_id)
+    if segment is None:
+        return m.Location(lost=UNKNOWN.note)
+    if not segment.stores:
+        size = show_size(segment.size)
+        return m.Location(
+            lost=f"The only copy of this value ({size}) is gone: {segment.lost}. Compute it again."
+        )
+    specs = [state.nodes[store].spec for store in segment.stores if store != m.HEAD]
+    sources = [m.Source(spec.name, spec.machine, spec.store_path, spec.store_address) for spec in specs]
+    # The newest copies first, which spreads a broadcast over the nodes that already have it.
+    return m.Location(segment.size, (*sources[::-1][:4], *[m.Source(m.HEAD)] * (m.HEAD in segment.stores)))
+
+
+def reachable(state: State, roots: Iterable[str]) -> set[str]:
+    """These ids, and all that their values or their unfinished tasks hold."""
+    found = set(roots)
+    todo = list(found)
+    while todo:
+        object_id = todo.pop()
+        entry, task = state.entries.get(object_id), state.tasks.get(object_id)
+        inner = task.args.refs if task else entry.value.refs if entry and entry.value else ()
+        todo.extend(ref for ref in inner if ref not in found)
+        found.update(inner)
+    return found

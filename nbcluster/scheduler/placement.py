@@ -1,0 +1,160 @@
+"""Where a request can go: now, or ever."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from nbcluster.protocol.request import Request
+from nbcluster.scheduler.capacity import Capacity, Grant
+from nbcluster.scheduler.state import Node, Pool, Shape, State
+
+Layout = list[tuple[Capacity, Grant]]
+_SEARCH_STEPS = 20_000
+
+
+def matches(node: Node, request: Request) -> bool:
+    if request.node and request.node != node.name:
+        return False
+    return all(node.labels.get(key) == value for key, value in request.labels)
+
+
+def matching_nodes(state: State, request: Request) -> Iterator[Node]:
+    if request.node:
+        nodes: Iterable[Node | None] = [state.nodes_by_name.get(request.node)]
+    else:
+        nodes = state.nodes.values()
+    return (node for node in nodes if node and node.state != "draining" and matches(node, request))
+
+
+def places(state: State, request: Request) -> list[Capacity]:
+    """The capacities that a request may draw on."""
+    if not request.group:
+        return [node.capacity for node in matching_nodes(state, request)]
+    group = state.groups.get(request.group)
+    if group is None or group.state != "ready":
+        return []
+    return [
+        bundle
+        for number, (bundle, _) in enumerate(group.bundles)
+        if request.bundle in (None, number) and matches(bundle.node, request)
+    ]
+
+
+def has_worker_room(node: Node, request: Request) -> bool:
+    if not node.spec.max_workers or request.reserve_nothing:
+        return True
+    return sum(not lease.shape.request.reserve_nothing for lease in node.leases) < node.spec.max_workers
+
+
+def lay_out(request: Request, capacities: Sequence[Capacity], heed_others: bool = True) -> Layout | None:
+    """A place for every bundle of a group, or for none. The capacities are left as they were."""
+    capacities = [capacity for capacity in capacities if matches(capacity.node, request)]
+    if request.strategy in ("pack", "strict_pack") and not request.per_node:
+        for capacity in capacities:
+            if layout := _search(request, [capacity], heed_others):
+                return layout
+        if request.strategy == "strict_pack":
+            return None
+    return _search(request, capacities, heed_others)
+
+
+def _search(request: Request, capacities: Sequence[Capacity], heed_others: bool) -> Layout | None:
+    """Greedy, with bounded backtracking: unlike bundles can fit one way round and not the other."""
+    bundles = request.bundles
+    together = request.per_node or 1
+    apart = request.strategy == "strict_spread" or bool(request.per_node)
+    if apart and len(capacities) * together < len(bundles):
+        return None
+    alike = len(set(bundles)) == 1
+    order = list(range(len(bundles)))
+    if not alike:
+        order.sort(key=lambda n: (not bundles[n].gpu_ids, -bundles[n].gpus, -(bundles[n].cpus or 0)))
+    scratch: dict[Capacity, Capacity] = {}
+    load = dict.fromkeys(capacities, 0)
+
+    def options(chunk: list[int]) -> Iterator[Layout]:
+        """Each way to place these bundles on one node. It is taken while the iterator rests on it."""
+        sign = 1 if request.strategy == "spread" else -1
+        for capacity in sorted(capacities, key=lambda each: sign * load[each]):
+            if apart and load[capacity]:
+                continue
+            trial = scratch.get(capacity) or scratch.setdefault(capacity, capacity.copy())
+            grants = []
+            for number in chunk:
+                grant = trial.fit(bundles[number], 0, heed_others)
+                if isinstance(grant, str) or not matches(capacity.node, bundles[number]):
+                    break
+                trial.adjust(grant, -1)
+                grants.append(grant)
+            else:
+                load[capacity] += 1
+                yield [(capacity, grant) for grant in grants]
+                load[capacity] -= 1
+            for grant in grants:
+                trial.adjust(grant, +1)
+
+    chunks = [order[start : start + together] for start in range(0, len(order), together)]
+    stack = [options(chunks[0])]
+    chosen: list[Layout] = []
+    for _ in range(_SEARCH_STEPS // len(capacities or [0]) + len(chunks)):
+        if option := next(stack[-1], None):
+            chosen.append(option)
+            if len(chosen) == len(chunks):
+                placed = dict(zip(order, (place for part in chosen for place in part), strict=True))
+                return [placed[number] for number in range(len(bundles))]
+            stack.append(options(chunks[len(chosen)]))
+        elif alike or not chosen:
+            break
+        else:
+            stack.pop()
+            chosen.pop()
+    return None
+
+
+def pool_room(state: State, pool: Pool) -> int:
+    """How many more nodes a pool may provide."""
+    if pool.removed or pool.promise.error:
+        return 0
+    name = pool.promise.pool
+    return pool.promise.most - sum(
+        n.spec.pool == name and n.state != "draining" for n in state.nodes.values()
+    )
+
+
+def fits_ever(shape: Shape, capacities: Sequence[Capacity]) -> bool:
+    if shape.kind == "group":
+        return lay_out(shape.request, capacities, heed_others=False) is not None
+    return any(
+        matches(capacity.node, shape.request)
+        and not isinstance(capacity.fit(shape.request, shape.default_cpus, heed_others=False), str)
+        for capacity in capacities
+    )
+
+
+def promised(state: State, shape: Shape, pool: Pool) -> list[Capacity]:
+    """Empty stand-ins for as many of a pool's future nodes as one request of this shape could use."""
+    count = min(pool_room(state, pool), len(shape.request.bundles) or 1)
+    return [pool.model.whole.emptied() for _ in range(count)]
+
+
+def may_provide(state: State, shape: Shape, pool: Pool) -> bool:
+    if shape.request.group or pool_room(state, pool) <= 0 or not matches(pool.model, shape.request):
+        return False
+    if pool.promise.open_ended:
+        return True
+    if shape.kind != "group":
+        return fits_ever(shape, [pool.model.whole])
+    return any(not isinstance(pool.model.whole.fit(each, 0, False), str) for each in shape.request.bundles)
+
+
+def is_feasible(state: State, shape: Shape) -> bool:
+    """Judged against totals, never against what is free now."""
+    request = shape.request
+    if request.group:
+        group = state.groups[request.group]
+        return group.state == "waiting" or fits_ever(shape, [b.emptied() for b in places(state, request)])
+    wholes = [node.whole for node in matching_nodes(state, request)]
+    for pool in state.pools.values():
+        if may_provide(state, shape, pool):
+            if pool.promise.open_ended:
+                return True
+            wholes += promised(state, shape, pool)
+    return fits_ever(shape, wholes)

@@ -1,0 +1,117 @@
+"""Pools that grow and shrink, and draining a node without losing its values."""
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import listed, show_duration
+from nbcluster.protocol.views import Demand
+from nbcluster.scheduler import leases, placement, queues
+from nbcluster.scheduler.capacity import Capacity
+from nbcluster.scheduler.state import Node, Pool, Process, Shape, Stage, State, capital, label
+
+_LOOK_AT = 2_000
+_MOVES_AT_ONCE = 4
+
+
+def promise(state: State, process: Process, message: m.Promise) -> None:
+    before = state.pools.get(message.pool)
+    if before and before.process != process.id:
+        state.tell(process.id, m.Stop(f"a pool called {message.pool!r} is in the cluster already"))
+        return
+    removed = bool(before and before.removed)
+    state.pools[message.pool] = Pool(message, process.id, Node("", message.spec), removed)
+    if message.error and not (before and before.promise.error == message.error):
+        state.tell_clients(m.Notice(f"Pool {message.pool}: {message.error}"))
+    if not before or (before.promise.most, before.promise.error) != (message.most, message.error):
+        queues.reconsider_all(state)
+
+
+def remove(state: State, name: str) -> None:
+    state.pools[name].removed = True
+    queues.reconsider_all(state)
+
+
+def demand(state: State, name: str) -> Demand:
+    pool = state.pools[name]
+    jobs: dict[str, dict[str, float]] = {}
+    for node in state.nodes.values():
+        if node.spec.pool == name:
+            idle = 0.0 if node.leases or node.groups else state.now - node.busy_at
+            jobs.setdefault(node.spec.job, {})[node.name] = idle
+    wanted: list[Capacity] = []
+    for shape in state.waiting:
+        if placement.may_provide(state, shape, pool):
+            _add_wanted(state, shape, pool, wanted)
+    return Demand(len(wanted), jobs, pool.removed)
+
+
+def _add_wanted(state: State, shape: Shape, pool: Pool, wanted: list[Capacity]) -> None:
+    """Pack a queue into imaginary nodes, to count how many it could use."""
+    room = placement.pool_room(state, pool)
+    for task, _ in zip(shape.queue, range(_LOOK_AT), strict=False):
+        if task.stage is not Stage.QUEUED:
+            continue
+        spare = [
+            pool.model.whole.emptied()
+            for _ in range(min(room - len(wanted), len(shape.request.bundles) or 1))
+        ]
+        if pool.promise.open_ended:
+            wanted += spare
+            return
+        if shape.kind == "group":
+            present = [capacity.copy() for capacity in placement.places(state, shape.request)]
+            layout = placement.lay_out(shape.request, [*present, *wanted, *spare]) or []
+        else:
+            fits = ((each, each.fit(shape.request, shape.default_cpus)) for each in (*wanted, *spare))
+            layout = [(each, grant) for each, grant in fits if not isinstance(grant, str)][:1]
+        if not layout:
+            return
+        for capacity, grant in layout:
+            capacity.adjust(grant, -1)
+            if capacity in spare and capacity not in wanted:
+                wanted.append(capacity)
+
+
+def occupants(node: Node) -> list[str]:
+    work = (lease.actor or lease.current for lease in node.leases)
+    return [label(each.plan) for each in (*work, *node.groups) if each]
+
+
+def drain(state: State, message: m.Drain) -> None:
+    node = state.nodes_by_name.get(message.node)
+    if node is None or (message.only_if_idle and (node.leases or node.groups)):
+        return
+    if message.deadline:
+        node.stop_at = min(state.now + message.deadline, node.stop_at or float("inf"))
+    if node.state == "draining":
+        return
+    node.state, node.drain_reason = "draining", message.reason
+    state.draining[node] = None
+    for lease in node.leases:
+        leases.recall(state, lease)
+    if message.deadline and (at_risk := occupants(node)):
+        text = (
+            f"Node {node.name} ends in {show_duration(message.deadline)}, as {message.reason}. "
+            f"It takes no new work, and its stored values are being moved. {capital(listed(at_risk))} "
+            "will be lost unless finished by then; `%cluster fetch NAME` saves a workspace's variable."
+        )
+        state.tell_clients(m.Notice(text))
+    queues.reconsider_all(state)
+
+
+def tick(state: State) -> None:
+    for node in list(state.draining):
+        sole = [
+            (name, segment)
+            for name in sorted(node.segments)
+            if (segment := state.segments[name])
+            if all(store in state.nodes and state.nodes[store] in state.draining for store in segment.stores)
+        ]
+        overdue = node.stop_at is not None and state.now >= node.stop_at
+        if overdue or not (sole or node.leases or node.groups):
+            state.outbox[node.id].append(m.Stop(node.drain_reason))
+            continue
+        others = [other for other in state.nodes.values() if other.state == "ready"]
+        target = min(others, key=lambda other: other.usage.stored).id if others else m.HEAD
+        for name, segment in sole[:_MOVES_AT_ONCE]:
+            if not segment.moving:
+                segment.moving = True
+                state.outbox[target].append(m.Replicate(name))

@@ -1,0 +1,93 @@
+"""Keeping resources back for a large request that a stream of small ones keeps overtaking.
+
+Only the oldest such request has a hold, on one node, and only if it fits there once the running tasks
+end. A hold that makes no progress lapses, so one long task cannot idle a node. The next is twice as
+long, so a stream of long tasks cannot starve the request either.
+"""
+
+from collections import Counter
+
+from nbcluster.protocol.amounts import UNIT
+from nbcluster.scheduler import placement, queues
+from nbcluster.scheduler.capacity import Grant
+from nbcluster.scheduler.state import Hold, Node, Shape, Stage, State, Task
+
+STARVED_AFTER = 1.0
+FIRST_PATIENCE = 5.0
+
+
+def forbids(state: State, shape: Shape, task: Task, node: Node, grant: Grant) -> bool:
+    hold = state.hold
+    if hold is None or hold.node is not node or hold.task is task or shape.depth or shape.request.group:
+        return False
+    if (-shape.request.priority, task.order) < (-hold.task.plan.request.priority, hold.task.order):
+        return False
+    if dict(grant.gpus).keys() & dict(hold.need.gpus).keys():
+        return True
+    free = node.capacity.free
+    return any(
+        name in hold.need.amounts and free[name] - amount < hold.need.amounts[name]
+        for name, amount in grant.amounts.items()
+    )
+
+
+def _deficit(node: Node, need: Grant) -> float:
+    capacity = node.capacity
+    short = sum(max(0, amount - capacity.free[name]) / amount for name, amount in need.amounts.items())
+    return short + sum(max(0, share - capacity.gpu_free[index]) / UNIT for index, share in need.gpus)
+
+
+def _need_once_tasks_end(shape: Shape, node: Node) -> Grant | None:
+    later = node.capacity.copy()
+    for lease in node.leases:
+        if not lease.actor and not lease.blocked and not lease.capacity.is_bundle:
+            later.adjust(lease.grant, +1)
+    if shape.kind != "group":
+        grant = later.fit(shape.request, shape.default_cpus)
+        return None if isinstance(grant, str) else grant
+    layout = placement.lay_out(shape.request, [later])
+    if layout is None:
+        return None
+    amounts: Counter[str] = Counter()
+    gpus: Counter[int] = Counter()
+    for _, part in layout:
+        amounts.update(part.amounts)
+        gpus.update(dict(part.gpus))
+    return Grant(dict(amounts), gpus=tuple(gpus.items()))
+
+
+def drop_if_served(state: State) -> None:
+    hold = state.hold
+    if hold and (hold.task.stage is not Stage.QUEUED or hold.node.state != "ready"):
+        state.hold = None
+        state.wake(hold.node.capacity)
+
+
+def tick(state: State) -> None:
+    last, patience, resting_until = state.patience
+    if hold := state.hold:
+        patience = 2 * patience if last == hold.task.id else FIRST_PATIENCE
+        deficit = _deficit(hold.node, hold.need)
+        if deficit < hold.deficit:
+            hold.deficit, hold.lapses = deficit, state.now + patience
+        elif state.now >= hold.lapses:
+            state.patience = (hold.task.id, patience, state.now + 2 * patience)
+            state.hold = None
+            state.wake(hold.node.capacity)
+        return
+    if len(state.shapes) < 2:
+        return
+    starved = [
+        (-shape.request.priority, task.order, shape, task)
+        for shape in list(state.waiting)
+        if not shape.request.group and (task := queues.first(state, shape))
+        if state.now - task.since >= STARVED_AFTER and not (task.id == last and state.now < resting_until)
+    ]
+    for _, _, shape, task in sorted(starved, key=lambda each: each[:2])[:8]:
+        for node in placement.matching_nodes(state, shape.request):
+            if node.state != "ready" or node.latest_granted <= task.order:
+                continue
+            if need := _need_once_tasks_end(shape, node):
+                patience = 2 * patience if last == task.id else FIRST_PATIENCE
+                state.hold = Hold(task, node, need, _deficit(node, need), state.now + patience)
+                return

@@ -1,0 +1,365 @@
+"""The scheduler's records. The modules beside this one are plain functions over them."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from enum import Enum
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import UNIT
+from nbcluster.protocol.request import Request
+from nbcluster.scheduler.capacity import Capacity, Grant
+
+HISTORY = 10_000
+SPANS = 2_000
+NOTHING = m.Value()
+
+
+class Stage(Enum):
+    NEEDS_INPUTS = "needs inputs"
+    QUEUED = "queued"
+    SENT = "sent"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ENDED = (Stage.DONE, Stage.FAILED, Stage.CANCELLED)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """Anything that lives while it is held: a value, a segment, a template, an actor."""
+
+    holds: int = 0
+    """Each process counts once, as its `holds` is a set. Tasks and values count through their `refs`."""
+    value: m.Value | None = None
+    watchers: list[str] | None = None
+    dependents: list[Task] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    size: int
+    stores: list[str]
+    lost: str = ""
+    moving: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Owner:
+    """Whose work it is: a notebook or script, or a detached actor."""
+
+    id: str
+    turn: int = 0
+    alive: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class Process:
+    id: str
+    owner: Owner
+    node: Node | None = None
+    lease: Lease | None = None
+    holds: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True, eq=False)
+class Tally:
+    """Progress of all work that has one owner, origin and name."""
+
+    id: str
+    owner: Owner
+    name: str
+    kind: str
+    origin: str
+    unsettled: int = 0
+    done: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    failure: str = ""
+    changed: float = 0.0
+    latest: Task | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Plan:
+    """A template, with what the head adds to it."""
+
+    template: m.Template
+    entry: Entry
+    maker: str
+    owner: Owner
+    depth: int
+    tally: Tally
+    request: Request
+    """Without its name, so that work which differs only by name queues together."""
+    shape: Shape | None = None
+    sent_to: set[Node] = field(default_factory=set)
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """A task, a cell, an actor's constructor, a call on an actor, or the making of a group."""
+
+    id: str
+    plan: Plan
+    args: m.Value
+    deps: tuple[str, ...]
+    order: int
+    since: float
+    stage: Stage = Stage.NEEDS_INPUTS
+    missing: int = 0
+    attempt: int = 0
+    lease: Lease | None = None
+    children: set[str] | None = None
+    seconds: float = 0.0
+    note: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Shape:
+    """The queue of all work that asks for the same thing, so that one look serves a million tasks."""
+
+    owner: Owner
+    kind: m.Kind
+    depth: int
+    request: Request
+    queue: deque[Task] = field(default_factory=deque)
+    candidates: dict[Capacity, None] = field(default_factory=dict)
+    """Where there may be room. Every other place that could hold it is watched instead."""
+    leases: dict[Lease, None] = field(default_factory=dict)
+    loaded: dict[Lease, None] = field(default_factory=dict)
+    """Its leases that were sent tasks ahead."""
+    seconds: float = 1.0
+    """How long its tasks have lately taken."""
+    used: float = 0.0
+    doomed_at: float | None = None
+    """When it fails, unless a node that could hold it has come back."""
+    retired: bool = False
+
+    @property
+    def default_cpus(self) -> int:
+        return default_cpus(self.kind, self.request)
+
+
+def default_cpus(kind: str, request: Request) -> int:
+    return UNIT if kind in ("task", "cell") and not request.reserve_nothing else 0
+
+
+@dataclass(slots=True, eq=False)
+class Stretch:
+    node: str
+    pid: int
+    tally: Tally
+    start: float
+    end: float
+    count: int = 0
+    failed: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """Resources and a worker, for one actor or for one task after another."""
+
+    id: str
+    shape: Shape
+    node: Node
+    capacity: Capacity
+    grant: Grant
+    cores: tuple[int, ...]
+    progressed: float
+    tasks: dict[str, Task] = field(default_factory=dict)
+    """In the order sent; the first is the one that runs."""
+    actor: Actor | None = None
+    process: Process | None = None
+    pid: int = 0
+    blocked: m.Blocked | None = None
+    recalling: bool = False
+    closing: bool = False
+    stretch: Stretch | None = None
+
+    @property
+    def current(self) -> Task | None:
+        return next(iter(self.tasks.values()), None)
+
+
+@dataclass(slots=True, eq=False)
+class Actor:
+    id: str
+    plan: Plan
+    args: m.Value
+    deps: tuple[str, ...]
+    owner: Owner
+    """Who owns the work that it submits."""
+    state: str = "waiting"
+    lease: Lease | None = None
+    restarts: int = 0
+    ready: deque[Task] = field(default_factory=deque)
+    held_back: dict[str, deque[Task]] = field(default_factory=dict)
+    """By caller: a call that lacks an input, and that caller's later calls."""
+    death: m.Value = NOTHING
+    missed: deque[m.Output] = field(default_factory=deque)
+    missed_size: int = 0
+    listener: str = ""
+    """The tag that takes the output of a detached workspace whose first notebook has gone."""
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    id: str
+    plan: Plan
+    creator: str
+    """The task, actor or owner that it ends with."""
+    state: str = "waiting"
+    bundles: list[tuple[Capacity, Grant]] = field(default_factory=list)
+    leases: dict[Lease, None] = field(default_factory=dict)
+    members: dict[Task, None] = field(default_factory=dict)
+    ending: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    id: str
+    spec: m.NodeSpec
+    state: str = "ready"
+    alive: bool = True
+    gpu_usage: dict[int, m.GpuUsage] = field(default_factory=dict)
+    leases: dict[Lease, None] = field(default_factory=dict)
+    groups: dict[Group, None] = field(default_factory=dict)
+    processes: dict[str, Process] = field(default_factory=dict)
+    segments: set[str] = field(default_factory=set)
+    preparing: set[str] = field(default_factory=set)
+    usage: m.Usage = field(default_factory=m.Usage)
+    history: dict[str, deque[int]] = field(default_factory=dict)
+    latest_granted: int = 0
+    busy_at: float = 0.0
+    stop_at: float | None = None
+    drain_reason: str = ""
+    gpus: dict[int, m.Gpu] = field(init=False)
+    labels: dict[str, str] = field(init=False)
+    capacity: Capacity = field(init=False)
+    whole: Capacity = field(init=False)
+    """As if nothing were granted. It is never changed."""
+
+    def __post_init__(self) -> None:
+        self.gpus = {gpu.index: gpu for gpu in self.spec.gpus}
+        self.labels = dict(self.spec.labels)
+        self.capacity = Capacity.of_node(self)
+        self.whole = self.capacity.emptied()
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+@dataclass(slots=True, eq=False)
+class Pool:
+    promise: m.Promise
+    process: str
+    model: Node
+    """A node such as the pool would provide."""
+    removed: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    """Resources on one node that are kept back for a starved request."""
+
+    task: Task
+    node: Node
+    need: Grant
+    deficit: float
+    lapses: float
+
+
+@dataclass(eq=False)
+class State:
+    now: float = 0.0
+    counter: int = 0
+    outbox: defaultdict[str, list[m.Message]] = field(default_factory=lambda: defaultdict(list))
+
+    processes: dict[str, Process] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    nodes_by_name: dict[str, Node] = field(default_factory=dict)
+    lost_nodes: deque[Node] = field(default_factory=lambda: deque(maxlen=50))
+    draining: dict[Node, None] = field(default_factory=dict)
+    pools: dict[str, Pool] = field(default_factory=dict)
+    on_join: list[m.OnJoin] = field(default_factory=list)
+    preparations: dict[str, Node] = field(default_factory=dict)
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    segments: dict[str, Segment] = field(default_factory=dict)
+    plans: dict[str, Plan] = field(default_factory=dict)
+    tasks: dict[str, Task] = field(default_factory=dict)
+    actors: dict[str, Actor] = field(default_factory=dict)
+    names: dict[tuple[str, str], Actor] = field(default_factory=dict)
+    groups: dict[str, Group] = field(default_factory=dict)
+    groups_by_creator: dict[str, list[Group]] = field(default_factory=dict)
+    leases: dict[str, Lease] = field(default_factory=dict)
+    shapes: dict[tuple[Owner, str, int, Request], Shape] = field(default_factory=dict)
+
+    waiting: dict[Shape, None] = field(default_factory=dict)
+    """Shapes with a queue."""
+    loaded: dict[Shape, None] = field(default_factory=dict)
+    """Shapes with tasks sent ahead."""
+    blocked: dict[Lease, None] = field(default_factory=dict)
+    hold: Hold | None = None
+    patience: tuple[str, float, float] = ("", 0.0, 0.0)
+    """The last task whose hold lapsed, how long that hold was, and when it may have another."""
+
+    # Consequences still to follow. Lists instead of recursion, as a failure can run down a chain of millions.
+    unheld: list[str] = field(default_factory=list)
+    unblocked: deque[Task] = field(default_factory=deque)
+    settled: list[tuple[Task, m.Value]] = field(default_factory=list)
+    """Settled tasks that something more than their Ref depends on."""
+    bereft: list[Actor] = field(default_factory=list)
+    """Actors that have died, and whose groups and work have yet to follow."""
+    woken: dict[Shape, None] = field(default_factory=dict)
+    touched: dict[Lease, None] = field(default_factory=dict)
+    called: dict[Actor, None] = field(default_factory=dict)
+
+    tallies: dict[tuple[str, str, str], Tally] = field(default_factory=dict)
+    history: deque[Task] = field(default_factory=lambda: deque(maxlen=HISTORY))
+    stretches: deque[Stretch] = field(default_factory=lambda: deque(maxlen=SPANS))
+    ended_actors: deque[Actor] = field(default_factory=lambda: deque(maxlen=200))
+    ended_groups: deque[Group] = field(default_factory=lambda: deque(maxlen=200))
+
+    def next(self) -> int:
+        self.counter += 1
+        return self.counter
+
+    def tell(self, process_id: str, message: m.Message) -> None:
+        """Send to a client, or to a worker through its node."""
+        process = self.processes.get(process_id)
+        if process and process.node:
+            self.outbox[process.node.id].append(m.Relay(process_id, message))  # type: ignore[arg-type]
+        elif process or process_id in self.nodes or process_id == m.HEAD:
+            self.outbox[process_id].append(message)
+
+    def tell_clients(self, message: m.Message) -> None:
+        for process in self.processes.values():
+            if not process.node:
+                self.outbox[process.id].append(message)
+
+    def wake(self, capacity: Capacity) -> None:
+        """Something was given back here, so look again at whatever waits for it."""
+        if capacity.watchers:
+            for shape in capacity.watchers:
+                if not shape.retired:
+                    shape.candidates[capacity] = None
+                    self.woken[shape] = None
+            capacity.watchers.clear()
+
+
+def label(plan: Plan) -> str:
+    """What a sentence calls this work."""
+    template = plan.template
+    if template.kind == "cell" and not template.request.name:
+        return f"cell {template.name}"
+    return f"{template.kind} {template.name!r}"
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]

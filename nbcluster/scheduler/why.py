@@ -1,0 +1,260 @@
+"""How any one thing stands: what it waits for, who holds that, and what would free it."""
+
+from collections import Counter
+from itertools import islice
+
+from nbcluster.protocol.amounts import listed, plural, show_duration, show_ids, show_resource, show_size
+from nbcluster.protocol.request import describe
+from nbcluster.protocol.views import Story
+from nbcluster.scheduler import dispatch, placement
+from nbcluster.scheduler.capacity import Capacity, Grant
+from nbcluster.scheduler.state import Actor, Group, Lease, Process, Shape, Stage, State, Task, capital, label
+
+_NODES_TOLD = 3
+
+
+def place_of(lease: Lease) -> str:
+    words = [lease.node.name]
+    if gpus := [index for index, _ in lease.grant.gpus]:
+        words.append(f"{'simulated ' * lease.node.gpus[gpus[0]].simulated}GPU {show_ids(gpus)}")
+    if lease.cores:
+        words.append(f"core{'s' * (len(lease.cores) > 1)} {show_ids(lease.cores)}")
+    return ", ".join(words)
+
+
+def is_running(task: Task) -> bool:
+    lease = task.lease
+    if task.stage is not Stage.SENT or lease is None:
+        return False
+    return task in islice(lease.tasks.values(), lease.shape.request.concurrency or 1)
+
+
+def find(state: State, asker: Process, subject: str) -> Task | Actor | Group | None:
+    """The thing with this id, or else the asker's latest with this name."""
+    if known := state.actors.get(subject) or state.groups.get(subject) or state.tasks.get(subject):
+        return known
+    past: list[Task | Actor | Group] = [*state.history, *state.ended_actors, *state.ended_groups]
+    if found := next((each for each in reversed(past) if each.id == subject), None):
+        return found
+    present: list[Task | Actor | Group] = [*state.actors.values(), *state.groups.values()]
+    for each in (*reversed(present), *islice(state.tasks.values(), 100_000), *reversed(past)):
+        if each.plan.template.name == subject and (each.plan.owner is asker.owner or isinstance(each, Actor)):
+            return each
+    return None
+
+
+class Teller:
+    """Tells stories to one asker, and notes the actors that the asker's own handles keep alive."""
+
+    def __init__(self, state: State, asker: Process) -> None:
+        self._state = state
+        self._asker = asker
+        self._handles: dict[str, str] = {}
+        self._stalled = False
+
+    def story(self, subject: str) -> Story:
+        thing = find(self._state, self._asker, subject)
+        if isinstance(thing, Actor):
+            state, text = thing.state, self.actor(thing)
+        elif isinstance(thing, Group):
+            state, text = thing.state, self.group(thing)
+        elif thing:
+            state, text = task_state(thing), self.task(thing)
+        elif (entry := self._state.entries.get(subject)) and entry.value:
+            state, text = "failed" if entry.value.error else "done", entry.value.note or "The value is ready."
+        else:
+            return Story("unknown", f"The cluster knows of no task, cell, actor or group called {subject!r}.")
+        lease = thing.lease if isinstance(thing, Actor | Task) and state != "waiting" else None
+        return Story(state, text, place_of(lease) if lease else "", self._stalled, self._handles)
+
+    def everything(self) -> Story:
+        state = self._state
+        firsts = (next((t for t in shape.queue if t.stage is Stage.QUEUED), None) for shape in state.waiting)
+        mine = [task for task in firsts if task and task.plan.owner is self._asker.owner]
+        lines = [self.task(task) for task in mine[:10]]
+        return Story("", "\n".join(lines) or "Nothing is waiting for resources.", handles=self._handles)
+
+    def task(self, task: Task) -> str:
+        state, who, lease = self._state, capital(label(task.plan)), task.lease
+        where = f" on {place_of(lease)}" if lease else ""
+        if task.stage is Stage.DONE:
+            return f"{who} finished{where} in {show_duration(task.seconds)}."
+        if task.stage is Stage.FAILED:
+            return f"{who} failed{where}: {task.note.strip().splitlines()[-1]}"
+        if task.stage is Stage.CANCELLED:
+            return task.note or f"{who} was cancelled."
+        if task.stage is Stage.NEEDS_INPUTS:
+            root = task
+            while root.stage is Stage.NEEDS_INPUTS and (inputs := [d for d in root.deps if d in state.tasks]):
+                root = state.tasks[inputs[0]]
+            waits = f"{who} waits for {plural(task.missing, 'input')}."
+            return waits if root is task else f"{waits} {self.task(root)}"
+        if lease and is_running(task):
+            text = f"{who} has been running{where} for {show_duration(state.now - lease.progressed)}."
+            waited = (
+                [state.tasks[each] for each in lease.blocked.ids if each in state.tasks]
+                if lease.blocked
+                else []
+            )
+            return text + (f" It waits for {label(waited[0].plan)}, and has lent its CPUs." if waited else "")
+        if lease and lease.current:
+            return f"{who} is queued{where} behind {label(lease.current.plan)}."
+        if actor := state.actors.get(task.plan.template.actor):
+            if actor.state == "alive":
+                return f"{who} is queued behind earlier calls to {label(actor.plan)}."
+            return f"{who} waits for its {actor.plan.template.kind}. {self.actor(actor)}"
+        assert task.plan.shape
+        return f"{who} waits for {self._wait(task, task.plan.shape)}"
+
+    def actor(self, actor: Actor) -> str:
+        who, lease = capital(label(actor.plan)), actor.lease
+        if actor.state == "dead":
+            return actor.death.note
+        if lease is None:
+            return self.task(self._state.tasks[actor.id])
+        if actor.state == "starting":
+            return f"{who} is running its constructor on {place_of(lease)}."
+        calls = plural(len(lease.tasks) + len(actor.ready), "call")
+        return f"{who} is alive on {place_of(lease)}, with {calls} to answer. {self._lifeline(actor)}".strip()
+
+    def group(self, group: Group) -> str:
+        if group.state == "removed":
+            return group.ending
+        if group.state == "waiting":
+            return self.task(self._state.tasks[group.id])
+        nodes = listed(dict.fromkeys(bundle.node.name for bundle, _ in group.bundles))
+        return f"{capital(label(group.plan))} is ready on {nodes}."
+
+    def _wait(self, task: Task, shape: Shape) -> str:
+        state, request = self._state, shape.request
+        group = state.groups.get(request.group)
+        if group and group.state == "waiting":
+            return f"its placement group. {self.group(group)}"
+        self._stalled = True
+        sentences = [f"{describe(request, shape.default_cpus)}{' in its group' if group else ''}."]
+        if shape.doomed_at is not None:
+            left = show_duration(max(0, shape.doomed_at - state.now))
+            sentences.append(f"The node that could hold it was lost; it fails in {left} unless one joins.")
+        bundles = dict.fromkeys(request.bundles)
+        able = [
+            capacity
+            for capacity in placement.places(state, request)
+            if any(
+                not isinstance(capacity.emptied().fit(each, 0, False), str) for each in bundles or [request]
+            )
+        ]
+        for capacity in able[:_NODES_TOLD]:
+            sentences += self._obstacle(task, shape, capacity)
+        if len(able) > _NODES_TOLD:
+            sentences.append(
+                f"{plural(len(able) - _NODES_TOLD, 'other node')} could hold it too, but not now."
+            )
+        for pool in state.pools.values():
+            if placement.may_provide(state, shape, pool):
+                sentences.append(
+                    f"Pool {pool.promise.pool}: {pool.promise.status or 'a node will be asked for'}."
+                )
+        ahead = next((n for n, each in enumerate(islice(shape.queue, 100_000)) if each is task), 100_000)
+        if ahead:
+            sentences.append(
+                f"{'At least ' * (ahead == 100_000)}{ahead:,} with the same request will go first."
+            )
+        return " ".join(dict.fromkeys(sentences))
+
+    def _obstacle(self, task: Task, shape: Shape, capacity: Capacity) -> list[str]:
+        state, node = self._state, capacity.node
+        if shape.kind == "group":
+            trial, short = capacity.copy(), "hold" if state.hold else ""
+            for bundle in shape.request.bundles:
+                grant = trial.fit(bundle, 0)
+                if isinstance(grant, str):
+                    short = grant
+                    break
+                trial.adjust(grant, -1)
+        else:
+            grant = dispatch.try_fit(state, shape, task, capacity)
+            short = grant if isinstance(grant, str) else ""
+        if not short:
+            return []
+        if short == "node":
+            return [f"Node {node.name} is {node.state}."]
+        if short == "hold" and state.hold:
+            return [
+                f"On {node.name}, resources are kept back for {label(state.hold.task.plan)}, which is older."
+            ]
+        sentences = []
+        for index, usage in node.gpu_usage.items() if short == "gpus" and not capacity.is_bundle else ():
+            memory = node.gpus[index].memory or 0
+            if usage.others * 2 > memory > 0 or (usage.others and shape.request.gpu_memory):
+                sentences.append(
+                    f"On {node.name}, other programs fill {show_size(usage.others)} of GPU {index}'s "
+                    f"{show_size(memory)}; gpu_ids={index} takes it anyway."
+                )
+        return sentences[:4] + self._holders(shape, capacity, short)
+
+    def _holders(self, shape: Shape, capacity: Capacity, short: str) -> list[str]:
+        node, wanted = capacity.node, shape.request.gpu_ids
+
+        def has_it(grant: Grant) -> bool:
+            if short == "gpus":
+                return any(not wanted or index in wanted for index, _ in grant.gpus)
+            return short == "workers" or short in grant.amounts
+
+        holders: list[Actor | Task | Group] = [
+            work
+            for lease in node.leases
+            if (lease.capacity is capacity or short == "workers") and has_it(lease.grant)
+            if not (lease.blocked and short == "cpus") and (work := lease.actor or lease.current)
+        ]
+        if not capacity.is_bundle and short != "workers":
+            holders += [
+                g for g in node.groups if any(b.node is node and has_it(grant) for b, grant in g.bundles)
+            ]
+        if not holders:
+            return []
+        names = Counter(self._whose(each) for each in holders)
+        who = listed(name if count == 1 else f"{name} ({count} of them)" for name, count in names.items())
+        if short == "gpus":
+            pretend = "simulated " * any(gpu.simulated for gpu in node.gpus.values())
+            ids = wanted or list(capacity.gpu_total)
+            what = f"{pretend}GPU {show_ids(ids)} {'is' if len(ids) == 1 else 'are'} held by"
+        elif short == "workers":
+            what = f"all {node.spec.max_workers} workers that max_workers allows are held by"
+        else:
+            free, total = max(0, capacity.free[short]), capacity.total[short]
+            what = f"{show_resource(short, total - free)} (of {show_resource(short, total)}) went to"
+        sentences = [f"On {node.name}, {what} {who}."]
+        for holder in holders[:4]:
+            if isinstance(holder, Actor):
+                sentences.append(self._lifeline(holder))
+            elif isinstance(holder, Group):
+                sentences.append(f"{capital(label(holder.plan))} keeps its share until .remove() is called.")
+        if any(isinstance(holder, Task) for holder in holders):
+            self._stalled = False
+            sentences.append("It can start when enough of that work finishes or is cancelled.")
+        return [sentence for sentence in sentences if sentence]
+
+    def _whose(self, thing: Actor | Task | Group) -> str:
+        name, origin = label(thing.plan), thing.plan.template.origin
+        if thing.plan.owner is not self._asker.owner:
+            return f"{name} of another notebook"
+        return f"{name} from {origin}" if origin and origin != thing.plan.template.name else name
+
+    def _lifeline(self, actor: Actor) -> str:
+        template, who = actor.plan.template, capital(label(actor.plan))
+        if actor.state == "dead":
+            return f"{who} is being stopped."
+        if template.kind == "workspace":
+            return f"`%cluster close {template.name}` ends that workspace."
+        if template.request.name:
+            return f"{who} lives until nbc.kill(nbc.get_actor({template.name!r}))."
+        if actor.id in self._asker.holds:
+            self._handles[actor.id] = who
+            return ""
+        return f"{who} is kept alive by a handle in other work, or by calls that it has yet to answer."
+
+
+def task_state(task: Task) -> str:
+    if task.stage in (Stage.NEEDS_INPUTS, Stage.QUEUED, Stage.SENT):
+        return "running" if is_running(task) else "waiting"
+    return task.stage.value
