@@ -1,0 +1,258 @@
+"""One process's use of a cluster. Every method is safe to call from many threads."""
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import msgspec
+
+from nbcluster.client import shipping
+from nbcluster.client.front import Front
+from nbcluster.client.refs import Holds, Ref, Slot
+from nbcluster.errors import ClusterLostError
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.views import Story
+from nbcluster.transport.replies import Replies
+from nbcluster.values import pickling
+from nbcluster.values.pickling import Pickled
+
+T = TypeVar("T")
+MAX_QUEUED = 2_000_000
+EXPLAIN_AFTER = 2.0
+
+
+class _Waiter:
+    """Opens its gate when enough slots have settled, or one has failed."""
+
+    __slots__ = ("gate", "missing", "stop_at_error")
+
+    def __init__(self, missing: int, stop_at_error: bool) -> None:
+        self.missing, self.stop_at_error = missing, stop_at_error
+        self.gate = threading.Lock()
+        self.gate.acquire()
+
+    def __call__(self, slot: Slot) -> None:
+        if self.missing > 0:
+            self.missing = 0 if self.stop_at_error and slot.value and slot.value.error else self.missing - 1
+            if not self.missing:
+                self.gate.release()
+
+
+class Client:
+    """Subclasses give it a channel: ZeroMQ to the head, or a worker's socket pair to its node."""
+
+    home: m.Source | None = None
+    """A worker's own node, through whose store all its large values pass."""
+
+    def __init__(self, process: str, front: Front) -> None:
+        self.id = process
+        self.pid = os.getpid()
+        self.front = front
+        self.max_queued = MAX_QUEUED
+        self.lost = ""
+        """Why the cluster cannot be reached; empty while it can."""
+        self.ended = False
+        self.holds = Holds(self.send)
+        self.replies = Replies(process, self.send)
+        self._numbers = itertools.count(1)
+
+    def send(self, message: m.Message) -> None:
+        raise NotImplementedError
+
+    def surroundings(self) -> Ref[Any] | None:
+        """The working directory and local modules that work submitted now should have."""
+        raise NotImplementedError
+
+    @contextmanager
+    def lending(self, slots: Sequence[Slot], count: int, forever: bool) -> Iterator[None]:
+        """Surrounds each wait. A worker lends its CPUs meanwhile."""
+        yield
+
+    def receive(self, messages: Sequence[m.Message]) -> None:
+        printed = False
+        for message in messages:
+            if isinstance(message, m.Settled):
+                if printed:
+                    self.front.flush()
+                    printed = False
+                self.holds.settle(message.id, message.value)
+            elif isinstance(message, m.Output):
+                self.front.output(message)
+                printed = True
+            elif isinstance(message, m.Answer):
+                self.replies.deliver(message)
+            elif isinstance(message, m.Notice):
+                self.front.notice(message.text)
+            elif isinstance(message, m.Stop):
+                raise ClusterLostError(message.reason)
+        if printed:
+            self.front.flush()
+
+    def set_lost(self, reason: str, for_good: bool = False) -> None:
+        self.lost, self.ended = reason, self.ended or for_good
+        self.replies.set_lost(reason)
+        if for_good:
+            self.holds.settle_all(m.failure("ClusterLostError", reason))
+
+    def disown(self) -> None:
+        """In a forked child, where the channel's thread does not exist."""
+        self.lost = "A forked process cannot use its parent's connection to the cluster."
+        self.ended = True
+
+    def new_ref(self, name: str, value: m.Value | None = None) -> Ref[Any]:
+        if self.lost:
+            raise ClusterLostError(self.lost)
+        return Ref(self, self.holds.make(f"{self.id}-{next(self._numbers)}", name, value))
+
+    def define(self, make: Callable[[str], m.Template]) -> Ref[Any]:
+        ref = self.new_ref("a template", m.Value())
+        self.send(make(ref.id))
+        return ref
+
+    def submit(self, template: Ref[Any], name: str, args: Pickled, deps: tuple[str, ...] = ()) -> Ref[Any]:
+        if len(self.holds.unsettled) >= self.max_queued:
+            self._wait_for_room()
+        value = shipping.pack(self, args)
+        ref = self.new_ref(name)
+        self.send(m.Submit(ref._slot.id, template._slot.id, value, deps))
+        return ref
+
+    def _wait_for_room(self) -> None:
+        began = time.monotonic()
+        with (
+            self.lending(list(itertools.islice(self.holds.unsettled.copy().values(), 1)), 1, False),
+            self.front.waiting_line() as say,
+        ):
+            while len(self.holds.unsettled) >= self.max_queued * 0.99 and not self.lost:
+                time.sleep(0.02)
+                if time.monotonic() - began > EXPLAIN_AFTER:
+                    say(f"Submitting waits, as {self.max_queued:,} tasks (max_queued) are unfinished.")
+
+    def put(self, pickled: Pickled, name: str) -> Ref[Any]:
+        value = shipping.pack(self, pickled)
+        ref = self.new_ref(name, value)
+        self.send(m.Put(ref.id, value))
+        return ref
+
+    def ask(self, topic: str, subject: str, kind: type[T], timeout: float | None = None) -> T:
+        """Raises LookupError with the head's words if there is no such subject."""
+        answer = self.replies.request(lambda id: m.Ask(id, topic, subject))(timeout)
+        return msgspec.msgpack.decode(answer, type=kind)
+
+    def why(self, subject: str) -> Story:
+        return self.ask("why", subject, Story)
+
+    def wait(
+        self,
+        refs: Sequence[Ref[Any]],
+        count: int,
+        timeout: float | None,
+        lend: bool = True,
+        stop_at_error: bool = False,
+    ) -> list[Ref[Any]]:
+        """Those that have settled, once `count` have or the time is up."""
+        open_slots = list({ref._slot: None for ref in refs if ref._slot.value is None})
+        missing = len(open_slots) if count == len(refs) else count - (len(refs) - len(open_slots))
+        if missing > 0:
+            if self.ended:
+                for slot in open_slots:
+                    slot.value = slot.value or m.failure("ClusterLostError", self.lost)
+            else:
+                self._wait(open_slots, missing, timeout, lend, stop_at_error)
+        return [ref for ref in refs if ref._slot.value is not None]
+
+    def _wait(
+        self, slots: list[Slot], count: int, timeout: float | None, lend: bool, stop_at_error: bool
+    ) -> None:
+        if timeout is not None and timeout <= 0:
+            if self.holds.subscribe(slots, None):
+                self.ask(
+                    "nothing", "", type(None)
+                )  # The head answers in order, so what was ready is here now.
+            return
+        waiter = _Waiter(count, stop_at_error)
+        try:
+            self.holds.subscribe(slots, waiter)
+            if self.home and lend and waiter.missing:
+                with self.lending(slots, count, timeout is None):
+                    self._pass(waiter, slots, timeout, lend)
+            elif not waiter.gate.acquire(timeout=0.5 if timeout is None else min(timeout, 0.5)):
+                self._pass(waiter, slots, None if timeout is None else timeout - 0.5, lend)
+        finally:
+            if waiter.missing or count < len(slots) or stop_at_error:
+                self.holds.unsubscribe(slots, waiter)
+
+    def _pass(self, waiter: _Waiter, slots: list[Slot], timeout: float | None, explain: bool) -> None:
+        began = time.monotonic()
+        deadline = float("inf") if timeout is None else began + timeout
+        with ExitStack() as stack:
+            say = None
+            while not waiter.gate.acquire(timeout=max(0, min(1, deadline - time.monotonic()))):
+                if self.lost:
+                    raise ClusterLostError(self.lost)
+                if time.monotonic() >= deadline:
+                    return
+                if explain and not self.home and time.monotonic() - began > EXPLAIN_AFTER:
+                    story = self.glance(next((slot.id for slot in slots if slot.value is None), ""))
+                    if story and (say or story.stalled):
+                        say = say or stack.enter_context(self.front.waiting_line())
+                        say(self.front.tell(story) if story.stalled else "")
+
+    def glance(self, subject: str) -> Story | None:
+        """`why`, for decoration: None if the head is slow to answer."""
+        try:
+            return self.ask("why", subject, Story, timeout=0.5)
+        except (TimeoutError, ClusterLostError):
+            return None
+
+    async def settled(self, ref: Ref[Any]) -> None:
+        import asyncio
+
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+        def callback(slot: Slot) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(event.set)
+
+        self.holds.subscribe([ref._slot], callback)
+        try:
+            with self.lending([ref._slot], 1, False):
+                while ref._slot.value is None and not self.ended:
+                    if self.lost:
+                        raise ClusterLostError(self.lost)
+                    timer = loop.call_later(1, event.set)
+                    await event.wait()
+                    event.clear()
+                    timer.cancel()
+        finally:
+            self.holds.unsubscribe([ref._slot], callback)
+
+    def get(self, refs: Sequence[Ref[Any]], timeout: float | None) -> list[Any]:
+        """Raises the error of the first Ref that has one, as soon as all before it are known to have none."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        needed = refs
+        while unsettled := [ref for ref in needed if ref._slot.value is None]:
+            if len(unsettled) < len(needed):
+                failed = (n for n, ref in enumerate(needed) if ref._slot.value and ref._slot.value.error)
+                if (first := next(failed, None)) is not None:
+                    refs, needed = [*needed[:first], needed[first]], needed[:first]
+                    continue
+            left = None if deadline is None else deadline - time.monotonic()
+            if not self.wait(unsettled, len(unsettled), left, stop_at_error=len(needed) > 1):
+                story = self.glance(unsettled[0].id)
+                raise TimeoutError(
+                    f"No result after {timeout:g} s. {self.front.tell(story) if story else ''}".strip()
+                )
+        return [self.load(ref._slot.value, ref._slot.name) for ref in refs]  # type: ignore[arg-type]
+
+    def load(self, value: m.Value, name: str) -> Any:
+        pickled = shipping.unpack(self, value)
+        if value.error:
+            from nbcluster.client.outcomes import error_of
+
+            raise error_of(value, pickled)
+        return pickling.loads(pickled, f"The value of {name}")

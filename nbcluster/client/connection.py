@@ -1,0 +1,153 @@
+"""A client whose channel is ZeroMQ. One thread owns the socket, so bursts of calls travel as batches."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from nbcluster.client.client import Client
+from nbcluster.client.front import Front
+from nbcluster.client.refs import Ref
+from nbcluster.errors import ClusterLostError
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.ids import new_process_id
+from nbcluster.transport.keys import Keys
+from nbcluster.transport.loop import Loop
+from nbcluster.transport.uplink import Uplink
+from nbcluster.values import pickling
+from nbcluster.values.surroundings import Surroundings, Watcher
+
+HEAD_SILENCE = 20
+_TICK = 0.25
+_BURST_GAP = 20e-6
+_BACKLOG = 64 * 1024 * 1024
+
+
+class Connection(Client):
+    def __init__(
+        self,
+        address: str,
+        keys: Keys | None,
+        front: Front,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check` raises ClusterLostError once the head is known to have ended."""
+        super().__init__(new_process_id(), front)
+        self.watcher = Watcher()
+        self._sent_surroundings: tuple[Surroundings, Ref[Any]] | None = None
+        self._looking = threading.Lock()
+        self._looked_at = self._look_cost = self._submitted_at = 0.0
+        self._looked_for = ""
+        self._check = check
+        self._outbox: deque[m.Message] = deque()
+        self._awake = self._closing = self._warned = False
+        self._uplink = Uplink(address, keys, "client", self.id)
+        self._uplink.connect(timeout, check)
+        self._loop = Loop()
+        self._thread = threading.Thread(target=self._run, name="nbcluster-client", daemon=True)
+        self._thread.start()
+
+    def send(self, message: m.Message) -> None:
+        if self.ended:
+            return
+        self._outbox.append(message)
+        if not self._awake:
+            self._awake = True
+            self._loop.wake()
+        elif type(message) is m.Submit and message.args.data[1000:1001]:
+            while self._uplink.backlog > _BACKLOG and not self.lost:
+                time.sleep(0.01)
+        self._submitted_at = time.perf_counter()
+
+    def surroundings(self) -> Ref[Any]:
+        """Look at the disk for each call, except inside a burst, or when there are so many files that it is slow."""
+        now, sent = time.perf_counter(), self._sent_surroundings
+        age = now - self._looked_at
+        if sent and now - self._submitted_at < _BURST_GAP and age < 0.1:
+            return sent[1]
+        tag = self.front.origin(self.id).tag
+        if sent and self._look_cost > 0.001 and age < 20 * self._look_cost and tag == self._looked_for:
+            return sent[1]
+        with self._looking:
+            began = time.thread_time()
+            found, sent = self.watcher.look(), self._sent_surroundings
+            if sent is None or sent[0] is not found:
+                sent = self._sent_surroundings = found, self.put(pickling.dumps(found), "local modules")
+                began = time.thread_time()
+            self._looked_at, self._look_cost, self._looked_for = (
+                time.perf_counter(),
+                time.thread_time() - began,
+                tag,
+            )
+        return sent[1]
+
+    def _run(self) -> None:
+        uplink, outbox, holds = self._uplink, self._outbox, self.holds
+        self._loop.watch(uplink.fileno())
+        beaten = time.monotonic()
+        reason = "The cluster was shut down."
+        try:
+            while True:
+                self._awake = False
+                closing = self._closing
+                if not holds.dropped.empty():
+                    holds.release_dropped(outbox.append)
+                if outbox:
+                    uplink.send([outbox.popleft() for _ in range(len(outbox))])
+                if closing:
+                    break
+                if not uplink.readable():
+                    self._loop.turn(_TICK)
+                while uplink.readable():
+                    self.receive(uplink.receive())
+                if time.monotonic() >= beaten + 1:
+                    beaten = time.monotonic()
+                    self._heartbeat()
+        except ClusterLostError as error:
+            reason = f"The cluster is gone: {str(error).rstrip('.')}. Its Refs and actors have gone with it."
+        except Exception as error:
+            reason = f"The connection to the cluster failed: {error!r}."
+            raise
+        finally:
+            self.set_lost(reason, for_good=True)
+            uplink.close()
+
+    def _heartbeat(self) -> None:
+        """A dead head is reported within 30 s. A dead network is waited for, as long as the head waits."""
+        uplink = self._uplink
+        self._check()
+        uplink.heartbeat()
+        if uplink.silent < 10:
+            if self._warned:
+                self.front.notice("The head answers again. Nothing was lost.")
+            if self.lost:
+                self.set_lost("")
+            self._warned = False
+            return
+        if not self._warned:
+            self._warned = True
+            self.front.notice(f"The head at {uplink.address} has been silent for 10 s. Still trying.")
+        if not uplink.address.startswith("tcp://"):
+            if uplink.silent > HEAD_SILENCE:
+                self.set_lost(
+                    "The head's process is there, but does not answer. Restart with nbc.shutdown()."
+                )
+        elif uplink.silent > uplink.grace + HEAD_SILENCE:
+            raise ClusterLostError(f"its head at {uplink.address} was silent for {uplink.silent} s")
+        elif uplink.silent >= HEAD_SILENCE and not self.lost and not uplink.network_is_down():
+            self.set_lost(
+                f"The head at {uplink.address} does not answer. If only a tunnel broke, open it again within "
+                f"{uplink.grace - uplink.silent:.0f} s and nothing is lost. If the head has ended, start it "
+                "again and use nbc.connect()."
+            )
+
+    def close(self) -> None:
+        if os.getpid() == self.pid and not self._closing:
+            self._closing = True
+            self._loop.wake()
+            self._thread.join()
+            self._loop.close()
+            self._sent_surroundings = None

@@ -1,0 +1,65 @@
+"""Whatever is in front of a client: a script's terminal here, a notebook or a task in the layers above."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.views import Story
+
+
+class Origin(NamedTuple):
+    """Where work is being submitted from."""
+
+    tag: str
+    label: str = ""
+    parent: str = ""
+
+
+class Front:
+    def origin(self, client_id: str) -> Origin:
+        return Origin(f"{client_id}-0")
+
+    def output(self, output: m.Output) -> None:
+        """Called on the client's thread, and followed by `flush` after each batch."""
+        if output.kind in ("stdout", "stderr"):
+            (sys.stdout if output.kind == "stdout" else sys.stderr).write(output.text)
+        elif output.kind == "display_data":
+            print(json.loads(output.text)["data"].get("text/plain", ""))
+
+    def flush(self) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+    def notice(self, text: str) -> None:
+        print(f"nbcluster: {text}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def waiting_line(self) -> Iterator[Callable[[str], None]]:
+        """A way to say why the caller still waits. A terminal gets each new reason once."""
+        said: set[str] = set()
+
+        def say(text: str) -> None:
+            if text and text not in said and len(said) < 5:
+                said.add(text)
+                self.notice(text)
+
+        yield say
+
+    def keepers(self, actor_id: str) -> list[str]:
+        """What the user can type to reach each handle to an actor."""
+        return []
+
+    def tell(self, story: Story) -> str:
+        sentences = [story.text]
+        for actor_id, who in story.handles.items():
+            keepers = " and ".join(f"`{name}`" for name in self.keepers(actor_id)[:4])
+            sentences.append(
+                f"{who} is kept alive by {keepers or 'a handle in this program'}; drop that, or use nbc.kill()."
+            )
+        return " ".join(sentences)
+
+    def before_shutdown(self, discard: bool) -> None:
+        """Save what lives only in the cluster, or raise."""

@@ -1,0 +1,22 @@
+"""Turning a settled value into what the caller gets: the object, or the exception."""
+
+import pickle
+from concurrent.futures import CancelledError
+
+from nbcluster import errors
+from nbcluster.protocol import messages as m
+from nbcluster.values import exceptions
+from nbcluster.values.pickling import Pickled
+
+
+def error_of(value: m.Value, pickled: Pickled) -> BaseException:
+    """`pickled` is the user's own exception: the error itself, or the cause of one of ours."""
+    cause = (
+        exceptions.unpack(pickle.loads(pickled.data, buffers=pickled.buffers)) if len(pickled.data) else None
+    )
+    if cause is not None and value.error == m.RAISED:
+        return cause
+    kind = CancelledError if value.error == m.CANCELLED else getattr(errors, value.error, errors.ClusterError)
+    error: BaseException = kind(value.note)
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,192 @@
+"""`Ref`, and one process's table of what it holds."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from nbcluster.errors import ClusterLostError
+from nbcluster.protocol import messages as m
+from nbcluster.values.pickling import note_ref
+
+if TYPE_CHECKING:
+    from nbcluster.client.client import Client
+
+T = TypeVar("T", covariant=True)
+
+
+class Slot:
+    """What all of a process's Refs to one thing share."""
+
+    __slots__ = ("callbacks", "count", "id", "name", "value")
+
+    def __init__(self, id: str, name: str, value: m.Value | None) -> None:
+        self.id = id
+        self.name = name
+        self.value = value
+        self.count = 1
+        self.callbacks: list[Callable[[Slot], None]] | None = None
+
+
+class Ref(Generic[T]):
+    """A value in the cluster, which may not be ready yet.
+
+        ref = fit.remote(data)
+        ref.result()            # or nbc.get(ref), or `await ref`
+        score.remote(ref)       # as an argument, it arrives as its value
+
+    The value is kept while anything holds a Ref to it. Dropping a Ref does not cancel its task.
+    """
+
+    __slots__ = ("__weakref__", "_client", "_slot")
+
+    def __init__(self, client: Client, slot: Slot) -> None:
+        self._client = client
+        self._slot = slot
+
+    @property
+    def id(self) -> str:
+        """The id that `nbc.tasks()` and `%cluster why` use."""
+        return self._slot.id
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the value, or raise what the task raised. `timeout` is in seconds."""
+        value: T = self._client.get([self], timeout)[0]
+        return value
+
+    def done(self) -> bool:
+        """Whether `result()` would return, or raise, at once."""
+        return bool(self._client.wait([self], 1, timeout=0))
+
+    def cancel(self) -> bool:
+        """Cancel the task and all that it submitted. False if it had finished already.
+
+        Running code gets a `KeyboardInterrupt`, and is killed 5 s later if it is still running.
+        """
+        if self.done():
+            return False
+        self._client.send(m.Cancel(self.id))
+        self._client.wait([self], 1, None, lend=False)
+        return bool(self._slot.value and self._slot.value.error == m.CANCELLED)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        yield from self._client.settled(self).__await__()
+        return self.result()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        note_ref(self)
+        return restore, (self._slot.id, self._slot.name)
+
+    def __copy__(self) -> Ref[T]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Ref[T]:
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ref) and other._slot.id == self._slot.id
+
+    def __hash__(self) -> int:
+        return hash(self._slot.id)
+
+    def __repr__(self) -> str:
+        value = self._slot.value
+        state = "pending" if value is None else "done" if not value.error else "failed"
+        return f"<Ref {self._slot.name}, {'cancelled' if value and value.error == m.CANCELLED else state}>"
+
+    def __del__(self) -> None:
+        # Finalizers run inside whatever lock is held, so this may only append.
+        self._client.holds.dropped.put(self._slot)
+
+
+current: list[Client] = []
+"""This process's client, if it has one. Refs that are unpickled belong to it."""
+
+
+def restore(object_id: str, name: str) -> Ref[Any]:
+    if not current:
+        raise ClusterLostError(
+            f"This Ref ({name}) belongs to a cluster that this process is not connected to."
+        )
+    return Ref(current[0], current[0].holds.acquire(object_id, name))
+
+
+class Holds:
+    def __init__(self, send: Callable[[m.Message], None]) -> None:
+        self.dropped: queue.SimpleQueue[Slot] = queue.SimpleQueue()
+        self.unsettled: dict[str, Slot] = {}
+        """This process's own submissions, held or not."""
+        self._watched: dict[str, Slot] = {}
+        self._slots: dict[str, Slot] = {}
+        self._lock = threading.RLock()
+        self._send = send
+
+    def make(self, object_id: str, name: str, value: m.Value | None = None) -> Slot:
+        slot = self._slots[object_id] = Slot(object_id, name, value)
+        if value is None:
+            self.unsettled[object_id] = slot
+        return slot
+
+    def acquire(self, object_id: str, name: str) -> Slot:
+        with self._lock:
+            if slot := self._slots.get(object_id):
+                slot.count += 1
+                return slot
+            slot = self._slots[object_id] = self.unsettled.get(object_id) or Slot(object_id, name, None)
+            slot.count = 1
+        self._send(m.Acquire(object_id))
+        return slot
+
+    def release_dropped(self, enqueue: Callable[[m.Message], None]) -> None:
+        """Queue a `Release` behind all that is queued now, which is all that could mention these Refs."""
+        released = []
+        with self._lock, contextlib.suppress(queue.Empty):
+            for _ in range(min(self.dropped.qsize(), 50_000)):
+                slot = self.dropped.get_nowait()
+                slot.count -= 1
+                if not slot.count:
+                    del self._slots[slot.id]
+                    self._watched.pop(slot.id, None)
+                    released.append(slot.id)
+            if released:
+                enqueue(m.Release(released))
+
+    def subscribe(self, slots: Iterable[Slot], callback: Callable[[Slot], None] | None) -> bool:
+        """Call back, on some thread, as each slot settles. True if the head had to be asked for any."""
+        unknown = []
+        with self._lock:
+            for slot in slots:
+                if slot.value is not None:
+                    if callback:
+                        callback(slot)
+                    continue
+                if callback:
+                    slot.callbacks = [*slot.callbacks, callback] if slot.callbacks else [callback]
+                if slot.id not in self.unsettled and slot.id not in self._watched:
+                    self._watched[slot.id] = slot
+                    unknown.append(slot.id)
+        for start in range(0, len(unknown), 50_000):
+            self._send(m.Watch(unknown[start : start + 50_000]))
+        return bool(unknown)
+
+    def unsubscribe(self, slots: Iterable[Slot], callback: Callable[[Slot], None]) -> None:
+        with self._lock:
+            for slot in slots:
+                if slot.callbacks:
+                    slot.callbacks = [each for each in slot.callbacks if each != callback]
+
+    def settle(self, object_id: str, value: m.Value) -> None:
+        with self._lock:
+            slot = self.unsettled.pop(object_id, None) or self._watched.pop(object_id, None)
+            if slot:
+                slot.value = value
+                callbacks, slot.callbacks = slot.callbacks, None
+                for callback in callbacks or ():
+                    callback(slot)
+
+    def settle_all(self, value: m.Value) -> None:
+        for object_id in [*self.unsettled, *self._watched]:
+            self.settle(object_id, value)

@@ -1,0 +1,98 @@
+"""Getting pickles into the cluster and out again: in a message if small, else through a store."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from nbcluster import system
+from nbcluster.client.refs import Ref
+from nbcluster.errors import ClusterError, ClusterLostError, SerializationError
+from nbcluster.protocol import messages as m
+from nbcluster.store import door, transfer
+from nbcluster.values import layout
+from nbcluster.values.pickling import Pickled
+
+if TYPE_CHECKING:
+    from nbcluster.client.client import Client
+
+MOST_REFS = 1_000_000
+_DOOR_PATIENCE = 15.0
+
+
+def pack(client: Client, pickled: Pickled) -> m.Value:
+    """Nothing of the original is read after this returns. Keep `pickled` until the value is sent."""
+    segment = _store(client, pickled) if pickled.size > m.INLINE_LIMIT else ""
+    data = b"" if segment else layout.inline(pickled)
+    if not pickled.refs:
+        return m.Value(data)
+    if len(pickled.refs) > MOST_REFS:
+        raise SerializationError(f"One value can hold at most {MOST_REFS:,} Refs. Split it.")
+    for ref in pickled.refs:
+        if ref._client is not client:
+            raise ClusterLostError(f"{ref!r} belongs to a cluster that has been shut down. Compute it again.")
+    return m.Value(data, tuple({ref.id: None for ref in pickled.refs}), segment)
+
+
+def _announce(client: Client, size: int, store: str) -> Ref[Any]:
+    ref = client.new_ref("a stored value", m.Value())
+    client.send(m.Announce(ref.id, size, store))
+    return ref
+
+
+def _store(client: Client, pickled: Pickled) -> str:
+    parts = layout.pieces(pickled)
+    size = sum(map(len, parts))
+    stores = [client.home] if client.home else client.ask("stores", system.machine_id(), list[m.Source])
+    fd = None
+    try:
+        for store in stores:
+            ref = _announce(client, size, store.name)
+            try:
+                fd = layout.write_segment(parts) if fd is None else fd
+                door.put(
+                    store.path, store.name, ref.id, fd, None if client.home else _DOOR_PATIENCE + size / 2e7
+                )
+            except OSError:
+                continue
+            pickled.refs.append(ref)
+            return ref.id
+    finally:
+        if fd is not None:
+            os.close(fd)
+    ref = _announce(client, size, m.HEAD)
+    _upload(client, ref.id, parts)
+    pickled.refs.append(ref)
+    return ref.id
+
+
+def _upload(client: Client, segment: str, parts: list[Any]) -> None:
+    waits: deque[Callable[[float | None], bytes]] = deque()
+    try:
+        for number, chunk in enumerate(layout.chunks(parts, m.CHUNK)):
+            if len(waits) >= transfer.IN_FLIGHT:
+                waits.popleft()(None)
+            waits.append(client.replies.request(lambda id: m.Write(id, segment, number * m.CHUNK, chunk)))  # noqa: B023
+        for wait in waits:
+            wait(None)
+    except LookupError as error:
+        raise ClusterError(f"The head cannot store this value: {error}.") from None
+
+
+def unpack(client: Client, value: m.Value, progress: transfer.Progress | None = None) -> Pickled:
+    segment = value.segment
+    if not segment:
+        return layout.from_inline(value.data)
+    if client.home:
+        return layout.from_segment(door.get(client.home.path, segment))
+
+    def ways(source: m.Source, size: int) -> Iterator[Callable[[], int]]:
+        if source.machine == system.machine_id():
+            yield lambda: door.get(source.path, segment, _DOOR_PATIENCE)
+        yield lambda: transfer.download(
+            transfer.RoadThroughHead(client.replies, source.name), segment, size, progress
+        )
+
+    return layout.from_segment(transfer.pull(client.replies, segment, ways))

@@ -1,0 +1,75 @@
+"""The head's own store, on disk: for values that have no node to be on."""
+
+import tempfile
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.ids import maker_of
+from nbcluster.scheduler import objects, questions
+from nbcluster.scheduler.machine import Scheduler
+from nbcluster.store.shelf import Shelf
+
+
+class Depot:
+    def __init__(self, spill_dir: str, scheduler: Scheduler) -> None:
+        self._spill_dir = spill_dir
+        self._state = scheduler.state
+        self._opened: Shelf | None = None
+
+    @property
+    def _shelf(self) -> Shelf:
+        self._opened = self._opened or Shelf(self._spill_dir or tempfile.gettempdir(), 0, 0)
+        return self._opened
+
+    def handle(self, message: m.Message) -> None:
+        if isinstance(message, m.Forget):
+            self._shelf.forget(message.id)
+        elif isinstance(message, m.Read):
+            self._answer(m.Answer(message.id, self._shelf.read(message.segment, message.offset)))
+        elif isinstance(message, m.Write):
+            self._answer(
+                m.Answer(message.id, error=self._write(message.segment, message.offset, message.data))
+            )
+        elif isinstance(message, m.Replicate):
+            self._pull(message.segment, 0)
+        elif isinstance(message, m.Answer):
+            self._pulled(message)
+
+    def _answer(self, answer: m.Answer) -> None:
+        self._state.tell(maker_of(answer.id), answer)
+
+    def _write(self, segment_id: str, offset: int, data: bytes) -> str:
+        segment = self._state.segments.get(segment_id)
+        if segment is None:
+            return "it was released"
+        try:
+            self._shelf.write(segment_id, segment.size, offset, data)
+        except OSError as error:
+            return f"writing to its disk failed ({error.strerror})"
+        return ""
+
+    def _pull(self, segment: str, offset: int) -> None:
+        """Ask a draining node for one chunk. The question's id says which, so no state is kept."""
+        if sources := objects.locate(self._state, segment).sources:
+            questions.read(
+                self._state, m.Read(f"{m.HEAD}-{offset} {segment}", sources[0].name, segment, offset)
+            )
+        else:
+            self._shelf.forget(segment)
+
+    def _pulled(self, answer: m.Answer) -> None:
+        start, _, segment = answer.id.partition("-")[2].partition(" ")
+        if not start.isdecimal():
+            return
+        error = answer.error or ("" if answer.data else "its copy is missing")
+        error = error or self._write(segment, int(start), answer.data)
+        end = int(start) + len(answer.data)
+        if error:
+            self._shelf.forget(segment)
+        elif end < self._state.segments[segment].size:
+            self._pull(segment, end)
+            return
+        objects.copied(self._state, m.HEAD, m.Copied(segment, error))
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened.close()

@@ -1,0 +1,1 @@
+"""The notebook's side: magics, output under the right cell, and the panel."""

@@ -1,0 +1,1 @@
+"""One machine's agent: its hardware, its worker processes and their limits."""

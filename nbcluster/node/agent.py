@@ -1,0 +1,167 @@
+"""One stay of a node in a cluster: from joining until it is stopped or loses the head."""
+
+import logging
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from nbcluster import system
+from nbcluster.errors import ClusterLostError
+from nbcluster.node import hardware, journal
+from nbcluster.node.crew import Crew
+from nbcluster.node.gpus import Devices
+from nbcluster.node.monitor import Monitor
+from nbcluster.node.storage import Storage
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import show_amount, show_ids
+from nbcluster.protocol.settings import NodeSettings
+from nbcluster.transport.keys import Keys
+from nbcluster.transport.loop import Loop
+from nbcluster.transport.uplink import Uplink
+
+log = logging.getLogger("nbcluster")
+TICK = 0.1
+HEAD_SILENCE = 20
+"""Heartbeats after which the head has surely given this node up, so its work must stop."""
+DRAIN_AHEAD = 120.0
+
+
+class Stopped(Exception):
+    """The node is to end, not to join again."""
+
+
+class Agent:
+    def __init__(
+        self, settings: NodeSettings, devices: Devices, loop: Loop, process: str, uplink: Uplink
+    ) -> None:
+        self._settings, self._devices, self._loop = settings, devices, loop
+        self._process, self._uplink = process, uplink
+        self._outbox: list[m.Message] = []
+        self._child_ended = False
+        self._drain_at = 0.0
+        self._kernel = settings.parent.pid if settings.parent else 0
+
+    def prepare(self, cleanup: ExitStack, keys: Keys | None) -> None:
+        settings, loop, send = self._settings, self._loop, self._outbox.append
+        if settings.directory:
+            directory = tempfile.mkdtemp(prefix="n", dir=settings.directory)
+        else:
+            directory = system.private_directory()
+        cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+        host = self._uplink.own_host()
+        address = f"tcp://{f'[{host}]' if ':' in host else host}:*" if keys else f"ipc://{directory}/chunks"
+        memory = settings.memory or min(hardware.memory_limits().values()) // settings.share[1]
+        budget = settings.store_memory or memory * 3 // 10
+        self._storage = storage = Storage(
+            self._process,
+            directory,
+            address,
+            keys,
+            budget,
+            settings.spill_dir,
+            lambda it: loop.post(lambda: send(it)),
+        )
+        cleanup.callback(storage.close)
+        loop.watch(storage.door.fileno(), storage.door.accept)
+        cleanup.callback(loop.ignore, storage.door.fileno())
+        self._spec = spec = m.NodeSpec(
+            settings.name, settings.cpus, settings.cpu_ids, memory, self._devices.gpus, settings.resources,
+            settings.labels, settings.max_workers, os.getpid(), host if keys else socket.gethostname(),
+            system.machine_id(), storage.path, storage.address, settings.pool, settings.job,
+        )  # fmt: skip
+        signal.signal(signal.SIGCHLD, self._note_child)
+        self._crew = crew = Crew(loop, spec, self._devices, settings.idle_timeout, send)
+        cleanup.callback(crew.disband)
+        self._monitor = Monitor(spec, crew, self._devices, storage.shelf, send)
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            m.Template: crew.define,
+            m.Open: crew.open,
+            m.Run: crew.run,
+            m.Recall: crew.recall,
+            m.Interrupt: crew.interrupt,
+            m.Close: crew.close,
+            m.Relay: crew.relay,
+            m.Forget: self._forget,
+            m.Read: lambda read: send(m.Answer(read.id, storage.shelf.read(read.segment, read.offset))),
+            m.Answer: storage.replies.deliver,
+            m.Replicate: storage.replicate,
+            m.Ask: self._answer,
+            m.Stop: self._stop,
+        }
+        if settings.ends_at:
+            self._drain_at = settings.ends_at - min(DRAIN_AHEAD, (settings.ends_at - time.time()) / 2)
+
+    def _note_child(self, *_: object) -> None:
+        self._child_ended = True
+
+    def _forget(self, message: m.Forget) -> None:
+        self._crew.forget(message.id)
+        self._storage.shelf.forget(message.id)
+
+    def _answer(self, message: m.Ask) -> None:
+        answer = self._crew.processes() if message.topic == "workers" else journal.tail()
+        self._outbox.append(m.Answer(message.id, m.encode(answer)))
+
+    def _stop(self, message: m.Stop) -> None:
+        raise Stopped(message.reason)
+
+    def serve(self, check: Callable[[], None]) -> None:
+        """Ends only by an exception: `Stopped` from the head or from `check`, or `ClusterLostError`."""
+        uplink, crew, outbox, handlers, spec = (
+            self._uplink,
+            self._crew,
+            self._outbox,
+            self._handlers,
+            self._spec,
+        )
+        self._loop.watch(uplink.fileno())
+        uplink.send([m.Join(spec, self._devices.usage({self._kernel}, ()))])
+        log.info(
+            "joined with %s CPUs on cores %s, %d GPUs",
+            show_amount(spec.cpus),
+            show_ids(spec.cores),
+            len(spec.gpus),
+        )
+        ticked = beaten = time.monotonic()
+        while True:
+            due = beaten + 1 if crew.quiet and not outbox else ticked + TICK
+            self._loop.turn(0 if uplink.readable() else due - time.monotonic())
+            for _ in range(16):
+                if not uplink.readable():
+                    break
+                for message in uplink.receive():
+                    handlers[type(message)](message)
+            if self._child_ended:
+                self._child_ended = False
+                crew.reap()
+            now = time.monotonic()
+            tick = now >= ticked + TICK
+            if tick:
+                ticked = now
+                crew.tick(now)
+                self._monitor.enforce(now)
+                if now >= beaten + 1:
+                    beaten = now
+                    self._heartbeat(now)
+                check()
+            # Which worker took a lease can wait for its first result: a round trip saves a wake-up.
+            if outbox and (tick or len(outbox) > 1 or type(outbox[0]) is not m.Opened):
+                uplink.send(outbox)
+                outbox.clear()
+
+    def _heartbeat(self, now: float) -> None:
+        self._uplink.heartbeat()
+        if self._uplink.silent > HEAD_SILENCE and not self._settings.directory:
+            raise ClusterLostError(f"the head was silent for {HEAD_SILENCE} s")
+        if self._uplink.silent < 3:
+            self._outbox.append(self._monitor.usage(now, self._kernel))
+        if self._drain_at and time.time() >= self._drain_at:
+            self._drain_at = 0.0
+            left = max(1.0, self._settings.ends_at - time.time())
+            self._outbox.append(m.Drain(self._spec.name, "its allocation's time is up", left))

@@ -1,0 +1,103 @@
+"""A node's process: it joins a cluster, and joins again when the head comes back."""
+
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import msgspec
+from msgspec.structs import replace
+
+from nbcluster import system
+from nbcluster.errors import AuthenticationError, ClusterLostError
+from nbcluster.node import hardware, journal
+from nbcluster.node.agent import Agent, Stopped
+from nbcluster.node.gpus import Devices
+from nbcluster.protocol.ids import new_process_id
+from nbcluster.protocol.settings import NodeSettings
+from nbcluster.transport.keys import Keys
+from nbcluster.transport.loop import Loop
+from nbcluster.transport.uplink import Uplink
+
+log = logging.getLogger("nbcluster")
+FIRST_CONTACT = 15.0
+
+
+class Service:
+    def __init__(self, settings: NodeSettings, address: str, keys: Keys | None) -> None:
+        """Raises ValueError if this machine does not have what the settings name."""
+        ((cpus, cores),) = hardware.divide_cpus(settings.cpus, settings.cpu_ids, 1)
+        name = settings.name or socket.gethostname().partition(".")[0]
+        self.settings = replace(settings, name=name, cpus=cpus, cpu_ids=cores)
+        system.pin(os.getpid(), cores)
+        self._devices = Devices(settings.gpu_ids, settings.simulate_gpus, settings.share)
+        self._address, self._keys = address, keys
+        self._loop = Loop()
+        self._stopping = ""
+
+    def stop(self, reason: str) -> None:
+        """Safe from any thread, and from a signal handler."""
+        self._stopping = self._stopping or reason
+        self._loop.wake()
+
+    def _check(self) -> None:
+        parent = self.settings.parent
+        if parent and system.birth(parent.pid) != parent.birth:
+            raise Stopped("the process that started it has ended")
+        if self._stopping:
+            raise Stopped(self._stopping)
+
+    def run(self, joined: Callable[[], None] = lambda: None) -> str:
+        """Serve until told to stop, and return why. `joined` is called once the head has first answered."""
+        system.adopt_orphans()
+        signal.set_wakeup_fd(self._loop.wake_fd, warn_on_full_buffer=False)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda number, _: self.stop(f"it got {signal.Signals(number).name}"))
+        # A node that something else launched must not outlive its cluster; one that a person started waits.
+        patience = FIRST_CONTACT if self.settings.pool else float("inf")
+        try:
+            self._stay(FIRST_CONTACT if self._keys else float("inf"), joined)
+            while self._keys:
+                self._stay(patience, lambda: None)
+            return "the head has ended"
+        except Stopped as stop:
+            log.info("stopped: %s", stop)
+            return str(stop)
+        except (AuthenticationError, ClusterLostError) as error:
+            log.error("%s", error)
+            raise
+
+    def _stay(self, patience: float, joined: Callable[[], None]) -> None:
+        process = new_process_id()
+        uplink = Uplink(self._address, self._keys, "node", process)
+        agent = Agent(self.settings, self._devices, self._loop, process, uplink)
+        with ExitStack() as cleanup:
+            cleanup.callback(lambda: uplink.close(self._stopping or "it stopped"))
+            if not self._keys:
+                agent.prepare(cleanup, None)  # The spare worker starts while the head does.
+            uplink.connect(patience, self._check)
+            if self._keys:
+                agent.prepare(cleanup, self._keys)
+            cleanup.callback(self._loop.ignore, uplink.fileno())
+            joined()
+            try:
+                agent.serve(self._check)
+            except ClusterLostError as error:
+                log.warning("left the cluster and stopped all work: %s", error)
+
+
+def main() -> None:
+    """An embedded cluster's node."""
+    settings = msgspec.json.decode(sys.argv[-1], type=NodeSettings)
+    try:
+        service = Service(settings, f"ipc://{settings.directory}/head", None)
+    except ValueError as error:
+        sys.exit(f"ValueError: {error}")
+    journal.start(journal.path_for(settings.name, settings.directory), echo=False)
+    service.run()
+    if settings.parent and system.birth(settings.parent.pid) != settings.parent.birth:
+        shutil.rmtree(settings.directory, ignore_errors=True)  # In case the head was killed first.

@@ -1,0 +1,1 @@
+"""The process that runs users' tasks, actors and cells."""

@@ -1,0 +1,121 @@
+"""A worker as a client: its own `remote`, `get` and `put` go through its node."""
+
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from nbcluster.client.client import Client
+from nbcluster.client.front import Front, Origin
+from nbcluster.client.refs import Ref, Slot
+from nbcluster.protocol import messages as m
+from nbcluster.transport import pair
+from nbcluster.worker.interrupts import Interrupts
+
+_TICK = 0.5
+
+
+class WorkFront(Front):
+    """Work that a task submits is that task's child, and prints under the same cell."""
+
+    def __init__(self) -> None:
+        self.latest: tuple[m.Template, m.Run] | None = None
+        """For threads that user code starts, which have no context of ours."""
+        self.work: ContextVar[tuple[m.Template, m.Run] | None] = ContextVar("nbcluster_work", default=None)
+
+    def current(self) -> tuple[m.Template, m.Run]:
+        work = self.work.get() or self.latest
+        assert work
+        return work
+
+    def tag(self) -> str:
+        work = self.work.get() or self.latest
+        return work[0].tag if work else ""
+
+    def origin(self, client_id: str) -> Origin:
+        template, run = self.current()
+        return Origin(template.tag, template.origin, run.id)
+
+
+class WorkerClient(Client):
+    def __init__(self, process: str, stream: socket.socket, home: m.Source, interrupts: Interrupts) -> None:
+        self.work = WorkFront()
+        super().__init__(process, self.work)
+        self.home = home
+        self.around: Ref[Any] | None = None
+        self.alone = True
+        """It does one thing at a time, so when its main thread waits, nothing in it can go on."""
+        self._stream, self._interrupts = stream, interrupts
+        self._outbox: deque[m.Message] = deque()
+        self._writing = threading.RLock()
+        self._waits: dict[object, m.Blocked] = {}
+        threading.Thread(target=self._read, name="nbcluster-reader", daemon=True).start()
+
+    def surroundings(self) -> Ref[Any] | None:
+        return self.around
+
+    def send(self, message: m.Message) -> None:
+        if self.ended:
+            return
+        self._outbox.append(message)
+        if self._interrupts.running:
+            with self._interrupts.shielded():
+                self.flush()
+        else:
+            self.flush()
+
+    def flush(self) -> None:
+        outbox = self._outbox
+        with self._writing:
+            if not self.holds.dropped.empty():
+                self.holds.release_dropped(outbox.append)
+            if outbox:
+                self._stream.sendall(pair.stream_frame([outbox.popleft() for _ in range(len(outbox))]))
+
+    def _read(self) -> None:
+        import select
+
+        reader = pair.StreamReader()
+        poll = select.poll()
+        poll.register(self._stream, select.POLLIN)
+        flushed = time.monotonic()
+        try:
+            while True:
+                if poll.poll(_TICK * 1000):
+                    data = self._stream.recv(1 << 20)
+                    if not data:
+                        break
+                    messages = reader.feed(data)
+                    for message in messages:
+                        if isinstance(message, m.Interrupt):
+                            self._interrupts.request(message.id)
+                    self.receive(messages)
+                if time.monotonic() > flushed + _TICK:
+                    flushed = time.monotonic()
+                    self.flush()
+        except OSError:
+            pass
+        os.killpg(0, 9)  # The node has gone. On Linux the system has done this already.
+
+    @contextmanager
+    def lending(self, slots: Sequence[Slot], count: int, forever: bool) -> Iterator[None]:
+        if not slots:
+            yield
+            return
+        certain = forever and self.alone and threading.current_thread() is threading.main_thread()
+        ids = [slot.id for slot in slots[:100_000]]
+        key = object()
+        try:
+            with self._writing:
+                self._waits[key] = m.Blocked(ids, max(0, count - len(slots) + len(ids)), certain)
+                self.send(self._waits[key])
+            yield
+        finally:
+            with self._writing:
+                self._waits.pop(key, None)
+                self.send(next(iter(self._waits.values()), m.Blocked([])))

@@ -1,0 +1,52 @@
+"""Interrupting user code, and only user code of the task that was meant."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.running = ""
+        """The task whose user code the main thread is in."""
+        self.wanted: dict[str, None] = {}
+        self.cancellers: dict[str, Callable[[], object]] = {}
+        """For calls that run on an event loop."""
+        self._shields = 0
+        self._raised_in = ""
+        signal.signal(signal.SIGINT, self._handle)
+
+    def request(self, task: str) -> None:
+        """From the thread that reads the node's messages. The task may not have started, or may have ended."""
+        self.wanted[task] = None
+        if len(self.wanted) > 10_000:
+            del self.wanted[next(iter(self.wanted))]
+        if cancel := self.cancellers.get(task):
+            cancel()
+        elif self.running == task:
+            os.killpg(0, signal.SIGINT)  # Its subprocesses too, as in a notebook.
+
+    def _handle(self, *_: object) -> None:
+        if not self._shields:
+            self.check()
+
+    def check(self) -> None:
+        if self.running in self.wanted and self._raised_in != self.running:
+            self._raised_in = self.running
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Put off an interrupt, so that no frame is half written."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self._shields += 1
+        try:
+            yield
+        finally:
+            self._shields -= 1
+        if not self._shields:
+            self.check()

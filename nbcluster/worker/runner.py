@@ -1,0 +1,243 @@
+"""Running one job: loading its function and inputs, calling it, and sending what came of it."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from nbcluster import system
+from nbcluster.client import refs, shipping
+from nbcluster.errors import ClusterError
+from nbcluster.protocol import messages as m
+from nbcluster.values import classes, pickling, tensors
+from nbcluster.values.importer import Importer
+from nbcluster.values.pickling import ATOMS
+from nbcluster.worker.channel import WorkerClient
+from nbcluster.worker.interrupts import Interrupts
+from nbcluster.worker.streams import Wire
+
+_CACHED = 64
+_NONE = m.Value(pickle.dumps(None))
+_decode_template = msgspec.msgpack.Decoder(m.Template).decode
+
+
+class Noted:
+    """A result that counts as a failure in listings: a cell's outcome that holds an exception."""
+
+    def __init__(self, value: Any, note: str) -> None:
+        self.value, self.note = value, note
+
+
+class Runner:
+    def __init__(self, client: WorkerClient, interrupts: Interrupts, wire: Wire) -> None:
+        self.client, self.interrupts, self.wire = client, interrupts, wire
+        self.seat = m.Seat("", (), (), {})
+        self.namespace: dict[str, Any] | None = None
+        """A workspace's variables."""
+        self._importer = Importer()
+        self._flush_c = system.c_flusher()
+        self._seat_bytes = b""
+        self._templates: dict[str, m.Template] = {}
+        self._functions: dict[bytes, Any] = {}
+        self._actor: Any = None
+        self._limited = False
+        """Whether each call on its actor has a time limit."""
+        self.restarts = 0
+        self._lanes: Any = None
+        self._loop: Any = None
+
+    def take(self, job: m.Job) -> None:
+        """On the main thread, for each job in order."""
+        run = job.run
+        template = self._templates.get(run.template)
+        if template is None:
+            if len(self._templates) >= _CACHED:
+                self._templates.clear()
+            template = self._templates[run.template] = _decode_template(job.template)
+        if job.seat != self._seat_bytes:
+            self._sit(job.seat)
+        self.client.work.latest = template, run
+        self.wire.address(template.tag)
+        if template.kind in ("actor", "workspace"):
+            self.restarts, self._limited = run.attempt, bool(template.request.time_limit)
+        if template.kind == "actor" and (template.request.asynchronous or template.request.concurrency > 1):
+            from nbcluster.worker import lanes
+
+            self._lanes = lanes.for_actor(self, template)
+            self.client.alone = template.request.concurrency <= 1
+        if self._lanes:
+            self._lanes.run(template, run)
+        else:
+            self.run(template, run)
+
+    def wait_for_room(self) -> None:
+        """A job that is read has started, as far as the node can tell. So none is read before it can start."""
+        if self._lanes:
+            self._lanes.wait_for_room()
+
+    def retire(self) -> None:
+        """Let go of users' objects, so that their files are closed before the process ends."""
+        self._actor = None
+        if self.namespace:
+            self.namespace.clear()
+
+    def _sit(self, seat: bytes) -> None:
+        self._seat_bytes = seat
+        self.seat = msgspec.msgpack.decode(seat, type=m.Seat)
+        os.environ.update(self.seat.env)
+        tensors.load_on_gpu = bool(self.seat.gpus)
+
+    def run(self, template: m.Template, run: m.Run) -> None:
+        interrupts = self.interrupts
+        main = not self._lanes
+        began = time.perf_counter()
+        try:
+            try:
+                if main:
+                    interrupts.running = run.id
+                if run.id in interrupts.wanted:
+                    raise KeyboardInterrupt
+                function, args, kwargs = self.load(template, run)
+                began = time.perf_counter()
+                result = function(*args, **kwargs)
+                if type(result) is types.CoroutineType:
+                    result = self.run_coroutine(result)
+            finally:
+                if main:
+                    interrupts.running = ""
+        except BaseException as error:
+            self.finish(template, run, began, None, error)
+        else:
+            self.finish(template, run, began, result, None)
+
+    def run_coroutine(self, coroutine: Any) -> Any:
+        import asyncio
+
+        if threading.current_thread() is not threading.main_thread():
+            return asyncio.run(coroutine)
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        task = self._loop.create_task(coroutine)
+        try:
+            return self._loop.run_until_complete(task)
+        finally:
+            if not task.done():  # It was interrupted while it waited.
+                task.cancel()
+                self._loop.run_until_complete(asyncio.wait([task], timeout=1))
+
+    def load(self, template: m.Template, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+        client = self.client
+        if template.surroundings:
+            self._enter(template)
+        refreshing = classes.refresh.set(not template.actor)
+        try:
+            function, args, kwargs, holes = pickling.loads(shipping.unpack(client, run.args), "An argument")
+            if template.actor:
+                function = getattr(self._actor, template.method)
+            elif function is None:
+                function = self._function(template)
+        finally:
+            classes.refresh.reset(refreshing)
+        if holes:
+            values = {
+                dep: refs.restore(dep, "an input") if value is None else value for dep, value in run.deps
+            }
+            if large := [ref for ref in values.values() if isinstance(ref, refs.Ref)]:
+                client.wait(large, len(large), None, lend=False)
+            for place, dep in holes.items():
+                value = values[dep]
+                value = value._slot.value if isinstance(value, refs.Ref) else value
+                assert value
+                (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
+        if template.request.time_limit or self._limited:
+            client.send(m.Started(run.id))
+        return function, args, kwargs or {}
+
+    def _function(self, template: m.Template) -> Any:
+        value = template.function
+        assert value
+        key = value.data or value.segment.encode()
+        function = self._functions.get(key)
+        if function is None:
+            function = pickling.loads(shipping.unpack(self.client, value), f"The function {template.name}")
+            if template.constant:
+                if len(self._functions) >= _CACHED:
+                    self._functions.clear()
+                self._functions[key] = function
+        return function
+
+    def _enter(self, template: m.Template) -> None:
+        around = self.client.around
+        if around is None or around.id != template.surroundings:
+            ref = refs.restore(template.surroundings, "local modules")
+            self.client.wait([ref], 1, None, lend=False)
+            self._functions.clear()
+            self._importer.apply(ref.result(), self.namespace)
+            self.client.around = ref
+        if not template.actor:
+            self._importer.enter_directory()  # Earlier work may have left it.
+
+    def finish(
+        self, template: m.Template, run: m.Run, began: float, result: Any, error: BaseException | None
+    ) -> None:
+        seconds = time.perf_counter() - began
+        if os.getpid() != self.client.pid:
+            os._exit(0)  # User code forked, and the child came back here.
+        pickled = None
+        if error is None and template.kind in ("actor", "workspace"):
+            self._actor, value = result, _NONE
+        elif error is None and type(result) in ATOMS and sys.getsizeof(result) < m.INLINE_LIMIT // 2:
+            value = m.Value(pickle.dumps(result, 5))
+        elif error is None:
+            try:
+                note = ""
+                if type(result) is Noted:
+                    result, note = result.value, result.note
+                pickled = pickling.dumps(result, f"The result of {template.name}", "result")
+                value = shipping.pack(self.client, pickled)
+                value.note = note
+            except BaseException as failure:
+                error = failure
+        if error is not None:
+            value, pickled = self._failure(template, run, error)
+        if self.wire.unsent:
+            self.wire.flush()
+        self._flush_c(None)
+        self.client.send(m.Done(run.lease, run.id, value, seconds))
+        del pickled  # Its Refs were held until the message that mentions them had gone.
+
+    def _failure(self, template: m.Template, run: m.Run, error: BaseException) -> tuple[m.Value, Any]:
+        from nbcluster.values import exceptions
+
+        if run.id in self.interrupts.wanted and not isinstance(error, Exception):
+            return m.failure(m.CANCELLED, f"{template.name} was interrupted."), None
+        if not isinstance(error, Exception):
+            # Raised as it is, it would end or interrupt the caller's own program.
+            what = (
+                f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else f"raised {error!r}"
+            )
+            error = ClusterError(
+                f"{template.name} {what}. Return or raise an Exception instead."
+            ).with_traceback(error.__traceback__)
+        self.name_missing_module(error)
+        note = exceptions.describe(error)
+        try:
+            pickled = pickling.dumps(exceptions.pack(error))
+            value = shipping.pack(self.client, pickled)
+        except Exception:
+            return m.failure("ClusterError", note), None
+        value.error, value.note = m.RAISED, note
+        return value, pickled
+
+    def name_missing_module(self, error: BaseException) -> None:
+        if isinstance(error, ModuleNotFoundError) and " (on node " not in str(error):
+            error.msg = (
+                f"{error.msg} (on node {self.seat.node}, whose Python is {sys.executable}; install it there)"
+            )
+            error.args = (error.msg,)

@@ -1,0 +1,125 @@
+"""`sys.stdout` and `sys.stderr` in a worker: text goes to the cell that submitted the work."""
+
+import io
+import json
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from nbcluster.transport import pair
+
+_LARGEST_DISPLAY = 32 * 1024 * 1024
+_PARTIAL_LINE = 0.1
+
+
+class Wire:
+    """The worker's end of its output pipe."""
+
+    def __init__(self, current_tag: Callable[[], str]) -> None:
+        self._fd = os.dup(1)  # User code may point descriptor 1 elsewhere.
+        self._current_tag = current_tag
+        self._tag = ""
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._kind = pair.STDOUT
+        self._timer: threading.Timer | None = None
+        self.unsent = b""
+
+    def address(self, tag: str) -> None:
+        """Say whose the following output is, C code's and subprocesses' included."""
+        if tag != self._tag:
+            with self._lock:
+                self.flush()
+                self._tag = tag
+                pair.write_output(self._fd, pair.TAG, tag.encode())
+
+    def write(self, kind: bytes, data: bytes) -> None:
+        with self._lock:
+            self.address(self._current_tag())
+            if kind != self._kind:
+                self.flush()
+                self._kind = kind
+            self.unsent += data
+            # Whole lines go together, so that those of two workers are not mixed.
+            if b"\n" in data or b"\r" in data or len(self.unsent) > 4000:
+                self.flush()
+            elif self._timer is None:
+                self._timer = threading.Timer(_PARTIAL_LINE, self._flush_late)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _flush_late(self) -> None:
+        self._timer = None
+        self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            data, self.unsent = self.unsent, b""
+            if data:
+                pair.write_output(self._fd, self._kind, data)
+
+    def publish(self, message_type: str, content: dict[str, Any]) -> None:
+        """Send a Jupyter message, such as `display_data`."""
+        text = json.dumps(content, default=_jsonable)
+        if len(text) > _LARGEST_DISPLAY:
+            self.write(
+                pair.STDERR, f"[nbcluster: a display of {len(text):,} bytes is too large to send]\n".encode()
+            )
+            return
+        with self._lock:
+            self.address(self._current_tag())
+            self.flush()
+            pair.write_output(self._fd, pair.DISPLAY, f"{message_type} {text}".encode())
+
+
+def _jsonable(value: Any) -> Any:
+    from jupyter_client.jsonutil import json_default
+
+    return json_default(bytes(value) if isinstance(value, memoryview | bytearray) else value)
+
+
+class _Bytes(io.RawIOBase):
+    def __init__(self, wire: Wire, kind: bytes) -> None:
+        self._wire, self._kind = wire, kind
+
+    def write(self, data: Any) -> int:
+        self._wire.write(self._kind, bytes(data))
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Later work needs it."""
+
+
+class Stream(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, wire: Wire, fd: int) -> None:
+        self._wire, self._fd = wire, fd
+        self._kind = pair.STDOUT if fd == 1 else pair.STDERR
+        self.name = "stdout" if fd == 1 else "stderr"
+        self.buffer = _Bytes(wire, self._kind)
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        self._wire.write(self._kind, text.encode("utf-8", "backslashreplace"))
+        return len(text)
+
+    def flush(self) -> None:
+        self._wire.flush()
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Later work needs it."""
