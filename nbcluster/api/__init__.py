@@ -1,0 +1,1 @@
+"""What users call. Only the names that `nbcluster` itself exports are public."""
