@@ -1,0 +1,220 @@
+"""Actors: objects that live in a worker, and the handles that reach them."""
+
+import difflib
+import functools
+import inspect
+import json
+import time
+from typing import Any, Generic, TypeVar
+
+from nbcluster.api import calls, session
+from nbcluster.api.functions import merge_options
+from nbcluster.client import refs
+from nbcluster.client.client import Client
+from nbcluster.client.front import Origin
+from nbcluster.client.refs import Ref
+from nbcluster.errors import ActorDiedError
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import parse_text
+from nbcluster.protocol.request import ACTOR_OPTIONS, Request, parse_request
+from nbcluster.protocol.views import NamedActor
+
+T = TypeVar("T")
+
+
+class ActorMethod:
+    """It does not refer to its handle: a cycle would keep the actor alive until the next collection."""
+
+    def __init__(self, actor: Ref[Any], label: str, method: str, doc: str) -> None:
+        self._actor, self._method = actor, method
+        self._name = f"{label}.{method}"
+        self._defined: tuple[Origin, Ref[Any]] | None = None
+        self.__doc__ = doc
+
+    def remote(self, *args: Any, **kwargs: Any) -> Ref[Any]:
+        """Queue a call on the actor, and return a Ref to its result at once."""
+        client, defined = self._actor._client, self._defined
+        if client.ended:
+            raise ActorDiedError(f"{self._name} cannot be called: its cluster has been shut down or lost.")
+        origin = client.front.origin(client.id)
+        if defined is None or defined[0] != origin:
+            template = calls.define(
+                client, "call", self._name, Request(), origin, None, actor=self._actor, method=self._method
+            )
+            defined = self._defined = origin, template
+        return client.submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{self._name} runs in an actor. Use .{self._method}.remote(...).")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorMethod, (self._actor, self._name.rpartition(".")[0], self._method, self.__doc__)
+
+    def __repr__(self) -> str:
+        return f"<actor method {self._name}>"
+
+
+class ActorHandle:
+    """A way to call an actor: `handle.method.remote(...)`. It can be passed to other work.
+
+    An unnamed actor ends when its last handle is dropped, once its calls are done.
+    """
+
+    def __init__(self, actor: Ref[Any], interface: str) -> None:
+        self._actor = actor
+        self._interface = interface
+        described = json.loads(interface)
+        self._label: str = described["label"]
+        self._methods: dict[str, str] = described["methods"]
+
+    def __getattr__(self, name: str) -> ActorMethod:
+        # IPython probes for many underscore names to find out how to display an object.
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._methods:
+            close = difflib.get_close_matches(name, self._methods, n=1)
+            hint = (
+                f"Did you mean {close[0]!r}?"
+                if close
+                else f"Its methods are: {', '.join(self._methods) or 'none'}."
+            )
+            raise AttributeError(f"Actor {self._label} has no method {name!r}. {hint}")
+        method = vars(self)[name] = ActorMethod(self._actor, self._label, name, self._methods[name])
+        return method
+
+    def __dir__(self) -> list[str]:
+        return list(self._methods)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self._actor, self._interface)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and other._actor == self._actor
+
+    def __hash__(self) -> int:
+        return hash(self._actor)
+
+    def __repr__(self) -> str:
+        return f"<actor {self._label}>"
+
+
+def _describe_methods(cls: type) -> dict[str, str]:
+    methods = {}
+    for name in dir(cls):
+        member = getattr(cls, name, None)
+        if not name.startswith("_") and callable(member) and not isinstance(member, type):
+            try:
+                signature = str(inspect.signature(member)).replace("(self, ", "(").replace("(self)", "()")
+            except (TypeError, ValueError):
+                signature = "(...)"
+            methods[name] = f"{name}{signature}\n\n{inspect.getdoc(member) or ''}".strip()[:1000]
+    return methods
+
+
+class ActorClass(Generic[T]):
+    def __init__(self, cls: type[T], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, cls, updated=())  # type: ignore[arg-type]
+        self._class = cls
+        self._options = options
+        # A name may come later, through `.options()`.
+        parse_request({"name": "?", **options}, ACTOR_OPTIONS)
+
+    def remote(self, *args: Any, **kwargs: Any) -> ActorHandle:
+        """Start an actor, and return its handle at once. A failed constructor fails its calls."""
+        asynchronous = any(
+            inspect.iscoroutinefunction(getattr(self._class, name, None)) for name in dir(self._class)
+        )
+        client, request = (
+            session.client(),
+            parse_request(self._options, ACTOR_OPTIONS, asynchronous=asynchronous),
+        )
+        label = request.name or self._class.__name__
+        interface = json.dumps({"label": label, "methods": _describe_methods(self._class)})
+        actor = start(client, "actor", label, request, interface, self._class, args, kwargs)
+        if request.name:
+            # The head has decided who gets the name, even if two processes asked at once.
+            try:
+                holder = find(client, "actor", request.name)
+            except ValueError:
+                return ActorHandle(actor, interface)  # It has died already; its calls will say why.
+            if holder[0] != actor:
+                if request.if_exists == "reuse":
+                    return ActorHandle(*holder)
+                if request.if_exists != "replace":
+                    raise ValueError(
+                        f"An actor called {request.name!r} exists already. Use nbc.get_actor({request.name!r}), "
+                        "or pass if_exists='reuse' or if_exists='replace'."
+                    )
+        return ActorHandle(actor, interface)
+
+    def options(self, **options: Any) -> "ActorClass[T]":
+        """The same class with another request: `Trainer.options(name="rank_0", gpu_ids=0).remote()`."""
+        return ActorClass(self._class, merge_options(self._options, options))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> T:
+        name = self._class.__name__
+        raise TypeError(
+            f"{name} is an actor class. Use {name}.remote(...), or {name}.__wrapped__(...) for a local one."
+        )
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (self._class,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorClass, (self._class, self._options)
+
+    def __repr__(self) -> str:
+        return f"<actor class {self._class.__name__}>"
+
+
+def start(
+    client: Client,
+    kind: m.Kind,
+    label: str,
+    request: Request,
+    interface: str,
+    cls: type,
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Ref[Any]:
+    call = calls.arguments(label, args, kwargs or {}, cls)
+    origin = client.front.origin(client.id)
+    return client.submit(
+        calls.define(client, kind, label, request, origin, client.surroundings(), method=interface),
+        label,
+        *call,
+    )
+
+
+def find(client: Client, kind: m.Kind, name: str) -> tuple[Ref[Any], str]:
+    try:
+        found = client.ask(kind, name, NamedActor)
+    except LookupError as error:
+        raise ValueError(str(error)) from None
+    return refs.restore(found.id, name), found.interface
+
+
+def get_actor(name: str) -> ActorHandle:
+    """A handle to the actor that was started with `name=`. Raises ValueError if there is none.
+
+    nbc.get_actor("rank_0").step.remote(batch)
+    """
+    return ActorHandle(*find(session.client(), "actor", parse_text("name", name)))
+
+
+def kill(actor: ActorHandle) -> None:
+    """End an actor now, with no restart. Its unfinished and later calls raise `ActorDiedError`."""
+    if not isinstance(actor, ActorHandle):
+        hint = "nbc.kill(nbc.get_actor(name))" if isinstance(actor, str) else "ref.cancel() for a task"
+        raise TypeError(f"kill takes an actor's handle, not a {type(actor).__name__}. Use {hint}.")
+    end(actor._actor, "was ended by nbc.kill().")
+
+
+def end(thing: Ref[Any], reason: str) -> None:
+    """End an actor or a group, and wait until its resources are free."""
+    client = thing._client
+    if not client.ended:
+        client.send(m.End(thing.id, reason))
+        deadline = time.monotonic() + 10  # A frozen node cannot hold the caller for longer.
+        while client.ask("holds resources", thing.id, bool) and time.monotonic() < deadline:
+            time.sleep(0.002)

@@ -1,0 +1,80 @@
+"""What tasks, actors and cells share on their way out: a template, and pickled arguments."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from nbcluster.client import shipping
+from nbcluster.client.client import Client
+from nbcluster.client.front import Origin
+from nbcluster.client.refs import Ref
+from nbcluster.errors import ClusterError
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.request import Request
+from nbcluster.values import pickling
+from nbcluster.values.pickling import ATOMS, Pickled
+
+
+def define(
+    client: Client,
+    kind: m.Kind,
+    name: str,
+    request: Request,
+    origin: Origin,
+    surroundings: Ref[Any] | None,
+    function: Pickled | None = None,
+    constant: bool = False,
+    actor: Ref[Any] | None = None,
+    method: str = "",
+) -> Ref[Any]:
+    # A copy, since packing adds the segment to its Refs, and the same pickle may serve again.
+    function = function and Pickled(function.data, function.buffers, list(function.refs))
+    value = function and shipping.pack(client, function)
+    held = (*(value.refs if value else ()), *(ref.id for ref in (surroundings, actor) if ref))
+    return client.define(
+        lambda id: m.Template(
+            id, kind, name, request, value, constant, actor.id if actor else "", method, *origin,
+            surroundings.id if surroundings else "", held,
+        )
+    )  # fmt: skip
+
+
+def arguments(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any], function: Any = None
+) -> tuple[Pickled, tuple[str, ...]]:
+    """`(function, args, kwargs, holes)` and the Refs to wait for. Each hole is a place for a Ref's value."""
+    if function is None and not kwargs and ATOMS.issuperset(map(type, args)):
+        return Pickled(pickle.dumps((None, args, None, None), 5)), ()
+    inputs: dict[int | str, Ref[Any]] = {n: arg for n, arg in enumerate(args) if type(arg) is Ref}
+    inputs |= {key: arg for key, arg in kwargs.items() if type(arg) is Ref}
+    holes = {place: ref.id for place, ref in inputs.items()}
+    if holes:
+        args = [None if type(arg) is Ref else arg for arg in args]
+        kwargs = {key: None if type(arg) is Ref else arg for key, arg in kwargs.items()}
+    call = (function, args, kwargs, holes)
+    if function is None and pickling.all_atoms(args) and pickling.all_atoms(kwargs.values()):
+        pickled = Pickled(pickle.dumps(call, 5))
+    else:
+        pickler = pickling.Pickler()
+        try:
+            pickler.add(call)
+        except ClusterError:
+            raise
+        except Exception as error:
+            roots = {**_by_parameter(function, args), **kwargs, name: function}
+            raise pickling.unpicklable(f"The call to {name}", roots, error) from None
+        pickled = pickler.result()
+    pickled.refs += inputs.values()
+    return pickled, tuple(dict.fromkeys(holes.values()))
+
+
+def _by_parameter(function: Any, args: Sequence[Any]) -> dict[str, Any]:
+    code = getattr(function, "__code__", None)
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return {names[n] if n < len(names) else f"args[{n}]": arg for n, arg in enumerate(args)}
+
+
+def name_of(function: Any) -> str:
+    while not hasattr(function, "__name__") and hasattr(function, "func"):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))[:200]

@@ -1,0 +1,96 @@
+"""Running something exactly once on each node."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from nbcluster.api import calls, session
+from nbcluster.api.functions import RemoteFunction, cancel_all, outcomes
+from nbcluster.client import shipping
+from nbcluster.client.client import Client
+from nbcluster.errors import ClusterError, UnschedulableError, with_results
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import listed
+from nbcluster.protocol.request import Request, parse_request, parse_switch
+from nbcluster.protocol.views import NodeInfo
+
+T = TypeVar("T")
+
+
+def matching_nodes(client: Client, request: Request) -> list[NodeInfo]:
+    return [
+        node
+        for node in client.ask("nodes", "", list[NodeInfo])
+        if node.alive and node.state != "draining" and request.node in ("", node.name)
+        if all(node.labels.get(key) == value for key, value in request.labels)
+    ]
+
+
+def on_each_node(
+    function: Callable[..., T],
+    /,
+    *args: Any,
+    labels: Mapping[str, str] | None = None,
+    on_join: bool = False,
+    **kwargs: Any,
+) -> dict[str, T]:
+    """Run a function exactly once on every node, and return `{node name: result}`.
+
+        nbc.on_each_node(copy_data, "a.csv")
+
+    It reserves nothing, so it also runs on a full cluster, and it is never retried. `labels=` narrows it to
+    some nodes. `on_join=True` also runs it on each later node, before that node's first work.
+
+    If it fails anywhere, the first error is raised once all have finished. The error names the nodes,
+    and has every node's outcome in `.results`.
+    """
+    if isinstance(function, RemoteFunction):
+        function = function._function
+    if not callable(function):
+        raise TypeError(f"on_each_node takes a function, not {function!r}.")
+    parse_switch("on_join", on_join)
+    client, name = session.client(), calls.name_of(function)
+    request = parse_request({"labels": labels}, reserve_nothing=True)
+    nodes = [node.name for node in matching_nodes(client, request)]
+    if not nodes and not on_join:
+        raise UnschedulableError(
+            f"{name} has nowhere to run: no live node{' has those labels' * bool(labels)}."
+        )
+    call, deps = calls.arguments(name, args, kwargs, function)
+    value = shipping.pack(client, call)  # Once, however many nodes there are.
+    origin, surroundings = client.front.origin(client.id), client.surroundings()
+    refs = []
+    for node in nodes:
+        template = calls.define(client, "task", name, replace(request, node=node), origin, surroundings)
+        refs.append(client.new_ref(name))
+        client.send(m.Submit(refs[-1].id, template.id, value, deps))
+    if on_join:
+        template = calls.define(client, "task", name, request, origin, surroundings)
+        client.send(m.OnJoin(template.id, value, deps, tuple(nodes)))
+    try:
+        client.wait(refs, len(refs), None)
+    except BaseException:
+        cancel_all(client, refs)
+        raise
+    results, errors = outcomes(refs)
+    by_node = dict(zip(nodes, results, strict=True))
+    if errors:
+        failed = [node for node, result in by_node.items() if any(result is error for error in errors)]
+        raise with_results(_naming(errors[0], f"{name} failed on {listed(failed, most=20)}"), by_node)
+    return by_node
+
+
+def _naming(error: Exception, where: str) -> Exception:
+    """The error itself if its message can carry the nodes' names; else one that has it as its cause."""
+    before = error.args
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror += f" ({where})"
+    elif len(before) <= 1 and not isinstance(error, KeyError) and all(isinstance(arg, str) for arg in before):
+        error.args = (f"{before[0]} ({where})" if before else where,)
+    if where in str(error):
+        return error
+    error.args = before
+    wrapper = ClusterError(f"{where}: {error!r}")
+    wrapper.__cause__ = error
+    return wrapper

@@ -1,0 +1,207 @@
+"""Remote functions."""
+
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from nbcluster.api import calls, session
+from nbcluster.client.client import EXPLAIN_AFTER, Client
+from nbcluster.client.front import Origin
+from nbcluster.client.refs import Ref
+from nbcluster.errors import SerializationError, with_results
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import show_size
+from nbcluster.protocol.request import parse_request
+from nbcluster.values import pickling
+from nbcluster.values.capture import Capture
+from nbcluster.values.pickling import Pickled
+
+R = TypeVar("R")
+RETRIES = 2
+_SLOW_CAPTURE = 0.1
+
+
+@dataclass
+class _Code:
+    """What a function and all its `.options()` share."""
+
+    constant: tuple[Capture, Pickled] | None = None
+    calls: int = 0
+    warned: bool = False
+
+
+class RemoteFunction(Generic[R]):
+    def __init__(
+        self, function: Callable[..., R], options: dict[str, Any], code: _Code | None = None
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
+        self._function = function
+        self._options = options
+        self._request = parse_request(options, retries=RETRIES)
+        self._name = self._request.name or calls.name_of(function)
+        self._code = code or _Code()
+        self._defined: tuple[Origin, Ref[Any] | None, Pickled | None, Ref[Any]] | None = None
+
+    def remote(self, *args: Any, **kwargs: Any) -> Ref[R]:
+        """Start the function in the cluster, and return a Ref to its result at once.
+
+        It sees its arguments and globals as they are now. A Ref given as an argument arrives as its value.
+        """
+        client = session.client()
+        constant = self._code.constant
+        if constant is None or not constant[0].unchanged():
+            constant = self._capture()
+        pickled = constant[1] if constant else None
+        origin, surroundings, defined = client.front.origin(client.id), client.surroundings(), self._defined
+        if not (defined and defined[1] is surroundings and defined[2] is pickled and defined[0] == origin):
+            template = calls.define(
+                client, "task", self._name, self._request, origin, surroundings, pickled, True
+            )
+            defined = self._defined = (origin, surroundings, pickled, template)
+        if pickled:
+            try:
+                return client.submit(defined[3], self._name, *calls.arguments(self._name, args, kwargs))
+            except SerializationError:
+                calls.arguments(self._name, args, kwargs, self._function)  # Names the parameter.
+                raise
+        began = time.perf_counter()
+        call, deps = calls.arguments(self._name, args, kwargs, self._function)
+        ref = client.submit(defined[3], self._name, call, deps)
+        if time.perf_counter() - began > _SLOW_CAPTURE and call.size > 1e6 and not self._code.warned:
+            self._warn_if_slow()
+        return ref
+
+    def _capture(self) -> tuple[Capture, Pickled] | None:
+        code, capture = self._code, Capture.of(self._function)
+        code.constant = None
+        if capture.constant:
+            code.constant = capture, self._pickle()
+        code.calls += bool(capture.generator)
+        if code.calls > 1:
+            self._warn_of_generator(capture, stacklevel=5)
+        return code.constant
+
+    def _pickle(self) -> Pickled:
+        return pickling.dumps(self._function, f"The function {self._name}", self._name)
+
+    def _warn(self, text: str, stacklevel: int) -> None:
+        if not self._code.warned:
+            self._code.warned = True
+            warnings.warn(text, stacklevel=stacklevel)
+
+    def _warn_of_generator(self, capture: Capture, stacklevel: int) -> None:
+        if capture.generator:
+            self._warn(
+                f"{self._name} uses the random generator `{capture.generator}`. Each call gets its own copy, so "
+                "all of them draw the same numbers. Give each call a seed instead.",
+                stacklevel,
+            )
+
+    def _warn_if_slow(self) -> None:
+        if (size := self._pickle().size) > 1e6:
+            self._warn(
+                f"Each call to {self._name} copies {show_size(size)} of globals. Store them once with "
+                "ref = nbc.put(value), and pass the Ref as an argument.",
+                stacklevel=4,
+            )
+
+    def options(self, **options: Any) -> "RemoteFunction[R]":
+        """The same function with another request: `fit.options(gpu_ids=2).remote(data)`."""
+        return RemoteFunction(self._function, merge_options(self._options, options), self._code)
+
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: bool = False, progress: bool = True
+    ) -> list[R]:
+        """Run the function on each item, and return the results in order.
+
+            scores = fit.map([0.1, 0.01, 0.001])
+
+        Every item is finished. Then the first error is raised, with all outcomes in its `.results`,
+        unless `return_exceptions=True` puts errors in their places. Interrupting cancels what is left.
+        """
+        if not iterables:
+            raise TypeError("map needs the items to work on, as in fit.map([1, 2, 3]).")
+        client, capture = session.client(), Capture.of(self._function)
+        origin, surroundings = client.front.origin(client.id), client.surroundings()
+        template = calls.define(
+            client, "task", self._name, self._request, origin, surroundings, self._pickle(), capture.constant
+        )
+        refs: list[Ref[R]] = []
+        try:
+            for args in zip(*iterables, strict=False):
+                refs.append(client.submit(template, self._name, *calls.arguments(self._name, args, {})))
+            if len(refs) > 1:
+                self._warn_of_generator(capture, stacklevel=4)
+            _wait_showing_progress(client, refs, self._name if progress and not client.home else "")
+        except BaseException:
+            cancel_all(client, refs)
+            raise
+        results, errors = outcomes(refs)
+        if errors and not return_exceptions:
+            raise with_results(errors[0], results)
+        return results
+
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        name = calls.name_of(self._function)
+        raise TypeError(
+            f"{name} is a remote function. Use {name}.remote(...), or {name}.__wrapped__(...) to run it here."
+        )
+
+    def _captured(self) -> Any:
+        return (self._function, self._options.get("group"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (RemoteFunction,), (self._function, self._options)
+
+    def __setstate__(self, state: tuple[Callable[..., R], dict[str, Any]]) -> None:
+        RemoteFunction.__init__(self, *state)
+
+    def __repr__(self) -> str:
+        return f"<remote function {self._name}>"
+
+
+def merge_options(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Naming GPUs replaces an earlier count of whole ones, and the other way round."""
+    merged = {**old, **new}
+    if "gpu_ids" in new and "gpus" not in new and not 0 < float(old.get("gpus") or 0) < 1:
+        merged.pop("gpus", None)
+    if "gpus" in new and "gpu_ids" not in new and str(new["gpus"]) in ("0", "0.0"):
+        merged.pop("gpu_ids", None)
+    return merged
+
+
+def cancel_all(client: Client, refs: list[Ref[Any]]) -> None:
+    for ref in reversed(refs):
+        if ref._slot.value is None:
+            client.send(m.Cancel(ref.id))
+
+
+def outcomes(refs: list[Ref[Any]]) -> tuple[list[Any], list[Exception]]:
+    """Each Ref's value or error, and the errors alone."""
+    results, errors = [], []
+    for ref in refs:
+        try:
+            results.append(ref.result())
+        except Exception as error:
+            results.append(error)
+            errors.append(error)
+    return results, errors
+
+
+def _wait_showing_progress(client: Client, refs: list[Ref[Any]], name: str) -> None:
+    if len(done := client.wait(refs, len(refs), EXPLAIN_AFTER if name else None)) == len(refs):
+        return
+    from tqdm.auto import tqdm
+
+    with (
+        tqdm(desc=name, total=len(refs), initial=len(done), leave=False) as bar,
+        client.front.waiting_line() as say,
+    ):
+        while left := [ref for ref in refs if ref._slot.value is None]:
+            bar.update(len(refs) - len(left) - bar.n)
+            if not client.wait(left, len(left), 0.3 + len(left) / 50_000):
+                story = client.glance(left[0].id)
+                say(client.front.tell(story) if story and story.stalled else "")

@@ -1,0 +1,226 @@
+"""This process's one cluster: starting it, connecting to it and letting it go."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nbcluster import system
+from nbcluster.api import config
+from nbcluster.client import refs
+from nbcluster.client.client import Client
+from nbcluster.client.front import Front
+from nbcluster.errors import ClusterError
+from nbcluster.protocol.request import as_keyword, parse_options
+from nbcluster.protocol.settings import GRACE, NodeSettings
+from nbcluster.protocol.views import NodeInfo
+
+START_TIMEOUT = 120.0
+CONNECT_TIMEOUT = 8.0
+
+
+@dataclass
+class Session:
+    client: Client
+    config: config.Config
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What `init` was given."""
+    cluster_file: Path | None = None
+    """A standing cluster's; None for an embedded one."""
+    endings: list[Callable[[], None]] = field(default_factory=list)
+    """Called at shutdown, last first."""
+
+
+front = Front()
+"""The notebook's layer replaces it."""
+active: Session | None = None
+_lock = threading.RLock()
+
+
+def client() -> Client:
+    """The current client. The first use starts a cluster, or connects to the one that is configured."""
+    session = active
+    return session.client if session and not session.client.ended else current().client
+
+
+def current() -> Session:
+    with _lock:
+        if active and active.client.ended:
+            front.notice(f"{active.client.lost} {'Connecting' if active.cluster_file else 'Starting'} again.")
+            before = active
+            _end()
+            _connect(before.cluster_file) if before.cluster_file else _start(before.settings)
+        if active is None:
+            named = os.environ.get("NBCLUSTER_CLUSTER") or config.load().cluster
+            _connect(named) if named else _start({})
+        assert active
+        return active
+
+
+def adopt(session: Session) -> None:
+    global active
+    active = session
+    refs.current[:] = [session.client]
+    session.client.max_queued = session.config.max_queued
+
+
+def init(
+    *,
+    cpus: float | None = None,
+    cpu_ids: int | str | Iterable[int] | None = None,
+    gpu_ids: int | str | Iterable[int] | None = None,
+    memory: int | str | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    max_workers: int | None = None,
+    local_nodes: int | None = None,
+    simulate_gpus: int | None = None,
+    pin_kernel: bool | None = None,
+    store_memory: int | str | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+    idle_timeout: float | str | None = None,
+    **mistakes: Any,
+) -> None:
+    """Start a private cluster on this machine. Optional: the first use starts one with the defaults.
+
+        nbc.init(cpus=3)                          # every process of the cluster stays on three cores
+        nbc.init(local_nodes=3, simulate_gpus=2)  # three nodes, with pretend GPUs if there are no real ones
+
+    cpus, memory, resources, labels, max_workers: what each node offers.
+    cpu_ids, gpu_ids: use only these cores and GPUs. Without `cpu_ids`, the least busy cores are taken.
+    local_nodes: how many nodes to run here; 0 on a login node.
+    pin_kernel: confine this process to the cluster's cores too.
+    store_memory, spill_dir: how much memory large values may fill, and where the rest go.
+    idle_timeout: how long an idle worker is kept.
+
+    Calling it again with the same settings does nothing.
+    """
+    options = {name: value for name, value in locals().items() if name != "mistakes"}
+    start({**options, **mistakes})
+
+
+def start(options: Mapping[str, Any], spell: Callable[[str], str] = as_keyword) -> None:
+    settings = parse_options(options, config.INIT_OPTIONS, spell)
+    with _lock:
+        if active and active.client.ended:
+            _end()
+        if active is None:
+            _start(settings) if settings else current()
+        elif settings and (active.cluster_file or active.client.home or _effective(active, settings)):
+            raise ClusterError(
+                "A cluster is running already, with other settings. To restart it, run nbc.shutdown() "
+                "(or %cluster stop) first; that ends its actors and Refs."
+            )
+
+
+def _effective(session: Session, settings: dict[str, Any]) -> bool:
+    """Whether these settings would have started a different cluster."""
+    defaults = {"local_nodes": 1, "pin_kernel": False, "simulate_gpus": 0, **session.config.init}
+    return {**defaults, **settings} != {**defaults, **session.settings}
+
+
+def _start(settings: dict[str, Any]) -> None:
+    from nbcluster.launch.local import LocalCluster
+
+    loaded = config.load()
+    merged = {**loaded.init, **settings}
+    nodes, pin_kernel = merged.pop("local_nodes", 1), merged.pop("pin_kernel", False)
+    local = LocalCluster(NodeSettings(**merged), nodes, GRACE)
+    endings = [local.stop]
+    try:
+        from nbcluster.client.connection import Connection  # Imported while the head and nodes start.
+
+        check = [local.check_start]
+        connection = Connection(local.address, None, front, START_TIMEOUT, lambda: check[0]())
+        check[0] = local.check_head
+        endings.append(connection.close)
+        deadline = time.monotonic() + START_TIMEOUT
+        while len(connection.ask("nodes", "", list[NodeInfo])) < nodes:
+            local.check_start()
+            if time.monotonic() > deadline:
+                raise ClusterError(f"The cluster's nodes did not start within {START_TIMEOUT:g} s.")
+            time.sleep(0.005)
+    except BaseException:
+        for ending in reversed(endings):
+            ending()
+        raise
+    if pin_kernel:
+        before = system.allowed_cores()
+        system.pin(os.getpid(), local.cores)
+        endings.append(lambda: system.pin(os.getpid(), before))
+    adopt(Session(connection, loaded, settings, endings=endings))
+
+
+def connect(cluster: str | os.PathLike[str]) -> None:
+    """Use a standing cluster, by its name or by the path of its cluster file.
+
+    nbc.connect("lab")
+    """
+    from nbcluster.transport import cluster_file
+
+    path = cluster_file.locate(cluster).absolute()
+    with _lock:
+        if active and active.client.lost:
+            _end()
+        if active is None:
+            _connect(path)
+        elif active.cluster_file != path:
+            raise ClusterError(
+                "This process has a cluster already. Run nbc.shutdown() (or %cluster stop) first."
+            )
+
+
+def _connect(cluster: str | Path) -> None:
+    from nbcluster.client.connection import Connection
+    from nbcluster.transport import cluster_file
+
+    loaded, file = config.load(), cluster_file.read(cluster)
+    connection = Connection(file.address, file.keys, front, CONNECT_TIMEOUT)
+    adopt(
+        Session(
+            connection,
+            loaded,
+            cluster_file=cluster_file.locate(cluster).absolute(),
+            endings=[connection.close],
+        )
+    )
+
+
+def shutdown(*, discard: bool = False) -> None:
+    """End the private cluster, or leave a standing one. Its Refs and actors end with it.
+
+    In a notebook, variables that live only in the cluster are fetched first. If one cannot be, nothing
+    is shut down unless `discard=True`.
+    """
+    if active and active.client.home:
+        raise ClusterError("Work that runs in a cluster cannot shut it down. Do that from the notebook.")
+    if active and not active.client.lost:
+        front.before_shutdown(discard)
+    _end()
+
+
+def _end() -> None:
+    global active
+    with _lock:
+        session, active = active, None
+        refs.current.clear()
+        for ending in reversed(session.endings) if session else ():
+            ending()
+
+
+def _forked() -> None:
+    """A forked child starts afresh: its parent's connection has no thread here."""
+    global active, _lock
+    _lock = threading.RLock()
+    if active:
+        active.client.disown()
+        active = None
+        refs.current.clear()
+
+
+atexit.register(_end)
+os.register_at_fork(after_in_child=_forked)
