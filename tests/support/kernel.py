@@ -1,0 +1,132 @@
+"""A real kernel, driven as a front end drives it."""
+
+import os
+import queue
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import KernelManager
+
+from tests.support.waiting import cluster_processes, is_running, until
+
+
+@dataclass
+class Cell:
+    """All that has arrived for one cell, also after it finished."""
+
+    messages: list = field(default_factory=list)
+    finished: bool = False
+
+    def contents(self, *kinds):
+        return [message["content"] for message in self.messages if message["msg_type"] in kinds]
+
+    def _stream(self, name):
+        return "".join(each["text"] for each in self.contents("stream") if each["name"] == name)
+
+    @property
+    def stdout(self):
+        return self._stream("stdout")
+
+    @property
+    def stderr(self):
+        return self._stream("stderr")
+
+    @property
+    def value(self):
+        """The text of the last expression, or None."""
+        return next((each["data"]["text/plain"] for each in self.contents("execute_result")), None)
+
+    @property
+    def displays(self):
+        """The data of each display as it stands now, without those that are empty."""
+        shown = {}
+        for number, each in enumerate(self.contents("display_data", "update_display_data")):
+            shown[each.get("transient", {}).get("display_id") or number] = each["data"]
+        return [data for data in shown.values() if any(data.values())]
+
+    @property
+    def status_lines(self):
+        """Every text that a display of this cell has ever had."""
+        contents = self.contents("display_data", "update_display_data")
+        return [text for each in contents if (text := each["data"].get("text/plain"))]
+
+    @property
+    def error(self):
+        """`Type: message`, or None."""
+        errors = [f"{each['ename']}: {each['evalue']}" for each in self.contents("error")]
+        usage = re.findall(r"^UsageError: .*", self.stderr, re.MULTILINE | re.DOTALL)
+        return "\n".join(errors + usage).strip() or None
+
+    @property
+    def traceback(self):
+        lines = (line for each in self.contents("error") for line in each["traceback"])
+        return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(lines))
+
+
+class Kernel:
+    def __init__(self, cwd, env=None):
+        self.cwd = cwd
+        self._cells = {}
+        self.manager = KernelManager(transport="ipc", ip=f"/tmp/nbcluster-test-{os.urandom(6).hex()}")
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        self.manager._kernel_spec = KernelSpec(argv=[*argv, "--HistoryManager.enabled=False"])
+        # ipykernel leaves C-level output alone when it thinks that it runs inside pytest.
+        environment = {key: text for key, text in os.environ.items() if key != "PYTEST_CURRENT_TEST"}
+        self.manager.start_kernel(cwd=str(cwd), env=environment | (env or {}), stdout=subprocess.DEVNULL)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
+        self.pid = self.manager.provisioner.pid
+
+    def start(self, code):
+        """Send a cell, without waiting for it."""
+        return self._cells.setdefault(self.client.execute(code, stop_on_error=False), Cell())
+
+    def until(self, condition, timeout=90):
+        """Take in messages until the condition holds."""
+        deadline = time.monotonic() + timeout
+        while not (value := condition()):
+            assert time.monotonic() < deadline, f"still false after {timeout} s"
+            try:
+                message = self.client.get_iopub_msg(timeout=0.05)
+            except queue.Empty:
+                continue
+            cell = self._cells.setdefault(message["parent_header"].get("msg_id"), Cell())
+            if message["msg_type"] == "status":
+                cell.finished = cell.finished or message["content"]["execution_state"] == "idle"
+            else:
+                cell.messages.append(message)
+        return value
+
+    def finish(self, cell, timeout=90):
+        self.until(lambda: cell.finished, timeout)
+        while self.client.shell_channel.msg_ready():
+            self.client.get_shell_msg()
+        return cell
+
+    def attempt(self, code, timeout=90):
+        """Run a cell that may fail."""
+        return self.finish(self.start(code), timeout)
+
+    def run(self, code, timeout=90):
+        """Run a cell that must not fail."""
+        cell = self.attempt(code, timeout)
+        assert cell.error is None, cell.traceback or cell.error
+        return cell
+
+    def value(self, code):
+        return self.run(code).value
+
+    def interrupt(self):
+        self.manager.interrupt_kernel()
+
+    def close(self):
+        """Kill the kernel, as nbval does. Nothing of its cluster may be left."""
+        left = cluster_processes(self.pid) if is_running(self.pid) else ()
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+        until(lambda: not any(map(is_running, left)))
