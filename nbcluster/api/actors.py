@@ -113,7 +113,7 @@ def _describe_methods(cls: type) -> dict[str, str]:
 
 class ActorClass(Generic[T]):
     def __init__(self, cls: type[T], options: dict[str, Any]) -> None:
-        functools.update_wrapper(self, cls, updated=())  # type: ignore[arg-type]
+        functools.update_wrapper(self, cls, updated=())
         self._class = cls
         self._options = options
         # A name may come later, through `.options()`.
@@ -142,7 +142,7 @@ class ActorClass(Generic[T]):
                     return ActorHandle(*holder)
                 if request.if_exists != "replace":
                     raise ValueError(
-                        f"An actor called {request.name!r} exists already. Use nbc.get_actor({request.name!r}), "
+                        f"An actor called {label!r} exists already. Use nbc.get_actor({label!r}), "
                         "or pass if_exists='reuse' or if_exists='replace'."
                     )
         return ActorHandle(actor, interface)

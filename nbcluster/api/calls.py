@@ -28,8 +28,8 @@ def define(
     method: str = "",
 ) -> Ref[Any]:
     # A copy, since packing adds the segment to its Refs, and the same pickle may serve again.
-    function = function and Pickled(function.data, function.buffers, list(function.refs))
-    value = function and shipping.pack(client, function)
+    copy = Pickled(function.data, function.buffers, list(function.refs)) if function else None
+    value = shipping.pack(client, copy) if copy else None
     held = (*(value.refs if value else ()), *(ref.id for ref in (surroundings, actor) if ref))
     return client.define(
         lambda id: m.Template(

@@ -19,7 +19,7 @@ class Decorator(Protocol):
 
 
 @overload
-def remote(target: type[T], /, **options: Any) -> ActorClass[T]: ...  # type: ignore[overload-overlap]
+def remote(target: type[T], /, **options: Any) -> ActorClass[T]: ...
 
 
 @overload

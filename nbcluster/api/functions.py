@@ -37,7 +37,7 @@ class RemoteFunction(Generic[R]):
     def __init__(
         self, function: Callable[..., R], options: dict[str, Any], code: _Code | None = None
     ) -> None:
-        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
+        functools.update_wrapper(self, function, updated=())
         self._function = function
         self._options = options
         self._request = parse_request(options, retries=RETRIES)
@@ -95,8 +95,8 @@ class RemoteFunction(Generic[R]):
     def _warn_of_generator(self, capture: Capture, stacklevel: int) -> None:
         if capture.generator:
             self._warn(
-                f"{self._name} uses the random generator `{capture.generator}`. Each call gets its own copy, so "
-                "all of them draw the same numbers. Give each call a seed instead.",
+                f"{self._name} uses the random generator `{capture.generator}`. Each call gets its own "
+                "copy, so all of them draw the same numbers. Give each call a seed instead.",
                 stacklevel,
             )
 
@@ -164,7 +164,7 @@ class RemoteFunction(Generic[R]):
 
 
 def merge_options(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Naming GPUs replaces an earlier count of whole ones, and the other way round."""
+    """Naming GPUs replaces an earlier count of whole ones, and asking for none drops earlier names."""
     merged = {**old, **new}
     if "gpu_ids" in new and "gpus" not in new and not 0 < float(old.get("gpus") or 0) < 1:
         merged.pop("gpus", None)

@@ -1,5 +1,7 @@
 """Placement groups."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,14 +40,18 @@ class PlacementGroup:
         return self._group_id
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait until every bundle is reserved. Raises TimeoutError, which says why, if the time runs out."""
-        client = self._ready._client
-        if not client.wait([self._ready], 1, seconds(timeout)):
-            raise TimeoutError(f"The group was not ready in time. {client.front.tell(client.why(self.id))}")
-        value = self._ready._slot.value
-        if value and value.error:
-            client.load(value, "the group")
-        if (story := client.why(self.id)).state in ("removed", "unknown"):
+        """Wait until every bundle is reserved. Raises TimeoutError, which says why, if time runs out."""
+        client, limit = self._ready._client, seconds(timeout)
+        deadline = math.inf if limit is None else time.monotonic() + limit
+        client.wait([self._ready], 1, limit)
+        # Its Ref settles only once, but a group that has lost a node waits again.
+        while (story := client.why(self.id)).state == "waiting":
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"The group was not ready in time. {client.front.tell(story)}")
+            with client.lending([self._ready._slot], 1, False):
+                time.sleep(0.1)
+        if story.state != "ready":
+            self._ready.result()
             raise ClusterError(f"This group cannot be waited for. {story.text}")
         return True
 

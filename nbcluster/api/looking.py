@@ -20,12 +20,12 @@ _NODE_PATIENCE = 5.0
 
 
 def nodes() -> Listing[NodeInfo]:
-    """Every node, and those lately lost: `name`, `alive`, `pid`, `cpus`, `cpu_ids`, `labels`, `gpus` and more."""
+    """Every node, and those lately lost: `name`, `alive`, `pid`, `cpus`, `cpu_ids`, `labels`, `gpus`."""
     return Listing(session.client().ask("nodes", "", list[NodeInfo]), "nodes")
 
 
 def tasks() -> Listing[TaskInfo]:
-    """Your tasks, cells and actor calls: the last 10,000 that ended and the next 10,000, and anyone's that run."""
+    """Your tasks, cells and actor calls (the last and the next 10,000), and anyone's that are running."""
     return Listing(session.client().ask("tasks", "", list[TaskInfo]), "tasks")
 
 
@@ -104,7 +104,7 @@ find_context: Callable[[], Context] | None = None
 
 
 def context() -> Context:
-    """Inside a task, actor or remote cell: its `node`, `cpu_ids`, `gpu_ids`, `rank`, `world_size` and `attempt`."""
+    """Inside remote work: its `node`, `cpu_ids`, `gpu_ids`, `rank`, `world_size` and `attempt`."""
     if find_context is None:
         raise ClusterError("nbc.context() works only inside a task, an actor or a remote cell.")
     return find_context()

@@ -25,9 +25,8 @@ def put(value: T) -> Ref[T]:
 
 def _checked(function: str, refs: Any) -> list[Ref[Any]]:
     if isinstance(refs, dict | str) or not isinstance(refs, Iterable):
-        raise TypeError(
-            f"{function} takes {'a Ref or ' * (function == 'get')}a list of Refs, not a {type(refs).__name__}."
-        )
+        wanted = "a Ref or a list of Refs" if function == "get" else "a list of Refs"
+        raise TypeError(f"{function} takes {wanted}, not a {type(refs).__name__}.")
     checked = list(refs)
     for ref in checked:
         if type(ref) is not Ref:
@@ -108,7 +107,7 @@ def _as_completed(left: dict[Slot, Ref[T]], deadline: float) -> Iterator[Ref[T]]
                 with client.lending(list(left) if client.home and finished.empty() else [], 1, False):
                     slot = finished.get(timeout=max(0, min(1, deadline - time.monotonic())))
             except queue.Empty:
-                # Slow enough by now that a full wait, which explains itself and finds deadlocks, costs nothing.
+                # By now a full wait, which explains itself and finds deadlocks, is worth its cost.
                 rest = None if deadline == float("inf") else deadline - time.monotonic()
                 if not (done := client.wait(list(left.values()), 1, rest)):
                     raise TimeoutError(f"{len(left)} Refs were not done in time.") from None

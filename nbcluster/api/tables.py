@@ -82,7 +82,8 @@ class Listing(list[T]):
 
         rows = "".join(row("td", cells) for cells in body)
         # The class keeps MathJax from reading `$` in users' names.
-        return f'<table class="tex2jax_ignore"><thead>{row("th", heading)}</thead><tbody>{rows}</tbody></table>{note}'
+        table = f"<thead>{row('th', heading)}</thead><tbody>{rows}</tbody>"
+        return f'<table class="tex2jax_ignore">{table}</table>{note}'
 
 
 class Text(str):

@@ -26,6 +26,8 @@ class Key(NamedTuple):
     env: tuple[tuple[str, str], ...]
     gpus: tuple[int, ...]
     threads: int
+    memory: int
+    """What other work left in a process must not count against this work's limit."""
 
 
 class Child:
@@ -94,9 +96,12 @@ class Child:
                 self._pipes.unregister(fd)
                 self._loop.ignore(fd)
 
-    def _stream_ready(self) -> bool:
+    def _stream_ready(self) -> None:
         if self._unsent:
             self._write_stream()
+        self._read_stream()
+
+    def _read_stream(self) -> bool:
         try:
             data = self._stream.recv(256 * 1024)
         except BlockingIOError:
@@ -108,8 +113,6 @@ class Child:
             return False
         self._read_prints()  # What it printed before these messages must arrive before them.
         self._on_messages(self, self._reader.feed(data))
-        if self._unsent_jobs:
-            self._push_jobs()
         return True
 
     def send(self, message: m.Message) -> None:
@@ -131,17 +134,20 @@ class Child:
     def give(self, task: str, job: bytes) -> None:
         self._unsent_jobs.append((task, job))
         if len(self._unsent_jobs) == 1:
-            self._push_jobs()
+            self.push_jobs()
 
-    def _push_jobs(self) -> None:
-        """Fill the socket. When it is full, the next result will bring us back here."""
+    def push_jobs(self) -> None:
         jobs = self._unsent_jobs
         try:
             while jobs:
                 pair.send_job(self._jobs, jobs[0][1])
                 jobs.popleft()
+        except BlockingIOError:
+            self._loop.watch(self._jobs.fileno(), self.push_jobs, write=True)
+            return
         except OSError:
-            pass
+            pass  # Short of memory or descriptors. The next tick tries again.
+        self._loop.ignore(self._jobs.fileno())
 
     def take_back(self) -> list[str]:
         """Every task that it has not started. It cannot start them after this."""
@@ -180,11 +186,11 @@ class Child:
         self._process.returncode = status
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        while self._stream_ready():
+        while self._read_stream():
             pass
         self._read_prints()
         unstarted = self.take_back()
-        for fd in (self._stream.fileno(), self.prints.out, self.prints.err):
+        for fd in (self._jobs.fileno(), self._stream.fileno(), self.prints.out, self.prints.err):
             self._loop.ignore(fd)
         self._close()
         return unstarted

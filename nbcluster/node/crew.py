@@ -87,7 +87,8 @@ class Crew:
             | dict(request.env)
         )
         seat = m.encode(m.Seat(self._spec.name, cores, order.gpus, env))
-        post = self.posts[order.lease] = Post(order, Key(order.client, request.env, gpus, threads), seat)
+        key = Key(order.client, request.env, gpus, threads, request.memory)
+        post = self.posts[order.lease] = Post(order, key, seat)
         self._staff(post)
 
     def _staff(self, post: Post) -> None:
@@ -305,6 +306,7 @@ class Crew:
                     post.child.kill(error, reason.format(used=used))
         for child in self.children.values():
             child.prints.release(held_before=now - 1)
+            child.push_jobs()
             if child.kill_at and now >= child.kill_at:
                 child.kill()
         surplus = len(self._idle) + sum(not post.order.actor for post in self.posts.values()) - self._slots

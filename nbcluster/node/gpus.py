@@ -51,6 +51,7 @@ class Devices:
         self._nvml: Any = None
         self._handles: dict[int, Any] = {}
         self._others: dict[int, int] = {}
+        self._has_real_gpus = False
         gpus = self._discover()
         pretend = [m.Gpu(n, f"SIM-{n}", "simulated GPU", SIMULATED_MEMORY, True) for n in range(simulate)]
         if not gpus and simulate:
@@ -75,6 +76,7 @@ class Devices:
             self.problem = f"no usable NVIDIA driver: {error}"
             return []
         self._nvml = nvml = pynvml
+        self._has_real_gpus = count > 0
         setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         if setting and setting.strip().startswith("MIG-"):
             return self._mig_instances(setting)
@@ -109,8 +111,15 @@ class Devices:
         )
 
     def environment(self, indices: Sequence[int]) -> dict[str, str]:
-        """Numbers, because UUIDs break some libraries; and the order in which nvidia-smi counts."""
-        uuids = {gpu.index: gpu.uuid for gpu in self.gpus if gpu.uuid.startswith("MIG-")}
+        """Numbers, because UUIDs break some libraries; and the order in which nvidia-smi counts.
+
+        A simulated GPU's number would expose the real card that has it, so CUDA gets a name it rejects.
+        """
+        uuids = {
+            gpu.index: gpu.uuid
+            for gpu in self.gpus
+            if gpu.uuid.startswith("MIG-") or (gpu.simulated and self._has_real_gpus)
+        }
         names = ",".join(uuids.get(index, str(index)) for index in indices)
         return {"CUDA_VISIBLE_DEVICES": names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 

@@ -203,6 +203,11 @@ class Promise(Message):
     open_ended: bool = False
     """What its nodes offer is not known until they join."""
     error: str = ""
+    """While it is set, the pool provides nothing, and work that only the pool could hold fails."""
+    coming: int = 0
+    """Nodes that have been asked for and have yet to join."""
+    failure: str = ""
+    """Why its last job failed, until a node joins. The notebooks are told when it changes."""
 
 
 class Drain(Message):

@@ -41,6 +41,7 @@ def create(state: State, plan: Plan, message: m.Submit) -> None:
             own = rival.plan.owner is plan.owner
             if (request.if_exists or ("replace" if own else "error")) != "replace":
                 end(state, actor, "was not made, as its name is taken.")
+                state.ended_actors.pop()  # Its maker gets the other one, or an error: it never existed.
                 return
             end(state, rival, "was replaced by a new one of the same name.")
         state.names[name] = actor

@@ -131,9 +131,12 @@ class Capacity:
             others = seen.others if seen else 0
             share = min(request.gpus, UNIT) or UNIT
             if request.gpu_memory:
-                if not memory or (memory - others - memory * (UNIT - free) // UNIT < request.gpu_memory):
+                if request.gpu_memory > memory - others:
                     continue
+                # In shares, rounded alike, so that a bundle of 8 GB holds a task of 8 GB.
                 needed = max(1, request.gpu_memory * UNIT // memory)
+                if needed > free - others * UNIT // memory:
+                    continue
                 share = max(share, needed) if request.gpus else needed
             elif memory and others * 2 > memory and not request.gpu_ids:
                 continue

@@ -51,7 +51,8 @@ class _Outlook:
         actor = self.state.actors.get(task.plan.template.actor)
         lease = actor.lease if actor else task.lease
         if lease:
-            return [lease] if lease in self.stuck else None
+            # A task that was sent ahead is on its way back from a worker that blocks.
+            return [lease] if lease in self.stuck and (actor or lease.current is task) else None
         shape = task.plan.shape
         if task.stage is not Stage.QUEUED or shape is None:
             return None

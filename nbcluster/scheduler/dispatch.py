@@ -98,15 +98,19 @@ def _home(state: State, task: Task) -> Capacity | None:
 
 
 def try_fit(state: State, shape: Shape, task: Task, capacity: Capacity) -> Grant | str:
-    """The grant, or what stands in its way: a resource, `workers`, `hold` or the node's state."""
+    """The grant, or what stands in its way: a resource, `workers`, `crowd`, `hold` or `node`."""
     node = capacity.node
-    if node.state != "ready" and task.id not in node.preparing and not (node.alive and capacity.is_bundle):
+    # A new node runs only its `on_join` functions, one at a time, in the order that they were added.
+    open_to_it = node.state == "ready" or task.id == next(iter(node.preparing), None)
+    if not open_to_it and not (node.alive and capacity.is_bundle):
         return "node"
     grant = capacity.fit(shape.request, shape.default_cpus)
     if isinstance(grant, str):
         return grant
     if not placement.has_worker_room(node, shape.request):
         return "workers"
+    if placement.is_crowded(shape, node, grant):
+        return "crowd"
     return "hold" if state.hold and starvation.forbids(state, shape, task, node, grant) else grant
 
 

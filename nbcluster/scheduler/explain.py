@@ -30,6 +30,14 @@ def impossible(state: State, shape: Shape, who: str) -> str:
     return text
 
 
+def ambiguous(shape: Shape, nodes: list[str], who: str) -> str:
+    option = f"--node {nodes[0]}" if shape.kind in ("cell", "workspace") else f"node={nodes[0]!r}"
+    return (
+        f"{who} asks for GPU {show_ids(shape.request.gpu_ids)}, but {listed(nodes)} each number their own "
+        f"GPUs. Say which node you mean, as with {option}."
+    )
+
+
 def _shortfall(state: State, shape: Shape) -> str:
     request = shape.request
     nodes = [node for node in state.nodes.values() if node.state != "draining"]
@@ -68,7 +76,10 @@ def _too_large(request: Request, default_cpus: int, wholes: list[Capacity], kind
         show = show_size if name == "memory" else show_amount
         amounts = sorted(((whole.total.get(name, 0), whole.node.name) for whole in wholes), reverse=True)
         if not amounts[0][0]:
-            return f"no node has any {name}. Declare it with nbc.init(resources=...) or `nbcluster node --resource`."
+            return (
+                f"no node has any {name}. "
+                "Declare it with nbc.init(resources=...) or `nbcluster node --resource`."
+            )
         each = ", ".join(f"{node}: {show(amount)}" for amount, node in amounts[:6])
         return (
             f"no node has more than {show_resource(name, amounts[0][0])} ({each}). Ask for less, or {_ADD}."

@@ -39,23 +39,23 @@ def add_on_join(state: State, process: Process, hook: m.OnJoin) -> None:
 def _prepare(state: State, node: Node, hook: m.OnJoin) -> None:
     plan = state.plans[hook.template]
     if placement.matches(node, plan.request):
-        pinned = replace(plan.request, node=node.name, priority=-len(node.preparing))
+        pinned = replace(plan.request, node=node.name)
         here = replace_record(plan, request=pinned, shape=None, maker="")
         task = tasks.create(state, f"join-{state.next()}", here, hook.args, hook.deps)
         node.state = "preparing"
-        node.preparing.add(task.id)
+        node.preparing[task.id] = None
         state.preparations[task.id] = node
 
 
 def prepared(state: State, task: Task, value: m.Value) -> None:
     node = state.preparations.pop(task.id)
-    node.preparing.discard(task.id)
+    del node.preparing[task.id]
     if value.error and node.alive:
         text = f"{capital(label(task.plan))} failed on node {node.name}, which has just joined:\n{value.note}"
         state.tell(task.plan.owner.id, m.Notice(text))
     if not node.preparing and node.state == "preparing":
         node.state = "ready"
-        state.wake(node.capacity)
+    state.wake(node.capacity)
 
 
 def usage(state: State, node: Node, message: m.Usage) -> None:
@@ -91,7 +91,7 @@ def opened(state: State, node: Node, message: m.Opened) -> None:
 
 
 def lease_lost(state: State, lease: Lease, error: str, reason: str, started: list[str]) -> None:
-    if lease.closing and not lease.actor:
+    if lease.closing:
         error, reason = "WorkerLostError", "was stopped, as its placement group lost a node."
     if lease.actor:
         actors.lost(state, lease.actor, lease, error, reason, started)
@@ -162,8 +162,8 @@ def owner_ended(state: State, owner: Owner) -> None:
     doomed = []
     roots: list[str] = []
     for task in state.tasks.values():
-        actor = state.actors.get(task.plan.template.actor or task.id)
-        if task.plan.owner is owner and not (actor and actor.plan.request.detached):
+        target = state.actors.get(task.plan.template.actor or task.id)
+        if task.plan.owner is owner and not (target and target.plan.request.detached):
             doomed.append(task)
         else:
             roots += task.args.refs

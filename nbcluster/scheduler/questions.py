@@ -6,7 +6,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.views import NamedActor
-from nbcluster.scheduler import listings, objects, pools, snapshot, tasks
+from nbcluster.scheduler import groups, listings, objects, pools, snapshot, tasks
 from nbcluster.scheduler.state import Process, State
 from nbcluster.scheduler.why import Teller
 
@@ -51,14 +51,20 @@ def _members(state: State, asker: Process, group_id: str) -> list[str]:
 
 
 def _holds_resources(state: State, asker: Process, subject: str) -> bool:
-    """Whether an ended actor's process, or a removed group's work, has yet to stop. The asker's own does not count."""
+    """Whether an ended actor, or a removed group's work, has yet to stop. The asker does not count."""
     actor, group = state.actors.get(subject), state.groups.get(subject)
     leases = [actor.lease] if actor and actor.lease else list(group.leases) if group else []
     return bool(leases) and asker.lease not in leases
 
 
 def _cancel_named(state: State, asker: Process, subject: str) -> int:
-    """Cancel the asker's work that has this id, name or origin; all of it if none is given."""
+    """Cancel the asker's work that has this id, name or origin; all of it if none is given.
+
+    A group's id removes the group, which is the only way left once its variable has been rebound.
+    """
+    if (group := state.groups.get(subject)) and group.plan.owner is asker.owner:
+        groups.remove(state, group, "it was cancelled")
+        return 1
     doomed = [
         task
         for task in state.tasks.values()

@@ -34,6 +34,10 @@ def enqueue(state: State, task: Task, front: bool = False) -> None:
     if shape.doomed_at is not None and (shape.doomed_at <= state.now or not front):
         refuse(state, task, shape)
         return
+    if shape.request.gpu_ids and not front and len(nodes := placement.gpu_nodes(state, shape.request)) > 1:
+        text = explain.ambiguous(shape, nodes, capital(label(task.plan)))
+        objects.settle(state, task, m.failure("UnschedulableError", text))
+        return
     task.stage, task.lease = Stage.QUEUED, None
     if not shape.queue:
         state.waiting[shape] = state.woken[shape] = None

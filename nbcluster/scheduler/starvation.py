@@ -56,6 +56,14 @@ def _need_once_tasks_end(shape: Shape, node: Node) -> Grant | None:
     return Grant(dict(amounts), gpus=tuple(gpus.items()))
 
 
+def _is_overtaken(shape: Shape, task: Task, node: Node) -> bool:
+    """Whether the node was given to work that should have come later: newer, or less urgent."""
+    priority = shape.request.priority
+    return node.latest_granted > task.order or any(
+        lease.shape.request.priority < priority for lease in node.leases
+    )
+
+
 def drop_if_served(state: State) -> None:
     hold = state.hold
     if hold and (hold.task.stage is not Stage.QUEUED or hold.node.state != "ready"):
@@ -85,7 +93,7 @@ def tick(state: State) -> None:
     ]
     for _, _, shape, task in sorted(starved, key=lambda each: each[:2])[:8]:
         for node in placement.matching_nodes(state, shape.request):
-            if node.state != "ready" or node.latest_granted <= task.order:
+            if node.state != "ready" or not _is_overtaken(shape, task, node):
                 continue
             if need := _need_once_tasks_end(shape, node):
                 patience = 2 * patience if last == task.id else FIRST_PATIENCE

@@ -230,7 +230,7 @@ class Node:
     groups: dict[Group, None] = field(default_factory=dict)
     processes: dict[str, Process] = field(default_factory=dict)
     segments: set[str] = field(default_factory=set)
-    preparing: set[str] = field(default_factory=set)
+    preparing: dict[str, None] = field(default_factory=dict)
     usage: m.Usage = field(default_factory=m.Usage)
     history: dict[str, deque[int]] = field(default_factory=dict)
     latest_granted: int = 0

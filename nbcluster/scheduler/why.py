@@ -178,10 +178,11 @@ class Teller:
             return []
         if short == "node":
             return [f"Node {node.name} is {node.state}."]
+        if short == "crowd":
+            return [f"On {node.name}, as many like tasks run as may without reserving a CPU."]
         if short == "hold" and state.hold:
-            return [
-                f"On {node.name}, resources are kept back for {label(state.hold.task.plan)}, which is older."
-            ]
+            first = label(state.hold.task.plan)
+            return [f"On {node.name}, resources are kept back for {first}, which goes first."]
         sentences = []
         for index, usage in node.gpu_usage.items() if short == "gpus" and not capacity.is_bundle else ():
             memory = node.gpus[index].memory or 0
@@ -228,7 +229,8 @@ class Teller:
             if isinstance(holder, Actor):
                 sentences.append(self._lifeline(holder))
             elif isinstance(holder, Group):
-                sentences.append(f"{capital(label(holder.plan))} keeps its share until .remove() is called.")
+                way = f" or `%cluster cancel {holder.id}`" * (holder.plan.owner is self._asker.owner)
+                sentences.append(f"{capital(label(holder.plan))} keeps its share until .remove(){way}.")
         if any(isinstance(holder, Task) for holder in holders):
             self._stalled = False
             sentences.append("It can start when enough of that work finishes or is cancelled.")
@@ -257,4 +259,4 @@ class Teller:
 def task_state(task: Task) -> str:
     if task.stage in (Stage.NEEDS_INPUTS, Stage.QUEUED, Stage.SENT):
         return "running" if is_running(task) else "waiting"
-    return task.stage.value
+    return str(task.stage.value)

@@ -24,7 +24,10 @@ class Door:
         return self._socket.fileno()
 
     def accept(self) -> None:
-        visitor, _ = self._socket.accept()
+        try:
+            visitor, _ = self._socket.accept()
+        except OSError:
+            return  # Out of descriptors for now. The visitor stays in the queue.
         threading.Thread(target=self._serve, args=(visitor,), name="nbcluster-door", daemon=True).start()
 
     def _serve(self, visitor: socket.socket) -> None:

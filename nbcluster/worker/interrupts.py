@@ -19,7 +19,7 @@ class Interrupts:
         signal.signal(signal.SIGINT, self._handle)
 
     def request(self, task: str) -> None:
-        """From the thread that reads the node's messages. The task may not have started, or may have ended."""
+        """From the thread that reads the node's messages. The task may be yet to start, or over."""
         self.wanted[task] = None
         if len(self.wanted) > 10_000:
             del self.wanted[next(iter(self.wanted))]
