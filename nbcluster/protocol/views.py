@@ -139,29 +139,31 @@ class Demand:
 
 @dataclass(frozen=True)
 class Holding:
-    """Who holds some of a node. `kind` is `task`, `cell`, `actor`, `workspace` or `bundle`."""
+    """What all work of one name holds of a node. `kind` is `task`, `cell`, `actor`, `workspace` or `bundle`."""
 
-    id: str
     name: str
     kind: str
-    cpus: float
-    cores: dict[int, float]
-    """Its share of each core that it has pinned; empty if it floats."""
-    gpus: dict[int, float]
-    memory: int
-    blocked: bool
-    """It waits for other work, and has lent its CPUs."""
+    count: int
     mine: bool
+    lent: bool
+    """It waits for other work, and has lent its CPUs."""
+    cpus: float
+    cores: str
+    """The cores that it has pinned, such as `0-3`; empty if it floats."""
+    slots: list[tuple[int, float]]
+    """Its share of each CPU that it has pinned, counting the node's CPUs from 0."""
+    gpus: dict[int, tuple[float, int]]
+    """For each GPU, the share that it holds, and between how many."""
     inside: list[str]
-    """For a bundle, the names of the work in it."""
+    """For bundles, the names of the work in them."""
 
 
 @dataclass(frozen=True)
 class NodeView:
     info: NodeInfo
-    cpus_reserved: float
+    reserved: dict[str, float]
+    """Of `cpus`, `memory` and each declared resource."""
     cpus_used: float
-    memory_reserved: int
     memory_used: int
     stored: int
     spilled: int
@@ -173,6 +175,19 @@ class NodeView:
 
 
 @dataclass(frozen=True)
+class Progress:
+    waiting: int = 0
+    running: int = 0
+    done: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.waiting + self.running + self.done + self.failed + self.cancelled
+
+
+@dataclass(frozen=True)
 class WorkView:
     """All the asker's work of one name from one cell. `id` is what `Cancel` takes to cancel all of it."""
 
@@ -180,48 +195,77 @@ class WorkView:
     name: str
     kind: str
     origin: str
-    waiting: int
-    running: int
-    done: int
-    failed: int
-    cancelled: int
+    progress: Progress
     place: str
-    why: str
+    seconds: float | None
+    """If it is a single piece of work, how long it has run."""
+    why: Story | None
+    """What the first of those that wait is waiting for."""
     failure: str
 
 
 @dataclass(frozen=True)
-class Span:
-    """A stretch of work on one worker. Times are on the head's clock, as `Snapshot.now` is."""
+class Resident:
+    """What keeps its resources until it is ended: an actor, a workspace or a placement group."""
 
-    node: str
-    pid: int
+    id: str
+    name: str
+    kind: str
+    origin: str
+    state: str
+    request: str
+    place: str
+    queued: int
+    restarts: int
+    mine: bool
+    why: Story | None
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of work on one worker. Times are on the head's clock."""
+
     name: str
     kind: str
     start: float
-    end: float | None
+    end: float
     count: int
     failed: bool
+    running: bool
+
+
+@dataclass(frozen=True)
+class Lane:
+    node: str
+    pid: int
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Up to a minute of work. It ends with the latest work, so it stands still while nothing runs."""
+
+    start: float
+    end: float
+    lanes: list[Lane]
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Everything the panel shows. Each list is cut to a fixed length, and `more` counts what was cut."""
+    """Everything the panel shows. Each list and text is cut to a fixed length; `more` counts what was cut."""
 
-    now: float
     resources: Resources
+    simulated: bool
     node_count: int
     cpus_used: float
     memory_used: int
-    load: list[int]
-    """The percentage of CPUs reserved on each live node, for the overview of a large cluster."""
+    progress: Progress
+    loads: list[tuple[str, int]]
+    """If not all nodes are shown, each one's name and the percentage of its CPUs or GPUs that is reserved."""
     nodes: list[NodeView]
     pools: dict[str, str]
     work: list[WorkView]
-    actors: list[ActorInfo]
-    groups: list[GroupInfo]
-    waits: dict[str, str]
-    """Why each waiting actor or group waits, by id."""
-    spans: list[Span]
+    residents: list[Resident]
+    timeline: Timeline
     workers: list[WorkerInfo]
     more: dict[str, int]

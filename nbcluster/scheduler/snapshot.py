@@ -1,198 +1,369 @@
 """The panel's view of the cluster. Its size is bounded whatever the size of the cluster."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 from nbcluster.protocol import views
-from nbcluster.protocol.amounts import UNIT, listed
+from nbcluster.protocol.amounts import UNIT, listed, plural, show_ids
+from nbcluster.protocol.request import describe
 from nbcluster.scheduler import listings
 from nbcluster.scheduler.capacity import Grant
-from nbcluster.scheduler.state import ENDED, Lease, Node, Process, Stage, State, Tally, Task
+from nbcluster.scheduler.state import (
+    ENDED,
+    Actor,
+    Group,
+    Lease,
+    Node,
+    Process,
+    Stage,
+    State,
+    Stretch,
+    Tally,
+    Task,
+)
 from nbcluster.scheduler.why import Teller, is_running, place_of
 
-NODES, HOLDINGS, WORK, ACTORS, GROUPS, SPANS, WORKERS, LOADS = 12, 48, 20, 20, 12, 300, 60, 1000
-WINDOW = 60.0
+NODES, LOST_NODES, LOADS, POOLS, DECLARED = 8, 3, 500, 8, 8
+HOLDINGS, SLOTS = 24, 256
+WORK, FINISHED, RESIDENTS, WORKERS = 16, 5, 12, 60
+LANES, SPANS, WINDOW = 16, 400, 60.0
+NAME, SENTENCE, TRACEBACK = 80, 1200, 6000
 
 
 def snapshot(state: State, asker: Process, node_filter: str) -> views.Snapshot:
-    """`node_filter` keeps only the nodes whose name contains it. The busiest are shown."""
-    matching = [node for node in (*state.nodes.values(), *state.lost_nodes) if node_filter in node.name]
-    shown = heapq.nsmallest(
-        NODES, matching, key=lambda node: (node.alive, not node.leases and not node.groups)
+    """`node_filter` keeps only the nodes whose name contains it. Of many, the busy ones are shown."""
+    wanted = node_filter.strip().casefold()
+    matching = sorted((node for node in state.nodes.values() if wanted in node.name.casefold()), key=_by_name)
+    shown = sorted(heapq.nsmallest(NODES, matching, key=lambda n: not (n.leases or n.groups)), key=_by_name)
+    lost = [node for node in state.lost_nodes if wanted in node.name.casefold()][-LOST_NODES:]
+
+    running = _running(state)
+    tallies = [tally for tally in state.tallies.values() if tally.owner is asker.owner and _is_listed(tally)]
+    chosen = _choose_work(tallies, running)
+    residents: list[Actor | Group] = [actor for actor in state.actors.values() if actor.state != "dead"]
+    residents += (group for group in state.groups.values() if group.state != "removed")
+    first = heapq.nsmallest(
+        RESIDENTS, residents, key=lambda r: (not _is_mine(r, asker), r.state != "waiting")
     )
-    shown.sort(key=lambda node: (len(node.name), node.name))
-    names = {node.name for node in shown}
-    teller = Teller(state, asker)
-    tallies = [
-        tally
-        for tally in state.tallies.values()
-        if tally.owner is asker.owner and tally.latest and tally.kind in ("task", "cell", "call")
-    ]
-    actors = [actor for actor in state.actors.values() if actor.state != "dead"]
-    groups = [group for group in state.groups.values() if group.state != "removed"]
-    workers = [
-        views.WorkerInfo(each.pid, node.name, each.state, each.reason, each.cpu, each.memory)
-        for node in shown
-        if node.alive
-        for each in node.usage.processes
-    ]
-    waits = {actor.id: teller.actor(actor) for actor in actors[:ACTORS] if not actor.lease}
-    waits |= {group.id: teller.group(group) for group in groups[:GROUPS] if group.state == "waiting"}
-    counts = {"nodes": len(matching) - NODES, "work": len(tallies) - WORK, "workers": len(workers) - WORKERS}
-    counts |= {"actors": len(actors) - ACTORS, "groups": len(groups) - GROUPS}
+    processes = [(node, process) for node in shown for process in node.usage.processes]
+    timeline, lanes_cut = _timeline(state, shown)
+    resources = listings.resources(state)
+    kept = list(resources.total)[: 3 + DECLARED]
+    cut = {
+        "nodes": len(matching) - len(shown),
+        "work": len(tallies) - len(chosen),
+        "residents": len(residents) - RESIDENTS,
+        "workers": len(processes) - WORKERS,
+        "lanes": lanes_cut,
+    }
     return views.Snapshot(
-        now=state.now,
-        resources=listings.resources(state),
+        resources=views.Resources(
+            *({k: each[k] for k in kept} for each in (resources.total, resources.free))
+        ),
+        simulated=any(gpu.simulated for node in state.nodes.values() for gpu in node.spec.gpus),
         node_count=len(state.nodes),
         cpus_used=sum(node.usage.cpu for node in state.nodes.values()),
         memory_used=sum(node.usage.memory for node in state.nodes.values()),
-        load=[
-            100 * _reserved(node, "cpus") // node.spec.cpus for node in islice(state.nodes.values(), LOADS)
+        progress=_progress(tallies, running),
+        loads=[(_cut(node.name), _load(node)) for node in matching[:LOADS]] if cut["nodes"] else [],
+        nodes=[_node(node, asker) for node in (*lost, *shown)],
+        pools={
+            _cut(name): _cut(pool.promise.error or pool.promise.status, SENTENCE)
+            for name, pool in islice(state.pools.items(), POOLS)
+        },
+        work=[_work(state, asker, tally, running) for tally in chosen],
+        residents=[_resident(state, asker, each) for each in first],
+        timeline=timeline,
+        workers=[
+            views.WorkerInfo(each.pid, node.name, each.state, _cut(each.reason, 300), each.cpu, each.memory)
+            for node, each in heapq.nsmallest(WORKERS, processes, key=lambda pair: pair[1].state != "busy")
         ],
-        nodes=[_node(node, asker) for node in shown],
-        pools={name: pool.promise.error or pool.promise.status for name, pool in state.pools.items()},
-        work=_work(state, teller, heapq.nlargest(WORK, tallies, key=_relevance)),
-        actors=[listings.actor_info(actor) for actor in actors[:ACTORS]],
-        groups=[listings.group_info(group) for group in groups[:GROUPS]],
-        waits=waits,
-        spans=_spans(state, shown, names),
-        workers=workers[:WORKERS],
-        more={name: count for name, count in counts.items() if count > 0},
+        more={name: count for name, count in cut.items() if count > 0},
     )
 
 
-def _relevance(tally: Tally) -> tuple[bool, int]:
-    return bool(tally.unsettled), tally.latest.order if tally.latest else 0
+def _cut(text: str, most: int = NAME) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _by_name(node: Node) -> tuple[str, int, str]:
+    """So that `gpu-9` comes before `gpu-10`."""
+    return node.name.rstrip("0123456789"), len(node.name), node.name
 
 
 def _reserved(node: Node, resource: str) -> int:
     return node.capacity.total[resource] - max(0, node.capacity.free[resource])
 
 
-def _holding(
-    node: Node, grant: Grant, about: tuple[str, str, str], blocked: bool, mine: bool, inside: list[str]
-) -> views.Holding:
-    cores: Counter[int] = Counter()
-    for slot, share in grant.slots:
-        cores[node.spec.cores[slot % len(node.spec.cores)]] += share
-    return views.Holding(
-        *about,
-        cpus=grant.cpus / UNIT,
-        cores={core: share / UNIT for core, share in cores.items()},
-        gpus={index: share / UNIT for index, share in grant.gpus},
-        memory=grant.amounts.get("memory", 0),
-        blocked=blocked,
-        mine=mine,
-        inside=inside,
-    )
+def _load(node: Node) -> int:
+    gpus = UNIT * len(node.gpus)
+    of_gpus = 100 * (gpus - sum(node.capacity.gpu_free.values())) // gpus if gpus else 0
+    return max(of_gpus, 100 * _reserved(node, "cpus") // node.spec.cpus)
+
+
+class _Holder(NamedTuple):
+    name: str
+    kind: str
+    mine: bool
+    lent: bool
 
 
 def _node(node: Node, asker: Process) -> views.NodeView:
-    holdings = []
-    for lease in node.leases:
-        if (work := lease.actor or lease.current) and not lease.capacity.is_bundle:
-            about = (work.id, work.plan.template.name, lease.shape.kind)
-            holdings.append(
-                _holding(node, lease.grant, about, bool(lease.blocked), work.plan.owner is asker.owner, [])
-            )
+    grants: defaultdict[_Holder, list[Grant]] = defaultdict(list)
+    inside: defaultdict[_Holder, dict[str, None]] = defaultdict(dict)
+    bundles = {}
     for group in node.groups:
-        for number, (bundle, grant) in enumerate(group.bundles):
+        holder = _Holder(group.plan.template.name, "bundle", _is_mine(group, asker), False)
+        for bundle, grant in group.bundles:
             if bundle.node is node:
-                within = (lease.actor or lease.current for lease in group.leases if lease.capacity is bundle)
-                inside = [work.plan.template.name for work in islice(within, 8) if work]
-                about = (group.id, f"{group.plan.template.name}[{number}]", "bundle")
-                holdings.append(_holding(node, grant, about, False, group.plan.owner is asker.owner, inside))
-    holdings.sort(key=lambda holding: (not holding.gpus, not holding.cores, not holding.cpus))
-    usage = node.usage
+                bundles[bundle] = holder
+                grants[holder].append(grant)
+    for lease in node.leases:
+        if work := lease.actor or lease.current:
+            name = work.plan.template.name
+            if lease.capacity in bundles:
+                inside[bundles[lease.capacity]][_cut(name)] = None
+            else:
+                holder = _Holder(name, lease.shape.kind, _is_mine(work, asker), bool(lease.blocked))
+                grants[holder].append(lease.grant)
+
+    def rank(holder: _Holder) -> tuple[bool, bool, bool, _Holder]:
+        grant = grants[holder][0]
+        return not grant.gpus, not grant.slots, not grant.cpus, holder
+
+    info, usage = listings.node_info(node), node.usage
+    declared = dict(islice(info.resources.items(), DECLARED))
+    labels = {_cut(key): _cut(value) for key, value in islice(info.labels.items(), DECLARED)}
     return views.NodeView(
-        info=listings.node_info(node),
-        cpus_reserved=_reserved(node, "cpus") / UNIT,
+        info=replace(info, state=_cut(info.state, SENTENCE), resources=declared, labels=labels),
+        reserved={
+            "memory": _reserved(node, "memory"),
+            **{name: _reserved(node, name) / UNIT for name in ("cpus", *declared)},
+        },
         cpus_used=usage.cpu,
-        memory_reserved=_reserved(node, "memory"),
         memory_used=usage.memory,
         stored=usage.stored,
         spilled=usage.spilled,
         store_budget=usage.store_budget,
         history={name: list(samples) for name, samples in node.history.items()},
-        holdings=holdings[:HOLDINGS],
-        more_holdings=max(0, len(holdings) - HOLDINGS),
+        holdings=[
+            _holding(node, holder, grants[holder], list(inside[holder])[:4])
+            for holder in heapq.nsmallest(HOLDINGS, grants, key=rank)
+        ],
+        more_holdings=max(0, len(grants) - HOLDINGS),
     )
 
 
-def _work(state: State, teller: Teller, tallies: list[Tally]) -> list[views.WorkView]:
-    running: dict[Tally, list[Lease]] = {tally: [] for tally in tallies}
-    for lease in state.leases.values():
-        for task in islice(lease.tasks.values(), lease.shape.request.concurrency or 1):
-            if task.plan.tally in running and task.stage is Stage.SENT:
-                running[task.plan.tally].append(lease)
-    rows = []
-    for tally, leases in running.items():
-        waiter = _first_waiter(tally) if tally.unsettled > len(leases) else None
-        rows.append(
-            views.WorkView(
-                tally.id, tally.name, tally.kind, tally.origin, tally.unsettled - len(leases), len(leases),
-                tally.done, tally.failed, tally.cancelled,
-                place=listed(dict.fromkeys(map(place_of, leases)), most=2),
-                why=teller.task(waiter) if waiter else "",
-                failure=tally.failure,
-            )
-        )  # fmt: skip
-    return rows
+def _holding(node: Node, holder: _Holder, grants: list[Grant], inside: list[str]) -> views.Holding:
+    slots: Counter[int] = Counter()
+    gpus: defaultdict[int, list[int]] = defaultdict(list)
+    for grant in grants:
+        for slot, share in grant.slots:
+            slots[slot] += share
+        for index, share in grant.gpus:
+            gpus[index].append(share)
+    cores = node.spec.cores
+    return views.Holding(
+        name=_cut(holder.name),
+        kind=holder.kind,
+        count=len(grants),
+        mine=holder.mine,
+        lent=holder.lent,
+        cpus=sum(grant.cpus for grant in grants) / UNIT,
+        cores=_cut(show_ids(cores[slot % len(cores)] for slot in slots)),
+        slots=[(slot, slots[slot] / UNIT) for slot in sorted(slots)[:SLOTS]],
+        gpus={index: (sum(shares) / UNIT, len(shares)) for index, shares in gpus.items()},
+        inside=inside,
+    )
 
 
-def _first_waiter(tally: Tally) -> Task | None:
-    latest = tally.latest
+def _is_mine(thing: Actor | Group | Task, asker: Process) -> bool:
+    """A detached actor that the asker has taken up counts too."""
+    return thing.plan.owner is asker.owner or (isinstance(thing, Actor) and thing.id in asker.holds)
+
+
+_Running = dict[Tally, list[Lease]]
+
+
+def _running(state: State) -> _Running:
+    """For each tally, the lease of every task of it that runs. This loop is most of a large snapshot's cost."""
+    found: _Running = defaultdict(list)
+    sent = Stage.SENT
+    for shape in state.shapes.values():
+        at_once = shape.request.concurrency or 1
+        for lease in shape.leases:
+            tasks = lease.tasks
+            for task in tasks.values() if len(tasks) <= at_once else islice(tasks.values(), at_once):
+                if task.stage is sent:
+                    found[task.plan.tally].append(lease)
+    return found
+
+
+def _is_listed(tally: Tally) -> bool:
+    """Actors and groups have rows of their own, unless they could not be made."""
+    if tally.kind in ("task", "cell", "call"):
+        return tally.latest is not None
+    return bool(tally.failed and not tally.unsettled)
+
+
+def _choose_work(tallies: list[Tally], running: _Running) -> list[Tally]:
+    """What is unfinished, newest first, and then the last few that finished."""
+
+    def age(tally: Tally) -> int:
+        return -int(tally.id.rpartition("-")[2])
+
+    unfinished = (tally for tally in tallies if tally.unsettled)
+    active = sorted(heapq.nsmallest(WORK, unfinished, key=lambda t: (t not in running, age(t))), key=age)
+    ended = (tally for tally in tallies if not tally.unsettled)
+    return active + heapq.nlargest(FINISHED, ended, key=lambda tally: tally.changed)
+
+
+def _progress(tallies: Sequence[Tally], running: _Running) -> views.Progress:
+    busy = sum(len(running.get(tally, ())) for tally in tallies)
+    return views.Progress(
+        waiting=sum(tally.unsettled for tally in tallies) - busy,
+        running=busy,
+        done=sum(tally.done for tally in tallies),
+        failed=sum(tally.failed for tally in tallies),
+        cancelled=sum(tally.cancelled for tally in tallies),
+    )
+
+
+def _work(state: State, asker: Process, tally: Tally, running: _Running) -> views.WorkView:
+    progress, leases, latest = _progress([tally], running), running.get(tally, []), tally.latest
     assert latest
-    queue = islice(latest.plan.shape.queue, 1000) if latest.plan.shape else ()
-    waiters = (task for task in (*queue, latest) if task.plan.tally is tally and task.stage not in ENDED)
-    return next((task for task in waiters if not is_running(task)), None)
+    seconds = None
+    if progress.total == 1 and leases:
+        seconds = state.now - leases[0].progressed
+    elif progress.total == 1 and latest.lease and (progress.done or progress.failed):
+        leases, seconds = [latest.lease], latest.seconds
+    waiter = _first_waiter(state, tally, leases) if progress.waiting else None
+    failure = tally.failure
+    return views.WorkView(
+        id=tally.id,
+        name=_cut(tally.name),
+        kind=tally.kind,
+        origin=_cut(tally.origin),
+        progress=progress,
+        place=_cut(place_of(leases[0])) if len(leases) == 1 else _spread(lease.node for lease in leases),
+        seconds=seconds,
+        why=_story(state, asker, waiter.id) if waiter else None,
+        failure=failure if len(failure) <= TRACEBACK else _without_middle(failure),
+    )
 
 
-def _spans(state: State, nodes: list[Node], names: set[str]) -> list[views.Span]:
-    spans = [
-        views.Span(node.name, lease.pid, task.plan.template.name, task.plan.template.kind, lease.progressed, None, 1, False)
-        for node in nodes
-        for lease in islice(node.leases, HOLDINGS)
-        if (task := lease.current) and lease.pid
-    ]  # fmt: skip
-    latest: dict[tuple[str, int], int] = {}
-    for each in reversed(state.stretches):
-        if len(spans) >= SPANS:
-            break
-        if each.node not in names or each.end < state.now - WINDOW:
-            continue
-        span = views.Span(
-            each.node,
-            each.pid,
-            each.tally.name,
-            each.tally.kind,
-            each.start,
-            each.end,
-            each.count,
-            each.failed,
-        )
-        index = latest.get((each.node, each.pid), -1)
-        after = spans[index] if index >= 0 else None
-        # Stretches too short and too close to tell apart on a one-minute axis are drawn as one.
-        brief = each.end - each.start < 0.1
-        if (
-            after
-            and brief
-            and (after.name, after.failed) == (span.name, span.failed)
-            and after.start - each.end < 0.2
-        ):
-            spans[index] = views.Span(
-                span.node,
-                span.pid,
-                span.name,
-                span.kind,
-                span.start,
-                after.end,
-                span.count + after.count,
-                span.failed,
-            )
-        else:
-            latest[each.node, each.pid] = len(spans)
-            spans.append(span)
-    return spans[:SPANS]
+def _without_middle(traceback: str) -> str:
+    """The end names the error, unless its message is long; then the start does."""
+    return f"{traceback[: TRACEBACK // 2]}\n…\n{traceback[-TRACEBACK // 2 :]}"
+
+
+def _spread(nodes: Iterable[Node]) -> str:
+    distinct = set(nodes)
+    if len(distinct) > 2:
+        return plural(len(distinct), "node")
+    return listed(_cut(node.name) for node in sorted(distinct, key=_by_name))
+
+
+def _story(state: State, asker: Process, subject: str) -> views.Story:
+    story = Teller(state, asker).story(subject)
+    handles = {actor: _cut(who) for actor, who in islice(story.handles.items(), 4)}
+    return replace(story, text=_cut(story.text, SENTENCE), place="", handles=handles)
+
+
+def _first_waiter(state: State, tally: Tally, leases: list[Lease]) -> Task | None:
+    """Where waiting tasks are likeliest, but never through a whole queue."""
+
+    def candidates(latest: Task) -> Iterator[Task]:
+        yield from islice(latest.plan.shape.queue, 200) if latest.plan.shape else ()
+        yield latest
+        for lease in leases[:50]:
+            yield from islice(lease.tasks.values(), 2)
+        yield from islice(state.tasks.values(), 5000)
+
+    assert tally.latest
+    ours = (task for task in candidates(tally.latest) if task.plan.tally is tally)
+    return next((task for task in ours if task.stage not in ENDED and not is_running(task)), None)
+
+
+def _resident(state: State, asker: Process, thing: Actor | Group) -> views.Resident:
+    template = thing.plan.template
+    if isinstance(thing, Actor):
+        info = listings.actor_info(thing)
+        place = place_of(thing.lease) if thing.lease else ""
+        queued, restarts, waits = info.queued, info.restarts, thing.lease is None
+    else:
+        queued, restarts, waits = 0, 0, thing.state == "waiting"
+        place = "" if waits else _spread(bundle.node for bundle, _ in thing.bundles)
+    return views.Resident(
+        id=thing.id,
+        name=template.name,  # Whole, as a workspace is closed by its name.
+        kind=template.kind,
+        origin=_cut(template.origin),
+        state=thing.state,
+        request=_cut(describe(template.request), 200),
+        place=_cut(place),
+        queued=queued,
+        restarts=restarts,
+        mine=_is_mine(thing, asker),
+        why=_story(state, asker, thing.id) if waits else None,
+    )
+
+
+def _timeline(state: State, nodes: list[Node]) -> tuple[views.Timeline, int]:
+    """Also says how many workers were left out."""
+    lanes: dict[tuple[str, int], list[views.Span]] = {}
+    for node in nodes:
+        for lease in node.leases:
+            if lease.pid and (task := lease.current):
+                name, kind = _cut(task.plan.template.name), task.plan.template.kind
+                lanes[node.name, lease.pid] = [
+                    views.Span(name, kind, lease.progressed, state.now, 1, False, True)
+                ]
+    names = {node.name for node in nodes}
+    past = [each for each in state.stretches if each.node in names and each.pid]
+    past.sort(key=lambda each: -each.end)
+    end = state.now if lanes or not past else past[0].end
+    start = end - WINDOW
+    past = [each for each in past if each.end > start]
+    for each in past:
+        lanes.setdefault((each.node, each.pid), [])
+
+    # A few workers of every node say more than all of the first.
+    turns: Counter[str] = Counter()
+    ranks = {}
+    for worker, spans in lanes.items():
+        ranks[worker] = not spans, turns[worker[0]]
+        turns[worker[0]] += 1
+    kept = {worker: lanes[worker] for worker in heapq.nsmallest(LANES, ranks, key=ranks.__getitem__)}
+
+    # Where records run out, the axis does too: a gap must mean that the worker was idle.
+    if len(state.stretches) == state.stretches.maxlen:
+        start = max(start, min(end, state.stretches[0].end))
+    room = SPANS
+    for each in past:
+        if (each.node, each.pid) in kept:
+            room -= _add_earlier(kept[each.node, each.pid], each)
+            if not room:
+                start = max(start, each.end)
+                break
+    order = {node.name: number for number, node in enumerate(nodes)}
+    workers = sorted(kept, key=lambda worker: (order[worker[0]], worker[1]))
+    shown = [views.Lane(_cut(node), pid, kept[node, pid]) for node, pid in workers]
+    return views.Timeline(start, end, shown), len(lanes) - len(kept)
+
+
+def _add_earlier(spans: list[views.Span], stretch: Stretch) -> bool:
+    """Whether it took a span of its own. Stretches too short to tell apart on the axis are drawn as one."""
+    name, after = _cut(stretch.tally.name), spans[-1] if spans else None
+    alike = after and not after.running and (after.name, after.failed) == (name, stretch.failed)
+    if after and alike and after.start - stretch.start < 0.3:
+        spans[-1] = replace(after, start=min(after.start, stretch.start), count=after.count + stretch.count)
+        return False
+    spans.append(
+        views.Span(name, stretch.tally.kind, stretch.start, stretch.end, stretch.count, stretch.failed, False)
+    )
+    return True

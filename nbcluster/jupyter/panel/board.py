@@ -1,0 +1,154 @@
+"""The panel's widgets. A kernel has one set, however many cells show it, so a re-run adds nothing."""
+
+import threading
+import time
+from typing import Any
+
+import ipywidgets
+
+from nbcluster.client.client import Client
+from nbcluster.errors import ClusterLostError
+from nbcluster.jupyter.panel import header, nodes, processes, reading, ticker, timeline, work
+from nbcluster.jupyter.panel.buttons import Buttons, key_of
+from nbcluster.jupyter.panel.colours import Colours
+from nbcluster.jupyter.panel.kit import Kit, Row, Rows, set_class, view_of
+from nbcluster.jupyter.panel.markup import style, tag, traceback
+from nbcluster.protocol.views import Snapshot
+
+_TABS = ("Timeline", "Processes", "Logs")
+_FEW_NODES = 4
+_UNSEEN_LOG = 10.0
+"""Seconds between reads of a log whose tab seems shut. A busy kernel may not have heard that it was opened."""
+
+
+class Board:
+    def __init__(self) -> None:
+        kit = self._kit = Kit()
+        self._lock = threading.Lock()
+        self._colours, self._buttons = Colours(), Buttons()
+        self._client: Client | None = None
+        self._log_due = 0.0
+
+        self._title, self._figures, self._heading = kit.html(), kit.html(), kit.html("grow")
+        self._filter = kit.make(ipywidgets.Text, "filter hidden", placeholder="Filter by name")
+        self._overview, self._footnote = kit.html(), kit.html()
+        self._nodes = Rows(kit, "nodes")
+        self._work = Rows(kit, "work", self._buttons.click)
+        self._timeline, self._processes, self._log = (
+            kit.html("timeline"),
+            kit.html("processes"),
+            kit.html("log"),
+        )
+        self._log_node = kit.make(ipywidgets.Dropdown, tooltip="The node whose log is shown")
+        pages = self._timeline, self._processes, kit.box("column", self._log_node, self._log)
+        self._tabs = kit.make(ipywidgets.Tab, "tabs", children=pages, titles=_TABS)
+        self._body = kit.box(
+            "column hidden",
+            self._figures,
+            kit.box("across", self._heading, self._filter),
+            self._overview,
+            self._nodes.box,
+            kit.html(value=tag(".heading", tag("b", "Work"))),
+            self._work.box,
+            self._footnote,
+            self._tabs,
+        )
+        self.root = kit.box(
+            "root panel column", kit.html("hidden", style("theme", "panel")), self._title, self._body
+        )
+        for widget, trait in (
+            (self._filter, "value"),
+            (self._log_node, "value"),
+            (self._tabs, "selected_index"),
+        ):
+            widget.observe(lambda _: ticker.wake(), trait)
+
+    @property
+    def is_open(self) -> bool:
+        return self._kit.intact and self.root.comm is not None
+
+    def refresh(self) -> bool:
+        """A widget sends only a value that differs from the last, so an unchanged cluster sends nothing."""
+        with self._lock:
+            if self.is_open:
+                try:
+                    self._draw(reading.read(self._filter.value))
+                except Exception as error:
+                    self._draw(reading.Reading("slow", f"The panel could not be drawn: {error!r}"))
+            return self.is_open
+
+    def _draw(self, now: reading.Reading) -> None:
+        if now.snapshot and now.client:
+            self._client = now.client
+            self._draw_snapshot(now.client, now.snapshot)
+        # What a cluster last said stays in sight, faded, for as long as it is this notebook's cluster.
+        set_class(self._body, "hidden", now.client is None or now.client is not self._client)
+        set_class(self._body, "stale", now.snapshot is None)
+        self._title.value = header.title(now, self._buttons.notice)
+
+    def _draw_snapshot(self, client: Client, snapshot: Snapshot) -> None:
+        colours, buttons = self._colours, self._buttons
+        colours.update(snapshot)
+        buttons.update(client, snapshot)
+        self._figures.value = header.figures(snapshot)
+        self._heading.value = nodes.heading(snapshot)
+        set_class(self._filter, "hidden", snapshot.node_count <= _FEW_NODES and not self._filter.value)
+        self._overview.value = nodes.overview(snapshot, self._filter.value)
+        self._nodes.show([Row(view.info.name, nodes.node(view, colours)) for view in snapshot.nodes])
+
+        unfinished: list[Row] = []
+        finished: list[Row] = []
+        for view in snapshot.work:
+            key = key_of(client, view)
+            row = Row(key, work.work(view, colours), *buttons.words(key), traceback(view.failure))
+            (unfinished if row.button else finished).append(row)
+        for resident in snapshot.residents:
+            key = key_of(client, resident)
+            unfinished.append(Row(key, work.resident(resident, colours), *buttons.words(key)))
+        self._work.show(unfinished + finished)
+        self._footnote.value = work.footnote(snapshot)
+
+        self._timeline.value = timeline.timeline(snapshot, colours)
+        self._processes.value = processes.table(snapshot)
+        self._draw_log(client, tuple(view.info.name for view in snapshot.nodes if view.info.alive))
+
+    def _draw_log(self, client: Client, names: tuple[str, ...]) -> None:
+        choice = self._log_node
+        if names != choice.options:
+            chosen = choice.value
+            choice.options = names
+            choice.value = chosen if chosen in names else next(iter(names), None)
+            self._log_due = 0.0
+        set_class(choice, "hidden", len(names) < 2)
+        if self._tabs.selected_index != _TABS.index("Logs") and time.monotonic() < self._log_due:
+            return
+        self._log_due = time.monotonic() + _UNSEEN_LOG
+        try:
+            self._log.value = processes.log(client.ask("logs", choice.value, str, 1.0) if names else "")
+        except (TimeoutError, LookupError, ClusterLostError):
+            self._log.value = tag(".empty", f"Node {choice.value} does not answer.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._kit.close()
+
+
+_board: Board | None = None
+
+
+def show() -> dict[str, Any]:
+    global _board
+    if _board is None or not _board.is_open:
+        close()
+        _board = Board()
+    _board.refresh()
+    ticker.add(_board.refresh)
+    return view_of(_board.root)
+
+
+def close() -> None:
+    global _board
+    if _board:
+        _board.close()
+        _board = None
+        ticker.wake()

@@ -1,0 +1,78 @@
+"""The cards that have been shown. The latest are kept up to date, and the oldest are let go."""
+
+import threading
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbcluster.api import session
+from nbcluster.errors import ClusterLostError
+from nbcluster.jupyter.panel import faces, ticker
+from nbcluster.jupyter.panel.faces import Face, Look
+from nbcluster.jupyter.panel.kit import Kit, view_of
+
+MOST_LIVE, MOST_OPEN = 30, 200
+
+
+@dataclass(eq=False)
+class _Card:
+    widget: Any
+    face: Face
+    look: Look
+
+    def show(self, look: Look) -> None:
+        self.look = look
+        self.widget.value = faces.draw(self.face, look)
+        if look.final:
+            self.face = replace(self.face, look=Look, client=None)
+
+    def refresh(self) -> bool:
+        """False if the head is slow, so that the other cards need not wait for it too."""
+        try:
+            self.show(self.face.look())
+        except TimeoutError:
+            self.show(
+                replace(self.look, state="slow", text="The head is busy or out of reach. Still trying.")
+            )
+            return False
+        except ClusterLostError as error:
+            client = self.face.client
+            self.show(Look("disconnected", str(error), final=client is None or client.ended))
+        except Exception as error:
+            self.show(Look(text=f"This card could not be drawn: {error!r}", final=True))
+        return True
+
+
+_lock = threading.Lock()
+_cards: dict[object, _Card] = {}
+"""Oldest first."""
+_kit: Kit | None = None
+
+
+def show(kind: str, thing: Any) -> dict[str, Any]:
+    global _kit
+    if session.active and session.active.client.home:
+        return {}
+    face: Face = getattr(faces, kind)(thing)
+    with _lock:
+        if _kit is None or not _kit.intact:
+            _kit = Kit()
+            _cards.clear()
+        key = face.key or object()
+        before = _cards.pop(key, None)
+        card = _cards[key] = _Card(before.widget if before else _kit.html(), face, Look())
+        card.refresh()
+        for old in [each for each in _cards.values() if not each.look.final][:-MOST_LIVE]:
+            old.show(Look(text="This card is no longer kept up to date. Show it again.", final=True))
+        if len(_cards) > MOST_OPEN:
+            finished = next(key for key, each in _cards.items() if each.look.final)
+            _kit.abandon(_cards.pop(finished).widget)
+    if not card.look.final:
+        ticker.add(_refresh)
+    return view_of(card.widget)
+
+
+def _refresh() -> bool:
+    with _lock:
+        live = [card for card in reversed(_cards.values()) if not card.look.final and card.widget.comm]
+        all(card.refresh() for card in live)
+        return bool(live)

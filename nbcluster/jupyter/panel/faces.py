@@ -1,0 +1,142 @@
+"""What the card of an actor, a group, a Ref or a remote variable says.
+
+A face remembers an id or a weak reference, never the handle: a card must not keep anything alive.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from nbcluster.api.actors import ActorHandle
+from nbcluster.api.groups import PlacementGroup
+from nbcluster.client.client import Client
+from nbcluster.client.refs import Ref
+from nbcluster.jupyter.panel.markup import Html, badge, dotted, join, sentences, style, tag, traceback
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import show_ids
+from nbcluster.protocol.views import ActorInfo, GroupInfo, Story
+
+_PATIENCE = 1.0
+_MOST_METHODS, _MOST_BUNDLES = 24, 8
+
+
+@dataclass(frozen=True)
+class Look:
+    state: str = ""
+    text: str = ""
+    facts: dict[str, str] = field(default_factory=dict)
+    failure: str = ""
+    final: bool = False
+
+
+@dataclass(frozen=True)
+class Face:
+    key: str
+    kind: str
+    name: str
+    look: Callable[[], Look]
+    """Raises TimeoutError or ClusterLostError if the head does not answer."""
+    client: Client | None = None
+    methods: dict[str, str] = field(default_factory=dict)
+
+
+def draw(face: Face, look: Look) -> Html:
+    title = tag(".title", tag("b", face.name), tag("span.dim", face.kind), look.state and badge(look.state))
+    facts = [tag("", tag(".label", label), text) for label, text in look.facts.items() if text]
+    methods = [tag("code", name, title=doc) for name, doc in list(face.methods.items())[:_MOST_METHODS]]
+    if len(face.methods) > _MOST_METHODS:
+        methods.append(tag("span.dim", f"and {len(face.methods) - _MOST_METHODS:,} more"))
+    card = tag(
+        ".root.card",
+        title,
+        tag(".facts", facts) if facts else None,
+        look.text and tag(".story", sentences(look.text)),
+        traceback(look.failure),
+        tag(".methods", tag("span.label", "Methods"), methods) if methods else None,
+    )
+    return join([style("theme", "card"), card])
+
+
+def _why(client: Client, subject: str) -> tuple[str, str]:
+    story = client.ask("why", subject, Story, _PATIENCE)
+    if story.state == "unknown":
+        return "gone", "The cluster no longer remembers it."
+    return story.state, client.front.tell(story)
+
+
+def _gpus(ids: list[int], simulated: bool) -> str:
+    return f"{'simulated ' * simulated}GPU {show_ids(ids)}" if ids else ""
+
+
+def actor(handle: ActorHandle) -> Face:
+    held = handle._actor
+    look = partial(_actor, held._client, held.id)
+    return Face(held.id, "actor", handle._label, look, held._client, handle._methods)
+
+
+def _actor(client: Client, actor_id: str) -> Look:
+    try:
+        info = client.ask("actor info", actor_id, ActorInfo, _PATIENCE)
+    except LookupError:
+        info = None
+    if info is None or info.state == "dead":
+        return Look(*_why(client, actor_id), final=True)
+    cores = f"core{'s' * (len(info.cpu_ids) > 1)} {show_ids(info.cpu_ids)}" * bool(info.cpu_ids)
+    facts = {
+        "Place": dotted(
+            info.node, _gpus(info.gpu_ids, info.simulated), cores, f"pid {info.pid}" * bool(info.pid)
+        ),
+        "Resources": info.request.replace("no resources", "none reserved"),
+        "Queued calls": f"{info.queued:,}",
+        "Restarts": f"{info.restarts:,}",
+    }
+    return Look(info.state, "" if info.node else _why(client, actor_id)[1], facts)
+
+
+def group(handle: PlacementGroup) -> Face:
+    ready = handle._ready
+    look = partial(_group, ready._client, ready.id)
+    return Face(ready.id, "placement group", ready._slot.name, look, ready._client)
+
+
+def _group(client: Client, group_id: str) -> Look:
+    try:
+        info = client.ask("group info", group_id, GroupInfo, _PATIENCE)
+    except LookupError:
+        info = None
+    if info is None or info.state == "removed":
+        return Look(*_why(client, group_id), final=True)
+    facts = {"Strategy": info.strategy}
+    for number, asked in enumerate(info.bundles[:_MOST_BUNDLES]):
+        place = dotted(info.nodes[number], _gpus(info.gpu_ids[number], info.simulated)) if info.nodes else ""
+        facts[f"Bundle {number}"] = f"{asked} on {place}" if place else asked
+    if len(info.bundles) > _MOST_BUNDLES:
+        facts["More bundles"] = f"{len(info.bundles) - _MOST_BUNDLES:,}"
+    return Look(info.state, "" if info.nodes else _why(client, group_id)[1], facts)
+
+
+def ref(handle: Ref[Any]) -> Face:
+    look = partial(_ref, handle._client, handle.id, weakref.ref(handle))
+    return Face(handle.id, "Ref", handle._slot.name, look, handle._client)
+
+
+def _ref(client: Client, ref_id: str, handle: Callable[[], Ref[Any] | None]) -> Look:
+    state, text = _why(client, ref_id)
+    # The head answers in order, so an outcome that it has just spoken of is here by now.
+    value = held._slot.value if (held := handle()) else None
+    if state == "failed" and value and value.error == m.RAISED:
+        return Look(state, failure=value.note, final=True)
+    return Look(state, text, final=state not in ("waiting", "running"))
+
+
+def variable(stand_in: Any) -> Face:
+    look = partial(_variable, weakref.ref(stand_in))
+    return Face("", "remote variable", stand_in._facts().get("Name", ""), look)
+
+
+def _variable(stand_in: Callable[[], Any]) -> Look:
+    if (held := stand_in()) is None:
+        return Look(text="The notebook has since fetched, replaced or deleted it.", final=True)
+    return Look(facts={label: text for label, text in held._facts().items() if label != "Name"})

@@ -1,0 +1,91 @@
+"""Building HTML in which users' text stays text: whatever is not `Html` already is escaped."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from html import escape
+from importlib import resources
+from typing import Union
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
+_MARKS = {
+    **dict.fromkeys(("running", "live", "alive", "ready", "busy"), "on"),
+    **dict.fromkeys(("waiting", "starting", "restarting", "preparing", "draining", "slow"), "wait"),
+    **dict.fromkeys(("failed", "dead", "lost", "disconnected"), "bad"),
+    "done": "done",
+}
+
+
+class Html(str):
+    """Markup that is safe to show. Only this module makes it."""
+
+    __slots__ = ()
+
+
+Content = Union[str, None, Iterable["Content"]]  # noqa: UP007
+
+
+def join(content: Content) -> Html:
+    if isinstance(content, Html):
+        return content
+    if isinstance(content, str):
+        return Html(escape(content))
+    return Html("".join(map(join, content or ())))
+
+
+def tag(selector: str, *content: Content, **attributes: str) -> Html:
+    """`tag("b.name.dim", text)` is `<b class="nbc-name nbc-dim">`. A selector must never hold users' text."""
+    name, opening = _opening(selector)
+    extra = "".join(f' {key.replace("_", "-")}="{escape(text)}"' for key, text in attributes.items() if text)
+    return Html(f"<{opening}{extra}>{join(content)}</{name}>")
+
+
+@cache
+def _opening(selector: str) -> tuple[str, str]:
+    name, *classes = selector.split(".")
+    name = name or "div"
+    return name, f'{name} class="{" ".join(f"nbc-{each}" for each in classes)}"' if classes else name
+
+
+@cache
+def style(*sheets: str) -> Html:
+    css = "".join((resources.files(__package__) / f"{sheet}.css").read_text("utf-8") for sheet in sheets)
+    return Html(f"<style>{' '.join(re.sub(r'(?s)/[*].*?[*]/', '', css).split())}</style>")
+
+
+def percent(part: float, whole: float) -> str:
+    """Coarse enough that noise in a measurement does not change the page."""
+    return f"{round(min(1, max(0, part / whole)) * 400) / 4 if whole else 0:g}%"
+
+
+def dotted(*parts: str | None) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def badge(state: str) -> Html:
+    """A state as a word and a shape, so that colour is never the only sign."""
+    return tag(f"span.state.{_MARKS.get(state, 'off')}", state.capitalize())
+
+
+def sentences(text: str) -> Html:
+    """The scheduler's sentences, in which `backticks` mark what to type."""
+    parts = re.split(r"`([^`]+)`", text)
+    return join(tag("code", part) if number % 2 else part for number, part in enumerate(parts))
+
+
+def printable(text: str) -> str:
+    return _TERMINAL_CODES.sub("", text)
+
+
+def error_line(failure: str) -> str:
+    """The line of a traceback that names the error; the first line of any other message."""
+    lines = printable(failure).strip().splitlines() or [""]
+    frames = [number for number, line in enumerate(lines) if line.startswith("  File ")]
+    after = lines[frames[-1] :] if frames else lines
+    return next((line for line in after if line[:1].strip()), lines[-1])[:300]
+
+
+def traceback(failure: str) -> Html:
+    """One line that opens to the whole. The browser does the opening, so it works while the kernel is busy."""
+    summary = tag("summary", error_line(failure))
+    return tag("details.failure", summary, tag("pre", printable(failure).strip())) if failure else Html()

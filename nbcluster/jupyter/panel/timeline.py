@@ -1,0 +1,45 @@
+"""What each worker has lately run."""
+
+from nbcluster.jupyter.panel.colours import Colours
+from nbcluster.jupyter.panel.markup import Html, dotted, join, tag
+from nbcluster.protocol.amounts import plural, show_duration
+from nbcluster.protocol.views import Snapshot, Span
+
+_LENGTHS = (1, 2, 4, 8, 20, 40, 60)
+"""Seconds that the axis may cover. Each divides into four round parts."""
+
+
+def timeline(snapshot: Snapshot, colours: Colours) -> Html:
+    view = snapshot.timeline
+    spans = [span for lane in view.lanes for span in lane.spans]
+    if not spans:
+        return tag(".empty", "Work appears here as it runs, one row for each worker.")
+    needed = view.end - min(span.start for span in spans)
+    known = [length for length in _LENGTHS if length <= view.end - view.start + 0.001]
+    length = next((each for each in known if each >= needed), known[-1] if known else view.end - view.start)
+    length = max(length, 0.001)
+    start = view.end - length
+    rows, above = [], ""
+    for lane in view.lanes:
+        label = tag(".worker", tag("span", lane.node * (lane.node != above)), tag("span.dim", str(lane.pid)))
+        blocks = (_block(span, start, length, colours) for span in reversed(lane.spans) if span.end > start)
+        rows.append(tag(".lane", label, tag(".track", blocks)))
+        above = lane.node
+    marks = [f"\N{MINUS SIGN}{length * quarter / 4:.3g} s" for quarter in (4, 3, 2, 1)]
+    marks.append("now" if any(span.running for span in spans) else "last activity")
+    axis = tag(".lane", tag(".worker"), tag(".axis", (tag("span", mark) for mark in marks)))
+    more = snapshot.more.get("lanes")
+    return join([rows, axis, tag(".note", f"Not shown: {plural(more, 'more worker')}.") if more else None])
+
+
+def _block(span: Span, start: float, length: float, colours: Colours) -> Html:
+    left = 100 * max(0, span.start - start) / length
+    width = 100 * (span.end - start) / length - left
+    name = span.name + f" \N{MULTIPLICATION SIGN}{span.count:,}" * (span.count > 1)
+    failed = ("failed" if span.count == 1 else "some failed") * span.failed
+    return tag(
+        f"i.{colours.of(span.name, span.kind)}{'.broken' * span.failed}",
+        name if width > 1.1 * min(len(name), 12) + 1 else None,
+        style=f"left:{left:.2f}%;width:{width:.2f}%",
+        title=dotted(name, show_duration(span.end - span.start), failed, "running" * span.running),
+    )

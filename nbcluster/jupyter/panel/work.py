@@ -1,0 +1,82 @@
+"""The rows of work: tasks and cells by name with their progress, then actors, workspaces and groups."""
+
+from nbcluster.api import session
+from nbcluster.jupyter.panel.colours import Colours
+from nbcluster.jupyter.panel.markup import Content, Html, badge, dotted, join, percent, sentences, tag
+from nbcluster.protocol.amounts import plural, show_duration
+from nbcluster.protocol.views import Progress, Resident, Snapshot, Story, WorkView
+
+
+def state_of(progress: Progress) -> str:
+    states = ("running", "waiting", "failed", "cancelled")
+    return next((state for state in states if getattr(progress, state)), "done")
+
+
+def counts(progress: Progress) -> str:
+    states = ("running", "waiting", "failed", "cancelled")
+    rest = (f"{count:,} {state}" for state in states if (count := getattr(progress, state)))
+    return dotted(f"{progress.done:,} of {progress.total:,} done", *rest)
+
+
+def standing(resident: Resident) -> str:
+    return dotted(
+        resident.place,
+        resident.request * (resident.kind == "group" or not resident.place),
+        f"{plural(resident.queued, 'cell' if resident.kind == 'workspace' else 'call')} to finish"
+        * bool(resident.queued),
+        plural(resident.restarts, "restart") * bool(resident.restarts),
+    )
+
+
+def work(view: WorkView, colours: Colours) -> Html:
+    progress = view.progress
+    detail: Content
+    if progress.total > 1:
+        parts = (
+            tag(f"i.{part}", style=f"width:{percent(count, progress.total)}")
+            for part, count in (
+                ("finished", progress.done),
+                ("broken", progress.failed),
+                ("begun", progress.running),
+            )
+            if count
+        )
+        detail = (
+            tag(".progress", parts),
+            tag("span", counts(progress), title=dotted(counts(progress), view.place)),
+        )
+    else:
+        seconds = view.seconds
+        took = "" if seconds is None else show_duration(int(seconds) if progress.running else seconds)
+        detail = tag("span", dotted(view.place, took))
+    return _row(view, state_of(progress), detail, colours)
+
+
+def resident(view: Resident, colours: Colours) -> Html:
+    return _row(view, view.state, tag("span", standing(view), title=view.request), colours)
+
+
+def _row(view: WorkView | Resident, state: str, detail: Content, colours: Colours) -> Html:
+    theirs = isinstance(view, Resident) and not view.mine
+    about = dotted(view.kind, "not yours" if theirs else view.origin * (view.origin != view.name))
+    name = tag(".name", tag("i.swatch"), tag("b", view.name, title=view.name), tag("span.dim", about))
+    cells = name, badge(state), tag(".detail", detail), view.why and _why(view.why, brief=state == "running")
+    return tag(f".entry.{colours.of(view.name, view.kind)}", cells)
+
+
+def _why(story: Story, brief: bool) -> Html:
+    """A queue that is moving needs only a line."""
+    text = session.front.tell(story)
+    return tag(".why.brief" if brief and not story.stalled else ".why", sentences(text), title=text)
+
+
+def footnote(snapshot: Snapshot) -> Html:
+    if not snapshot.work and not snapshot.residents:
+        advice = "Nothing has run yet. Put `%%remote` above a cell, or call `.remote()` on a function."
+        return tag(".empty", sentences(advice))
+    notes = []
+    if count := snapshot.more.get("work"):
+        notes.append(f"`%cluster tasks` lists the work of {plural(count, 'more row')}.")
+    if count := snapshot.more.get("residents"):
+        notes.append(f"`%cluster actors` and `%cluster groups` list {count:,} more.")
+    return join(tag(".note", sentences(" ".join(notes))) if notes else None)
