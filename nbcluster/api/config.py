@@ -3,18 +3,23 @@
 Format 1 has one section, `c.NBCluster`. A file without `version` is read as format 1.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbcluster.client.client import MAX_QUEUED
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import amounts
 from nbcluster.protocol.request import Parser, parse_options, parse_switch
 from nbcluster.protocol.settings import LOCAL_NODES, NODE_OPTIONS
+
+if TYPE_CHECKING:
+    from nbcluster.launch.pool_options import PoolPlan
 
 VERSION = 1
 FILE = "nbcluster_config.py"
@@ -67,6 +72,20 @@ def load() -> Config:
         return _parse(file)
     except Exception as error:
         raise ClusterError(f"The configuration file {file} cannot be used. {error}") from None
+
+
+def plan_pools(config: Config) -> list[PoolPlan]:
+    """Check the pools' options. Only what starts a cluster pays for loading their engines."""
+    plans = []
+    for name, pool in config.pools.items():
+        from nbcluster.launch.pool_options import plan_pool
+
+        options = {"name": name, **pool}
+        try:
+            plans.append(plan_pool(options.pop("kind"), options, repr, name))
+        except (TypeError, ValueError, ClusterError) as error:
+            raise ClusterError(f"Pool {name!r} in the configuration file {path()}: {error}") from None
+    return plans
 
 
 def _parse(file: Path) -> Config:

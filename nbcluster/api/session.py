@@ -1,13 +1,16 @@
 """This process's one cluster: starting it, connecting to it and letting it go."""
 
+from __future__ import annotations
+
 import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbcluster import system
 from nbcluster.api import config
@@ -16,8 +19,11 @@ from nbcluster.client.client import Client
 from nbcluster.client.front import Front
 from nbcluster.errors import ClusterError
 from nbcluster.protocol.request import as_keyword, parse_options
-from nbcluster.protocol.settings import GRACE, NodeSettings
+from nbcluster.protocol.settings import GRACE, NodeSettings, Parent
 from nbcluster.protocol.views import NodeInfo
+
+if TYPE_CHECKING:
+    from nbcluster.transport.cluster_file import ClusterFile
 
 START_TIMEOUT = 120.0
 CONNECT_TIMEOUT = 8.0
@@ -33,11 +39,15 @@ class Session:
     """A standing cluster's; None for an embedded one."""
     endings: list[Callable[[], None]] = field(default_factory=list)
     """Called at shutdown, last first."""
+    head: ClusterFile | tuple[str, Parent] | None = None
+    """How a pool finds the head: a standing cluster's file, or a private head's address and process."""
 
 
 front = Front()
 """The notebook's layer replaces it."""
 active: Session | None = None
+starting = False
+"""True while a cluster is being started or connected to."""
 _lock = threading.RLock()
 
 
@@ -123,10 +133,22 @@ def _effective(session: Session, settings: dict[str, Any]) -> bool:
     return {**defaults, **settings} != {**defaults, **session.settings}
 
 
+@contextmanager
+def _while_starting() -> Iterator[None]:
+    global starting
+    starting = True
+    try:
+        yield
+    finally:
+        starting = False
+
+
+@_while_starting()
 def _start(settings: dict[str, Any]) -> None:
     from nbcluster.launch.local import LocalCluster
 
     loaded = config.load()
+    plans = config.plan_pools(loaded)
     merged = {**loaded.init, **settings}
     nodes, pin_kernel = merged.pop("local_nodes", 1), merged.pop("pin_kernel", False)
     local = LocalCluster(NodeSettings(**merged), nodes, GRACE)
@@ -152,7 +174,11 @@ def _start(settings: dict[str, Any]) -> None:
         before = system.allowed_cores()
         system.pin(os.getpid(), local.cores)
         endings.append(lambda: system.pin(os.getpid(), before))
-    adopt(Session(connection, loaded, settings, endings=endings))
+    adopt(Session(connection, loaded, settings, endings=endings, head=(local.address, local.head)))
+    if plans:
+        from nbcluster.api import machines
+
+        machines.start_configured(plans)
 
 
 def connect(cluster: str | os.PathLike[str]) -> None:
@@ -174,20 +200,17 @@ def connect(cluster: str | os.PathLike[str]) -> None:
             )
 
 
+@_while_starting()
 def _connect(cluster: str | Path) -> None:
     from nbcluster.client.connection import Connection
     from nbcluster.transport import cluster_file
 
     loaded, file = config.load(), cluster_file.read(cluster)
     connection = Connection(file.address, file.keys, front, CONNECT_TIMEOUT)
-    adopt(
-        Session(
-            connection,
-            loaded,
-            cluster_file=cluster_file.locate(cluster).absolute(),
-            endings=[connection.close],
-        )
-    )
+    path = cluster_file.locate(cluster).absolute()
+    adopt(Session(connection, loaded, cluster_file=path, endings=[connection.close], head=file))
+    if warning := cluster_file.exposure(path):
+        front.notice(warning)
 
 
 def shutdown(*, discard: bool = False) -> None:

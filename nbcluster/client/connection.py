@@ -15,11 +15,10 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
-from nbcluster.transport.uplink import Uplink
+from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
 from nbcluster.values import pickling
 from nbcluster.values.surroundings import Surroundings, Watcher
 
-HEAD_SILENCE = 20
 _TICK = 0.25
 _BURST_GAP = 20e-6
 _BACKLOG = 64 * 1024 * 1024
@@ -63,7 +62,7 @@ class Connection(Client):
         self._submitted_at = time.perf_counter()
 
     def surroundings(self) -> Ref[Any]:
-        """Look at the disk for each call, except inside a burst, or when there are so many files that it is slow."""
+        """Look at the disk for each call, except inside a burst, or when many files make that slow."""
         now, sent = time.perf_counter(), self._sent_surroundings
         age = now - self._looked_at
         if sent and now - self._submitted_at < _BURST_GAP and age < 0.1:
@@ -135,7 +134,7 @@ class Connection(Client):
                 self.set_lost(
                     "The head's process is there, but does not answer. Restart with nbc.shutdown()."
                 )
-        elif uplink.silent > uplink.grace + HEAD_SILENCE:
+        elif uplink.given_up:
             raise ClusterLostError(f"its head at {uplink.address} was silent for {uplink.silent} s")
         elif uplink.silent >= HEAD_SILENCE and not self.lost and not uplink.network_is_down():
             self.set_lost(

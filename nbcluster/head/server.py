@@ -7,12 +7,13 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from nbcluster import system
+from nbcluster.errors import ClusterError
 from nbcluster.head.depot import Depot
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
@@ -21,45 +22,49 @@ from nbcluster.scheduler.machine import TICK, ClientJoined, PeerError, PeerLeft,
 from nbcluster.transport import cluster_file
 from nbcluster.transport.cluster_file import ClusterFile
 from nbcluster.transport.hub import Arrived, Hub, Left
-from nbcluster.transport.keys import new_keys
+from nbcluster.transport.keys import Keys, new_keys
 from nbcluster.transport.loop import Loop
 
 log = logging.getLogger("nbcluster")
 
 
 class Head:
-    def __init__(self, settings: HeadSettings) -> None:
+    def __init__(self, settings: HeadSettings, keys: Keys | None = None) -> None:
         self._settings = settings
         self._loop = Loop()
         self._hub = Hub(settings.grace)
         self._scheduler = Scheduler()
-        self._depot = Depot(settings.spill_dir, self._scheduler)
-        self._file: ClusterFile | None = None
+        self._depot = Depot(settings.spill_dir or settings.directory, self._scheduler)
+        self._keys = keys or new_keys()
+        self._ports: dict[str, ClusterFile] = {}
         self._stopping = ""
         self._unhurried: dict[str, list[m.Message]] = {}
         if settings.directory:
             self._loop.watch(self._hub.listen(f"ipc://{settings.directory}/head", None)[0])
 
-    def listen(self, name: str, address: str, before: ClusterFile | None = None) -> ClusterFile:
-        """Open the TCP port. With the file of an earlier run, its members can come back."""
-        keys = before.keys if before else new_keys()
+    def listen(self, address: str, name: str = "private") -> ClusterFile:
+        """Open a TCP port, unless one was opened for this address already."""
+        if address in self._ports:
+            return self._ports[address]
         host, _, port = address.removeprefix("tcp://").rpartition(":")
         everywhere = host in ("*", "0.0.0.0", "[::]")
-        numeric = host if everywhere or host.startswith("[") else socket.gethostbyname(host)
-        fd, bound = self._hub.listen(f"tcp://{numeric}:{int(port) or '*'}", keys)
+        try:
+            numeric = host if everywhere or host.startswith("[") else socket.gethostbyname(host)
+        except OSError as error:
+            raise OSError(f"cannot listen on {host}: {error.strerror}") from None
+        fd, bound = self._hub.listen(f"tcp://{numeric}:{int(port) or '*'}", self._keys)
         self._loop.watch(fd)
         port = bound.rpartition(":")[2]
         public = f"tcp://{socket.gethostname() if everywhere else host}:{port}"
-        listen = f"tcp://{host}:{port}"
-        if before and before.listen == listen:
-            public = before.address
-        self._file = ClusterFile(name=name, address=public, listen=listen, keys=keys)
-        return self._file
+        file = ClusterFile(name=name, address=public, listen=f"tcp://{host}:{port}", keys=self._keys)
+        self._ports[address] = self._ports[file.listen] = file
+        return file
 
-    def run(self) -> None:
+    def run(self, ready: Callable[[], None] = lambda: None) -> None:
         signal.set_wakeup_fd(self._loop.wake_fd, warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: self._stop("the head was stopped"))
+        ready()
         hub, scheduler = self._hub, self._scheduler
         ticked = beaten = time.monotonic()
         while not self._stopping:
@@ -82,7 +87,7 @@ class Head:
 
     def _heartbeat(self, now: float) -> None:
         parent = self._settings.parent
-        if parent and system.birth(parent.pid) != parent.birth:
+        if parent and not parent.lives():
             self._stop("the process that started the cluster has ended")
         for process, left in self._hub.heartbeat():
             self._handle(process, left, now)
@@ -99,6 +104,11 @@ class Head:
                 scheduler.handle(process, event, now)
             except PeerError as error:
                 self._handle(process, self._hub.drop(process, f"it sent {error}"), now)
+            except Exception as error:
+                # Whether the fault is the peer's or ours, everyone else's work must not end with it.
+                log.exception("could not handle a message")
+                reason = f"the head could not handle its message ({error!r})"
+                self._handle(process, self._hub.drop(process, reason), now)
 
     def _send(self, everything: bool) -> None:
         while commands := self._scheduler.commands():
@@ -123,11 +133,13 @@ class Head:
         elif message.topic == "stop":
             for node in state.nodes:
                 self._hub.send(node, [m.Stop("the cluster was stopped")])
-            self._hub.send(maker_of(message.id), [m.Answer(message.id, m.encode(os.getpid()))])
+            self._hub.send(
+                maker_of(message.id), [m.Answer(message.id, m.encode((system.machine_id(), os.getpid())))]
+            )
             self._stop("the cluster was stopped")
         else:
             try:
-                file = self._file or self.listen("embedded", cluster_file.tcp_address(message.subject))
+                file = self.listen(cluster_file.listen_address(message.subject))
                 answer = m.Answer(message.id, m.encode(file))
             except (OSError, ValueError) as error:
                 answer = m.Answer(message.id, error=str(error))
@@ -141,14 +153,36 @@ class Head:
             shutil.rmtree(self._settings.directory, ignore_errors=True)
 
 
-def open_standing(settings: HeadSettings, name: str, listen: str | None) -> tuple[Head, ClusterFile]:
+def _answers(address: str) -> bool:
+    host, port = cluster_file.host_and_port(address)
+    try:
+        socket.create_connection(("0.0.0.0" if host == "*" else host, port), timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
+def open_standing(settings: HeadSettings, name: str, listen: str) -> tuple[Head, ClusterFile]:
     """A head that listens, with its cluster file written. An existing file keeps its keys and its port."""
     path = Path(settings.cluster_file)
     before = cluster_file.read(path) if path.exists() else None
-    address = listen or (before and (before.listen or before.address)) or "127.0.0.1:0"
-    head = Head(settings)
+    address = cluster_file.listen_address(listen or "127.0.0.1")
+    if before:
+        earlier = cluster_file.listen_address(before.listen or before.address)
+        if _answers(earlier):
+            raise ClusterError(
+                f"The port of cluster {before.name}, {earlier}, is in use. If that is its head, "
+                f"`nbcluster stop {path}` ends it. If not, delete that file to start afresh."
+            )
+        if not listen:
+            address = earlier
+        elif address.endswith(":0"):
+            address = f"{address[:-1]}{cluster_file.host_and_port(earlier)[1]}"
+    head = Head(settings, before.keys if before else None)
     try:
-        file = head.listen(name, cluster_file.tcp_address(address), before)
+        file = head.listen(address, name or (before.name if before else path.stem))
+        if before and before.listen == file.listen:
+            file = msgspec.structs.replace(file, address=before.address)  # The user may have corrected it.
         cluster_file.write(path, file)
     except BaseException:
         head.close()

@@ -22,7 +22,7 @@ class LocalCluster:
         self.address = f"ipc://{self.directory}/head"
         self._pid = os.getpid()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        parent = Parent(self._pid, system.birth(self._pid))
+        parent = Parent.of(self._pid)
         try:
             for number, (cpus, cores) in enumerate(shares[:nodes]):
                 name = "local" if nodes == 1 else f"local-{number}"
@@ -33,6 +33,7 @@ class LocalCluster:
                 self._spawn(name, "nbcluster.node.service", own)
             head = HeadSettings(self.directory, parent=parent, grace=grace, spill_dir=settings.spill_dir)
             self._spawn("head", "nbcluster.head.server", head)
+            self.head = Parent.of(self._processes["head"].pid)
         except BaseException:
             self.stop()
             raise

@@ -23,17 +23,19 @@ from nbcluster.protocol.amounts import show_amount, show_ids
 from nbcluster.protocol.settings import NodeSettings
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
-from nbcluster.transport.uplink import Uplink
+from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
 
 log = logging.getLogger("nbcluster")
 TICK = 0.1
-HEAD_SILENCE = 20
-"""Heartbeats after which the head has surely given this node up, so its work must stop."""
 DRAIN_AHEAD = 120.0
 
 
 class Stopped(Exception):
     """The node is to end, not to join again."""
+
+
+class Refused(Exception):
+    """The head will not have a node of this name."""
 
 
 class Agent:
@@ -45,6 +47,7 @@ class Agent:
         self._outbox: list[m.Message] = []
         self._child_ended = False
         self._drain_at = 0.0
+        self._joined: Callable[[], None] | None = None
         self._kernel = settings.parent.pid if settings.parent else 0
 
     def prepare(self, cleanup: ExitStack, keys: Keys | None) -> None:
@@ -54,7 +57,7 @@ class Agent:
         else:
             directory = system.private_directory()
         cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
-        host = self._uplink.own_host()
+        host = settings.host or self._uplink.own_host()
         address = f"tcp://{f'[{host}]' if ':' in host else host}:*" if keys else f"ipc://{directory}/chunks"
         memory = settings.memory or min(hardware.memory_limits().values()) // settings.share[1]
         budget = settings.store_memory or memory * 3 // 10
@@ -89,7 +92,7 @@ class Agent:
             m.Relay: crew.relay,
             m.Forget: self._forget,
             m.Read: lambda read: send(m.Answer(read.id, storage.shelf.read(read.segment, read.offset))),
-            m.Answer: storage.replies.deliver,
+            m.Answer: self._welcomed,
             m.Replicate: storage.replicate,
             m.Ask: self._answer,
             m.Stop: self._stop,
@@ -109,10 +112,19 @@ class Agent:
         self._outbox.append(m.Answer(message.id, m.encode(answer)))
 
     def _stop(self, message: m.Stop) -> None:
-        raise Stopped(message.reason)
+        raise Refused(message.reason) if self._joined else Stopped(message.reason)
 
-    def serve(self, check: Callable[[], None]) -> None:
-        """Ends only by an exception: `Stopped` from the head or from `check`, or `ClusterLostError`."""
+    def _welcomed(self, _: m.Answer) -> None:
+        spec, joined, self._joined = self._spec, self._joined, None
+        self._handlers[m.Answer] = self._storage.replies.deliver
+        cores = show_ids(spec.cores)
+        log.info("joined with %s CPUs on cores %s, %d GPUs", show_amount(spec.cpus), cores, len(spec.gpus))
+        if joined:
+            joined()
+
+    def serve(self, check: Callable[[], None], joined: Callable[[], None]) -> None:
+        """Ends only by an exception: `Stopped` from the head or `check`, `Refused`, or `ClusterLostError`."""
+        self._joined = joined
         uplink, crew, outbox, handlers, spec = (
             self._uplink,
             self._crew,
@@ -122,12 +134,8 @@ class Agent:
         )
         self._loop.watch(uplink.fileno())
         uplink.send([m.Join(spec, self._devices.usage({self._kernel}, ()))])
-        log.info(
-            "joined with %s CPUs on cores %s, %d GPUs",
-            show_amount(spec.cpus),
-            show_ids(spec.cores),
-            len(spec.gpus),
-        )
+        # The head answers only a node that it has taken in, so the first answer is the welcome.
+        uplink.send([m.Ask(f"{self._process}-welcome", "locate")])
         ticked = beaten = time.monotonic()
         while True:
             due = beaten + 1 if crew.quiet and not outbox else ticked + TICK

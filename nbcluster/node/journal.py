@@ -18,13 +18,16 @@ def path_for(name: str, directory: str = "") -> str:
     return os.path.join(directory, re.sub(r"[^\w.-]", "_", name)[:100] + ".log")
 
 
-def start(path: str, echo: bool) -> None:
+def start(path: str, echo: int | None = None) -> None:
+    """`echo` is the level from which lines go to standard error too."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     logging.raiseExceptions = False  # A full disk must not end the node.
     handlers: list[logging.Handler] = [
         RotatingFileHandler(path, maxBytes=_SIZE, backupCount=1, encoding="utf-8")
     ]
-    handlers += [logging.StreamHandler()] * echo
+    if echo is not None:
+        handlers.append(logging.StreamHandler())
+        handlers[-1].setLevel(echo)
     for handler in handlers:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         log.addHandler(handler)

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -13,10 +14,11 @@ import msgspec
 from msgspec.structs import replace
 
 from nbcluster import system
-from nbcluster.errors import AuthenticationError, ClusterLostError
+from nbcluster.errors import AuthenticationError, ClusterError, ClusterLostError
 from nbcluster.node import hardware, journal
-from nbcluster.node.agent import Agent, Stopped
+from nbcluster.node.agent import Agent, Refused, Stopped
 from nbcluster.node.gpus import Devices
+from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.protocol.settings import NodeSettings
 from nbcluster.transport.keys import Keys
@@ -31,10 +33,15 @@ class Service:
     def __init__(self, settings: NodeSettings, address: str, keys: Keys | None) -> None:
         """Raises ValueError if this machine does not have what the settings name."""
         ((cpus, cores),) = hardware.divide_cpus(settings.cpus, settings.cpu_ids, 1)
-        name = settings.name or socket.gethostname().partition(".")[0]
+        name = (
+            os.path.expandvars(settings.name) if settings.pool else settings.name
+        ) or socket.gethostname().partition(".")[0]
         self.settings = replace(settings, name=name, cpus=cpus, cpu_ids=cores)
         system.pin(os.getpid(), cores)
         self._devices = Devices(settings.gpu_ids, settings.simulate_gpus, settings.share)
+        if len(self._devices.gpus) < settings.gpus:
+            found = self._devices.problem or f"it sees {len(self._devices.gpus)}"
+            raise ValueError(f"This node was allocated {plural(settings.gpus, 'GPU')}, but {found}.")
         self._address, self._keys = address, keys
         self._loop = Loop()
         self._stopping = ""
@@ -46,30 +53,50 @@ class Service:
 
     def _check(self) -> None:
         parent = self.settings.parent
-        if parent and system.birth(parent.pid) != parent.birth:
+        if parent and not parent.lives():
             raise Stopped("the process that started it has ended")
         if self._stopping:
             raise Stopped(self._stopping)
 
     def run(self, joined: Callable[[], None] = lambda: None) -> str:
-        """Serve until told to stop, and return why. `joined` is called once the head has first answered."""
+        """Serve until told to stop, and return why. `joined` is called once the head has taken it in."""
         system.adopt_orphans()
         signal.set_wakeup_fd(self._loop.wake_fd, warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self.stop(f"it got {signal.Signals(number).name}"))
-        # A node that something else launched must not outlive its cluster; one that a person started waits.
-        patience = FIRST_CONTACT if self.settings.pool else float("inf")
         try:
-            self._stay(FIRST_CONTACT if self._keys else float("inf"), joined)
+            self._first_stay(joined)
             while self._keys:
-                self._stay(patience, lambda: None)
+                self._later_stay()
             return "the head has ended"
         except Stopped as stop:
             log.info("stopped: %s", stop)
             return str(stop)
-        except (AuthenticationError, ClusterLostError) as error:
-            log.error("%s", error)
-            raise
+
+    def _first_stay(self, joined: Callable[[], None]) -> None:
+        try:
+            self._stay(FIRST_CONTACT if self._keys else float("inf"), joined)
+        except Refused as refusal:
+            name, job = self.settings.name, self.settings.job
+            if not job or name.endswith(job):
+                raise ClusterError(
+                    f"The head refused this node: {refusal}. Give it another --name. "
+                    "If the other node has just died, the head will know within 15 s."
+                ) from None
+            self.settings = replace(self.settings, name=f"{name}-{job}")  # Two jobs share a machine.
+            self._first_stay(joined)
+
+    def _later_stay(self) -> None:
+        """A pool's node must not outlive its cluster. One that a person started waits for it to return."""
+        try:
+            self._stay(FIRST_CONTACT if self.settings.pool else float("inf"), lambda: None)
+        except (AuthenticationError, Refused) as error:
+            if self.settings.pool:
+                raise ClusterLostError(str(error)) from None
+            log.warning("could not join again, and will keep trying: %s", error)
+            for _ in range(50):
+                self._check()
+                time.sleep(0.1)
 
     def _stay(self, patience: float, joined: Callable[[], None]) -> None:
         process = new_process_id()
@@ -83,9 +110,8 @@ class Service:
             if self._keys:
                 agent.prepare(cleanup, self._keys)
             cleanup.callback(self._loop.ignore, uplink.fileno())
-            joined()
             try:
-                agent.serve(self._check)
+                agent.serve(self._check, joined)
             except ClusterLostError as error:
                 log.warning("left the cluster and stopped all work: %s", error)
 
@@ -97,7 +123,7 @@ def main() -> None:
         service = Service(settings, f"ipc://{settings.directory}/head", None)
     except ValueError as error:
         sys.exit(f"ValueError: {error}")
-    journal.start(journal.path_for(settings.name, settings.directory), echo=False)
+    journal.start(journal.path_for(settings.name, settings.directory))
     service.run()
-    if settings.parent and system.birth(settings.parent.pid) != settings.parent.birth:
+    if settings.parent and not settings.parent.lives():
         shutil.rmtree(settings.directory, ignore_errors=True)  # In case the head was killed first.

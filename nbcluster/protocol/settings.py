@@ -4,6 +4,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from nbcluster import system
 from nbcluster.protocol import amounts
 from nbcluster.protocol.request import Parser, parse_resources, parse_strings
 
@@ -16,6 +17,13 @@ class Parent(Struct, frozen=True):
 
     pid: int
     birth: str | None
+
+    @classmethod
+    def of(cls, pid: int) -> "Parent":
+        return cls(pid, system.birth(pid))
+
+    def lives(self) -> bool:
+        return self.birth is not None and system.birth(self.pid) == self.birth
 
 
 class HeadSettings(Struct, frozen=True, omit_defaults=True):
@@ -40,7 +48,11 @@ class NodeSettings(Struct, frozen=True, omit_defaults=True):
     store_memory: int = 0
     spill_dir: str = ""
     idle_timeout: float = IDLE_TIMEOUT
+    host: str = ""
+    """Where other nodes reach it. By default, its address on the way to the head."""
     # Set by whatever launches the node.
+    gpus: int = 0
+    """How many GPUs its allocation has. It refuses to start with fewer."""
     directory: str = ""
     """An embedded cluster's private folder."""
     share: tuple[int, int] = (0, 1)
@@ -66,7 +78,7 @@ def _few(option: str, value: object) -> int:
     return count
 
 
-def _path(option: str, value: object) -> str:
+def parse_path(option: str, value: object) -> str:
     return amounts.parse_text(option, value.__fspath__() if hasattr(value, "__fspath__") else value)
 
 
@@ -80,7 +92,7 @@ NODE_OPTIONS: dict[str, Parser] = {
     "simulate_gpus": _few,
     "max_workers": partial(amounts.parse_count, least=1),
     "store_memory": amounts.parse_size,
-    "spill_dir": _path,
+    "spill_dir": parse_path,
     "idle_timeout": amounts.parse_duration,
 }
 LOCAL_NODES: Parser = _few

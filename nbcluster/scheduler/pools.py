@@ -9,19 +9,27 @@ from nbcluster.scheduler.state import Node, Pool, Process, Shape, Stage, State, 
 
 _LOOK_AT = 2_000
 _MOVES_AT_ONCE = 4
+_LAST_MOVES = 60.0
+"""Seconds past its deadline in which a node that is still there may hand its values over."""
 
 
 def promise(state: State, process: Process, message: m.Promise) -> None:
+    if not 0 < message.spec.cpus <= 10**9:
+        raise ValueError("a pool promised nodes with no CPUs, or with too many")
     before = state.pools.get(message.pool)
     if before and before.process != process.id:
         state.tell(process.id, m.Stop(f"a pool called {message.pool!r} is in the cluster already"))
         return
     removed = bool(before and before.removed)
     state.pools[message.pool] = Pool(message, process.id, Node("", message.spec), removed)
-    if message.error and not (before and before.promise.error == message.error):
-        state.tell_clients(m.Notice(f"Pool {message.pool}: {message.error}"))
-    if not before or (before.promise.most, before.promise.error) != (message.most, message.error):
+    if message.failure and not (before and before.promise.failure == message.failure):
+        state.tell_clients(m.Notice(f"Pool {message.pool}: {message.failure}"))
+    if not before or _offer(before.promise) != _offer(message):
         queues.reconsider_all(state)
+
+
+def _offer(promise: m.Promise) -> object:
+    return promise.spec, promise.most, promise.open_ended, promise.error
 
 
 def remove(state: State, name: str) -> None:
@@ -30,12 +38,14 @@ def remove(state: State, name: str) -> None:
 
 
 def demand(state: State, name: str) -> Demand:
+    """A job whose nodes all drain is still listed, without them."""
     pool = state.pools[name]
     jobs: dict[str, dict[str, float]] = {}
     for node in state.nodes.values():
         if node.spec.pool == name:
-            idle = 0.0 if node.leases or node.groups else state.now - node.busy_at
-            jobs.setdefault(node.spec.job, {})[node.name] = idle
+            idle = jobs.setdefault(node.spec.job, {})
+            if node.state != "draining":
+                idle[node.name] = 0.0 if node.leases or node.groups else state.now - node.busy_at
     wanted: list[Capacity] = []
     for shape in state.waiting:
         if placement.may_provide(state, shape, pool):
@@ -85,9 +95,11 @@ def drain(state: State, message: m.Drain) -> None:
         return
     node.state, node.drain_reason = "draining", message.reason
     state.draining[node] = None
+    if pool := state.pools.get(node.spec.pool):
+        state.tell(pool.process, m.Drain(node.spec.job, message.reason))
     for lease in node.leases:
         leases.recall(state, lease)
-    if message.deadline and (at_risk := occupants(node)):
+    if message.deadline >= 1 and (at_risk := occupants(node)):
         text = (
             f"Node {node.name} ends in {show_duration(message.deadline)}, as {message.reason}. "
             f"It takes no new work, and its stored values are being moved. {capital(listed(at_risk))} "
@@ -98,6 +110,9 @@ def drain(state: State, message: m.Drain) -> None:
 
 
 def tick(state: State) -> None:
+    for node in state.nodes.values():
+        if node.spec.job and node.spec.pool not in state.pools and node.stop_at is None:
+            drain(state, m.Drain(node.name, "its pool has ended", deadline=0.001))
     for node in list(state.draining):
         sole = [
             (name, segment)
@@ -105,8 +120,8 @@ def tick(state: State) -> None:
             if (segment := state.segments[name])
             if all(store in state.nodes and state.nodes[store] in state.draining for store in segment.stores)
         ]
-        overdue = node.stop_at is not None and state.now >= node.stop_at
-        if overdue or not (sole or node.leases or node.groups):
+        late = -1.0 if node.stop_at is None else state.now - node.stop_at
+        if late > _LAST_MOVES or (not sole and (late >= 0 or not (node.leases or node.groups))):
             state.outbox[node.id].append(m.Stop(node.drain_reason))
             continue
         others = [other for other in state.nodes.values() if other.state == "ready"]

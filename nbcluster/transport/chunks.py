@@ -19,7 +19,7 @@ class ChunkServer:
         self._context: zmq.Context[sockets.Socket] = zmq.Context()
         self._socket = sockets.listener(self._context, address, keys)
         self._read = read
-        self.address = sockets.endpoint(self._socket)
+        self.address = sockets.bind(self._socket, address)
         threading.Thread(target=self._serve, name="nbcluster-chunks", daemon=True).start()
 
     def _serve(self) -> None:

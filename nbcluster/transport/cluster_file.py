@@ -15,6 +15,7 @@ from nbcluster.errors import ClusterError
 from nbcluster.transport.keys import Keys, is_key
 
 VERSION = 1
+SIZE_LIMIT = 65536
 
 
 class ClusterFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,14 +28,18 @@ class ClusterFile(msgspec.Struct, frozen=True, kw_only=True):
     keys: Keys
 
 
+def path_of(name: str) -> Path:
+    from platformdirs import user_config_path
+
+    return user_config_path("nbcluster") / "clusters" / f"{name}.json"
+
+
 def locate(cluster: str | os.PathLike[str]) -> Path:
     """The path of a cluster's file, given that path or the cluster's name."""
     text = os.fspath(cluster)
     if not isinstance(cluster, str) or os.sep in text or text.endswith(".json"):
         return Path(text).expanduser()
-    from platformdirs import user_config_path
-
-    named = user_config_path("nbcluster") / "clusters" / f"{text}.json"
+    named = path_of(text)
     return Path(text) if not named.exists() and Path(text).is_file() else named
 
 
@@ -44,6 +49,19 @@ def tcp_address(text: str) -> str:
     if not match or int(match[2]) > 65535:
         raise ValueError("an address must be HOST:PORT, such as 10.0.0.5:7700")
     return f"tcp://{match[1]}:{match[2]}"
+
+
+def listen_address(text: str) -> str:
+    """Like `tcp_address`, but without a port any free one is meant."""
+    try:
+        return tcp_address(text if re.search(r":[^\]/]*$", text) else f"{text.strip()}:0")
+    except ValueError:
+        raise ValueError(f"{text!r} is not an address to listen on, such as 0.0.0.0:7700.") from None
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    return host.strip("[]"), int(port)
 
 
 def parse(data: bytes, path: object) -> ClusterFile:
@@ -74,7 +92,7 @@ def read(cluster: str | os.PathLike[str]) -> ClusterFile:
     path = locate(cluster)
     try:
         with path.open("rb") as file:
-            return parse(file.read(65536), path)
+            return parse(file.read(SIZE_LIMIT), path)
     except OSError as error:
         raise ClusterError(
             f"Cannot read the cluster file {path}: {error.strerror}. Start a cluster with "
@@ -82,8 +100,16 @@ def read(cluster: str | os.PathLike[str]) -> ClusterFile:
         ) from None
 
 
-def dump(file: ClusterFile) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(file), indent=2) + b"\n"
+def exposure(cluster: str | os.PathLike[str]) -> str:
+    """A warning if other users can read the file, as they often can after it was copied."""
+    path = locate(cluster)
+    if not path.stat().st_mode & 0o044:
+        return ""
+    return f"Other users can read {path}, and with it run code on the cluster. Use: chmod 600 {path}"
+
+
+def dump_line(file: ClusterFile) -> bytes:
+    return msgspec.json.encode(file) + b"\n"
 
 
 def write(path: Path, file: ClusterFile) -> None:
@@ -91,5 +117,5 @@ def write(path: Path, file: ClusterFile) -> None:
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     with open(fd, "wb") as out:
-        out.write(dump(file))
+        out.write(msgspec.json.format(dump_line(file), indent=2).rstrip() + b"\n")
     os.replace(temporary, path)

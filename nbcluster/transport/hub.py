@@ -44,22 +44,23 @@ class Hub:
     def __init__(self, grace: float) -> None:
         self._context: zmq.Context[sockets.Socket] = zmq.Context()
         self._grace = grace
-        self._sockets: list[sockets.Socket] = []
+        self._sockets: dict[bool, sockets.Socket] = {}
         self._by_token: dict[bytes, Peer] = {}
         self._peers: dict[str, Peer] = {}
 
     def listen(self, address: str, keys: Keys | None) -> tuple[int, str]:
         """Returns the descriptor to poll, and the address with its port filled in."""
-        socket = sockets.listener(self._context, address, keys)
-        self._sockets.append(socket)
-        return socket.fileno(), sockets.endpoint(socket)
+        secure = keys is not None
+        if secure not in self._sockets:
+            self._sockets[secure] = sockets.listener(self._context, address, keys)
+        return self._sockets[secure].fileno(), sockets.bind(self._sockets[secure], address)
 
     def readable(self) -> bool:
-        return any(map(sockets.readable, self._sockets))
+        return any(map(sockets.readable, self._sockets.values()))
 
     def receive(self) -> Iterator[tuple[str, Arrived | Left | list[m.AnyMessage]]]:
         """What has come in, by process. It stops after a while, so that a flood delays nothing else."""
-        for socket in self._sockets:
+        for socket in list(self._sockets.values()):
             for _ in range(64):
                 if not sockets.readable(socket):
                     break
@@ -78,7 +79,7 @@ class Hub:
         kind = frame[:1]
         if kind == link.HELLO:
             return self._greet(socket, token, frame)
-        if peer is None:
+        if peer is None or peer.socket is not socket:
             if kind != link.BYE:
                 reason = b"the head has restarted, or has given this connection up"
                 sockets.send(socket, link.BYE + reason, token)
@@ -113,8 +114,8 @@ class Hub:
                 f"the cluster runs Python {sockets.PYTHON} and this process runs {hello.python}. Functions "
                 f"cannot travel between minor versions, so use Python {sockets.PYTHON} here"
             )
-        elif not hello.process or hello.process in self._peers:
-            refusal = "its process id is taken"
+        elif not hello.process.isalnum() or hello.process == m.HEAD or hello.process in self._peers:
+            refusal = "its process id is taken or malformed"
         if refusal:
             log.warning("refused a peer: %s", refusal)
             sockets.send(socket, link.REFUSED + refusal.encode(), token)
@@ -170,6 +171,6 @@ class Hub:
     def close(self, reason: str) -> None:
         for peer in self._peers.values():
             sockets.send(peer.socket, link.BYE + reason.encode(), peer.token)
-        for socket in self._sockets:
+        for socket in self._sockets.values():
             socket.close(linger=500)
         self._context.term()

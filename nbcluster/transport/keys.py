@@ -6,6 +6,8 @@ import zmq
 from msgspec import Struct
 from zmq.utils import z85
 
+SUPPORTED = zmq.has("curve")
+
 
 class Keys(Struct, frozen=True):
     """Two secret keys in Z85: one for whatever listens, and one for whatever connects."""

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import show_size
 
 FRAME_LIMIT = 64 * 1024 * 1024
 """A peer that sends a larger frame is dropped."""
@@ -42,10 +43,26 @@ class Hello(msgspec.Struct):
     birth: str | None = None
 
 
+def _stand_in(message: m.Message, size: int) -> m.Message:
+    """What to send for a message that is too large. The peer would hang up on it, again at each replay."""
+    problem = f"{show_size(size)} is more than the {show_size(FRAME_LIMIT)} that one message can hold"
+    if isinstance(message, m.Output):
+        return m.Output(message.tag, "stderr", f"[nbcluster: output was dropped: {problem}]\n", message.actor)
+    if isinstance(message, m.Answer):
+        return m.Answer(message.id, error=f"The answer cannot be sent: {problem}.")
+    if isinstance(message, m.Done):
+        failure = m.failure("SerializationError", f"Its outcome cannot be sent: {problem}.")
+        return msgspec.structs.replace(message, value=failure)
+    if isinstance(message, m.Relay) and isinstance(message.message, m.Answer):
+        return m.Relay(message.process, _stand_in(message.message, size))  # type: ignore[arg-type]
+    return m.Stop(f"a {type(message).__name__} message could not be sent: {problem}")
+
+
 def _payloads(messages: Sequence[m.Message]) -> Iterator[bytes]:
     payload = m.encode(messages)
     if len(payload) <= BATCH or len(messages) == 1:
-        yield payload
+        fits = len(payload) + _HEADER.size <= FRAME_LIMIT
+        yield payload if fits else m.encode([_stand_in(messages[0], len(payload))])
         return
     step = max(1, len(messages) * BATCH // (2 * len(payload)))
     for start in range(0, len(messages), step):

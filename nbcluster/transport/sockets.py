@@ -37,16 +37,22 @@ def _keys_for(address: str, keys: Keys | None) -> Keys | None:
 
 
 def listener(context: zmq.Context[Socket], address: str, keys: Keys | None) -> Socket:
+    """A socket that is ready to be bound to `address`, and to others of its scheme."""
     socket = _socket(context, zmq.ROUTER, address)
     socket.router_mandatory = socket.router_handover = True
     if keys := _keys_for(address, keys):
         secure_server(socket, keys)
+    return socket
+
+
+def bind(socket: Socket, address: str) -> str:
+    """Returns the address with its port filled in. One socket can be bound to many."""
+    socket.ipv6 = "[" in address
     try:
         socket.bind(address)
     except zmq.ZMQError as error:
-        socket.close()
-        raise OSError(error.errno, f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
-    return socket
+        raise OSError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
 def dealer(context: zmq.Context[Socket], address: str, keys: Keys | None) -> Socket:
@@ -57,10 +63,6 @@ def dealer(context: zmq.Context[Socket], address: str, keys: Keys | None) -> Soc
     if keys := _keys_for(address, keys):
         secure_client(socket, keys)
     return socket
-
-
-def endpoint(socket: Socket) -> str:
-    return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
 def readable(socket: Socket) -> bool:

@@ -13,9 +13,12 @@ from nbcluster import system
 from nbcluster.errors import AuthenticationError, ClusterLostError
 from nbcluster.protocol import messages as m
 from nbcluster.transport import link, sockets
+from nbcluster.transport.cluster_file import host_and_port
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.link import Hello, Link, ProtocolError
 
+HEAD_SILENCE = 20
+"""Heartbeats after which a head has given a node up, and a client reports the head as lost."""
 _REJECTED = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
 
 
@@ -78,9 +81,11 @@ class Uplink:
                         f"Copy the file from the head's machine again.{doubt}"
                     )
             check()
+        advice = "and that this machine can reach its port"
+        if self.address.startswith(("tcp://127.", "tcp://localhost:", "tcp://[::1]")):
+            advice = "and if it is on another machine, start it with --listen or open a tunnel to it"
         raise ClusterLostError(
-            f"No head answers at {self.address}. Check that `nbcluster head` runs there, "
-            "and that this machine can reach its port."
+            f"No head answers at {self.address}. Check that `nbcluster head` runs there, {advice}."
         )
 
     def fileno(self) -> int:
@@ -122,16 +127,17 @@ class Uplink:
         self._link.heartbeat()
         self._flush()
 
-    def _host_and_port(self) -> tuple[str, int]:
-        host, _, port = self.address.removeprefix("tcp://").rpartition(":")
-        return host.strip("[]"), int(port)
+    @property
+    def given_up(self) -> bool:
+        """Whether a head on another machine, if it still runs, has surely dropped this connection."""
+        return self.address.startswith("tcp://") and self.silent > self.grace + HEAD_SILENCE
 
     def network_is_down(self) -> bool:
         """Whether the head's silence may be the network's doing, as nothing at its address answers at all."""
         if not self.address.startswith("tcp://"):
             return False
         try:
-            socket.create_connection(self._host_and_port(), timeout=1).close()
+            socket.create_connection(host_and_port(self.address), timeout=1).close()
         except OSError as error:
             return not isinstance(error, ConnectionRefusedError)
         return False
@@ -140,7 +146,7 @@ class Uplink:
         """This machine's address on the way to the head. No packet is sent to find it."""
         if not self.address.startswith("tcp://"):
             return "127.0.0.1"
-        host, port = self._host_and_port()
+        host, port = host_and_port(self.address)
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((host, port))
             return str(probe.getsockname()[0])

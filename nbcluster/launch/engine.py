@@ -1,0 +1,131 @@
+"""What a pool needs from whatever provides machines.
+
+An engine is a class in the entry point group `nbcluster.engines`. It is made where the user calls
+`add_nodes`, so that bad options are raised there, and is then pickled into the pool's own process, where
+all its methods run. It only starts, watches and ends *jobs*; the pool decides when.
+"""
+
+import os
+import shlex
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import ClassVar
+
+import msgspec
+
+from nbcluster.protocol.request import Parser
+from nbcluster.protocol.settings import NodeSettings, parse_path
+from nbcluster.transport.cluster_file import ClusterFile
+
+LOG_TAIL = 3_000
+BOOT = "import sys; sys.path[:] = filter(None, sys.path); from nbcluster.cli import main; main()"
+"""Unlike `-m nbcluster`, it takes no module from the working directory."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """One job: `count` nodes that start with these settings."""
+
+    id: str
+    count: int
+    settings: NodeSettings
+    cluster: ClusterFile
+
+    def arguments(self, cluster_file: str = "-") -> list[str]:
+        """For Python. With `-` the node reads one line of cluster file, and ends when its input does."""
+        return ["-c", BOOT, "node", cluster_file, "--settings", msgspec.json.encode(self.settings).decode()]
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a job stands, in the engine's own words: `job 81 is pending (Priority)`."""
+
+    text: str
+    ended: bool = False
+
+
+class Engine(ABC):
+    OPTIONS: ClassVar[dict[str, Parser]] = {}
+    """Its own options. They arrive parsed, as keywords of the constructor."""
+    ALLOCATES: ClassVar[bool] = True
+    """It reserves what is asked for, which may take long. If not, a node offers what it finds."""
+    GANGS: ClassVar[bool] = False
+    """One job can have several nodes."""
+
+    size: int | None = None
+    """The most jobs that it can have, if it has a fixed list of machines."""
+    vague = False
+    """Its options leave open what a node will offer."""
+
+    def __init__(self, node: NodeSettings, listen: str) -> None:
+        self.node = node
+        self.listen = listen
+
+    def open(self) -> str:
+        """Get ready, and return where a private cluster's head should listen for this engine's nodes."""
+        return "0.0.0.0:0"
+
+    @abstractmethod
+    def start(self, order: Order) -> Report:
+        """Ask for a job without waiting for it. Raises ClusterError if it is refused."""
+
+    @abstractmethod
+    def poll(self, jobs: Collection[str]) -> dict[str, Report]:
+        """News of jobs that lack a node. It is called often, and may leave any of them out."""
+
+    @abstractmethod
+    def log(self, job: str) -> str:
+        """The last that a job printed."""
+
+    @abstractmethod
+    def stop(self, jobs: Collection[str]) -> None:
+        """End these jobs, whatever their state, and forget them."""
+
+    def retire(self, job: str) -> None:  # noqa: B027
+        """The user has removed this job's machine from the pool."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called last, when no job is left."""
+
+
+def parse_words(option: str, value: object) -> tuple[str, ...]:
+    """A command's arguments: a list of them, or one string that is split as a shell would split it."""
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"{option} cannot be split into arguments: {error}.") from None
+    if not isinstance(words, list | tuple):
+        raise TypeError(f"{option} must be a string or a list of strings, not {value!r}.")
+    return tuple(parse_path(option, word) for word in words)
+
+
+def _shell_code(option: str, value: object) -> str:
+    lines = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(line, str) and "\0" not in line for line in lines):
+        raise TypeError(f"{option} must be shell commands, in a string or a list of strings, not {value!r}.")
+    return "\n".join(lines).replace("\r\n", "\n")
+
+
+SCRIPT_OPTIONS: dict[str, Parser] = {"python": parse_path, "setup": _shell_code}
+
+
+def node_script(setup: str, python: str, arguments: str, launcher: str = "") -> str:
+    """Bash that runs the user's `setup` and then becomes a node. `arguments` and `launcher` are Bash too."""
+    lines = []
+    if setup:
+        failed = 'echo "nbcluster: setup ended with code $?" >&2; exit 1'
+        lines.append(f"eval {shlex.quote(setup)} </dev/null || {{ {failed}; }}")
+    if python.startswith("~/"):
+        lines.append(f"nbcluster_python=~/{shlex.quote(python[2:])}")
+    else:
+        lines.append(f"nbcluster_python={shlex.quote(python or sys.executable)}")
+    if not python:
+        lines.append('[ -x "$nbcluster_python" ] || nbcluster_python=python3')
+    return "\n".join([*lines, f'exec {launcher} "$nbcluster_python" {arguments}', ""])
+
+
+def tail(fd: int) -> str:
+    size = os.fstat(fd).st_size
+    return os.pread(fd, LOG_TAIL, max(0, size - LOG_TAIL)).decode(errors="replace").strip()

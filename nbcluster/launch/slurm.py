@@ -1,0 +1,196 @@
+"""Nodes in Slurm jobs. The keys reach them in a private file, so the file system must be shared."""
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from nbcluster.errors import ClusterError
+from nbcluster.launch.engine import SCRIPT_OPTIONS, Engine, Order, Report, node_script, parse_words, tail
+from nbcluster.protocol import amounts
+from nbcluster.protocol.amounts import UNIT
+from nbcluster.protocol.request import Parser
+from nbcluster.protocol.settings import NodeSettings, parse_path
+from nbcluster.transport import cluster_file
+
+_ENDED = (
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
+    "REVOKED", "TIMEOUT",
+)  # fmt: skip
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# Slurm before 23.02 does not put the end in the environment.
+_END = '--ends-at="${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)}"'
+# Unless the site confines devices, a job without GPUs sees all of them.
+_NO_GPUS = '$([ -n "$SLURM_JOB_GPUS" ] || echo --gpu-ids=)'
+
+
+def _wall_time(option: str, value: object) -> float:
+    if isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"[\d. ]+", value)):
+        raise ValueError(f"{option} needs a unit, as in '{value}m' or '{value}h'.")
+    return amounts.parse_duration(option, value)
+
+
+def _run(*command: str, script: str = "") -> str:
+    """A notebook that runs inside a job must not pass that job's shape on to new ones."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT or not (name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES")))
+    }
+    try:
+        done = subprocess.run(
+            command,
+            input=script,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=60,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ClusterError(
+            f"{command[0]} failed: {getattr(error, 'strerror', 'it did not answer')}"
+        ) from None
+    if done.returncode:
+        raise ClusterError(done.stderr.strip() or f"{command[0]} ended with code {done.returncode}")
+    return done.stdout
+
+
+class Slurm(Engine):
+    OPTIONS: ClassVar[dict[str, Parser]] = {
+        "time": _wall_time,
+        "partition": amounts.parse_text,
+        "account": amounts.parse_text,
+        "sbatch_args": parse_words,
+        "shared_dir": parse_path,
+        **SCRIPT_OPTIONS,
+    }
+    GANGS = True
+
+    def __init__(
+        self,
+        node: NodeSettings,
+        listen: str,
+        time: float = 0,
+        partition: str = "",
+        account: str = "",
+        sbatch_args: tuple[str, ...] = (),
+        shared_dir: str = "",
+        python: str = "",
+        setup: str = "",
+    ) -> None:
+        super().__init__(node, listen)
+        if node.cpus % UNIT:
+            raise ValueError(f"Slurm allocates whole CPUs, not {amounts.show_amount(node.cpus)}.")
+        wanted = {
+            "cpus-per-task": node.cpus // UNIT,
+            "gres": node.gpus and f"gpu:{node.gpus}",
+            "mem": node.memory and f"{math.ceil(node.memory / 2**20)}M",
+            "time": math.ceil(time / 60),
+            "partition": partition,
+            "account": account,
+        }
+        self._request = [*(f"--{name}={value}" for name, value in wanted.items() if value), *sbatch_args]
+        self.vague = bool(sbatch_args) and not node.gpus
+        self._shared_dir, self._python, self._setup = shared_dir, python, setup
+        self._folder = Path()
+        self._numbers: dict[str, str] = {}
+        self._elsewhere: list[str] = []
+        self._asked: set[str] = set()
+        self._changed_at = self._polled_at = 0.0
+
+    def open(self) -> str:
+        from platformdirs import user_state_dir
+
+        if not shutil.which("sbatch"):
+            raise ClusterError("there is no `sbatch` on this machine's PATH. Run this on a login node.")
+        shared = os.path.abspath(os.path.expanduser(self._shared_dir or user_state_dir("nbcluster")))
+        os.makedirs(shared, exist_ok=True)
+        self._folder = Path(tempfile.mkdtemp(prefix="slurm-", dir=shared))
+        return super().open()
+
+    def _log_path(self, job: str) -> Path:
+        return self._folder / f"{job}.log"
+
+    def start(self, order: Order) -> Report:
+        keys = self._folder / "cluster.json"
+        if not keys.exists():
+            cluster_file.write(keys, order.cluster)
+        order = Order(order.id, order.count, replace(order.settings, name="$SLURMD_NODENAME"), order.cluster)
+        arguments = f"{shlex.join(order.arguments(str(keys)))} {_END} {_NO_GPUS}"
+        # Some releases of srun do not inherit the number of CPUs; some sites end all tasks with the first.
+        srun = "srun --export=ALL --wait=0 --kill-on-bad-exit=0"
+        srun += ' ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}'
+        answer = _run(
+            "sbatch",
+            "--parsable",
+            "--no-requeue",
+            f"--job-name=nbcluster-{order.settings.pool}",
+            f"--nodes={order.count}",
+            "--ntasks-per-node=1",
+            f"--output={str(self._log_path(order.id)).replace('%', '%%')}",
+            *self._request,
+            script="#!/bin/bash\n" + node_script(self._setup, self._python, arguments, srun),
+        )
+        found = re.search(r"^(\d+)(?:;(\S+))?$", answer, re.MULTILINE)
+        if not found:
+            raise ClusterError(f"sbatch gave no job number, but: {answer.strip()!r}")
+        self._numbers[order.id] = found[1]
+        self._elsewhere = [f"--clusters={found[2]}"] if found[2] else []
+        return Report(f"Slurm job {found[1]} was submitted")
+
+    def poll(self, jobs: Collection[str]) -> dict[str, Report]:
+        """The controller serves a whole site, so the longer nothing happens, the more rarely it is asked."""
+        now = time.monotonic()
+        if not self._asked.issuperset(jobs):
+            self._changed_at = now
+        self._asked = set(jobs)
+        if not jobs or now - self._polled_at < min(30, max(1, (now - self._changed_at) / 10)):
+            return {}
+        self._polled_at = now
+        numbers = {self._numbers[job]: job for job in jobs}
+        try:
+            table = _run(
+                "squeue", *self._elsewhere, "-h", "--states=all", "-j", ",".join(numbers), "-o", "%i|%T|%N|%r"
+            )
+        except ClusterError as error:
+            if "Invalid job id" not in str(error):
+                return dict.fromkeys(jobs, Report(f"Slurm does not answer ({error})"))
+            table = ""
+        reports = {job: Report(f"Slurm job {number} has ended", True) for number, job in numbers.items()}
+        for number, state, hosts, reason in re.findall(r"^(\d+)\|(\w+)\|(.*?)\|(.*)$", table, re.MULTILINE):
+            ended = state in _ENDED
+            text = f"Slurm job {number} {f'ended as {state}' if ended else f'is {state.lower()}'}"
+            text += f" on {hosts}" * bool(hosts) + f" ({reason})" * (reason not in ("", "None"))
+            reports[numbers[number]] = Report(text, ended)
+        return reports
+
+    def log(self, job: str) -> str:
+        try:
+            with self._log_path(job).open("rb") as file:
+                return tail(file.fileno())
+        except OSError:
+            return f"It left no log. If compute nodes cannot write to {self._folder.parent}, set shared_dir=."
+
+    def stop(self, jobs: Collection[str]) -> None:
+        numbers = [self._numbers.pop(job) for job in jobs]
+        # A job that is missed here ends by itself: its node finds no head, or no pool.
+        with contextlib.suppress(ClusterError):
+            if numbers:
+                _run("scancel", "--quiet", *self._elsewhere, *numbers)
+        for job in jobs:
+            self._log_path(job).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        if self._folder.name:
+            shutil.rmtree(self._folder, ignore_errors=True)
