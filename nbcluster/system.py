@@ -16,6 +16,8 @@ LINUX = sys.platform == "linux"
 CAN_PIN = hasattr(os, "sched_setaffinity")
 DATAGRAMS = socket.SOCK_SEQPACKET if LINUX else socket.SOCK_DGRAM
 _PR_SET_CHILD_SUBREAPER = 36
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_HUGE_PAGE = 2 * 1024 * 1024
 
 
 @cache
@@ -26,6 +28,7 @@ def _libc() -> Any:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
@@ -122,6 +125,26 @@ def memory_file() -> int:
 
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def use_huge_pages(fd: int, size: int) -> None:
+    """Before a memory file is filled: on huge pages, writing, mapping and freeing it take half the time.
+
+    Only a collapse gives them under the usual settings. Before Linux 6.1 it fails, and does no harm.
+    """
+    whole = size - size % _HUGE_PAGE
+    if not LINUX or whole < 4 * _HUGE_PAGE:
+        return
+    import ctypes
+
+    os.ftruncate(fd, size)
+    for offset in range(0, whole, _HUGE_PAGE):
+        os.pwrite(fd, b"\0", offset)  # A range without any page is not collapsed.
+    with mmap.mmap(-1, whole + _HUGE_PAGE, flags=mmap.MAP_PRIVATE) as room:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(room))
+        start += -start % _HUGE_PAGE
+        if _libc().mmap(start, whole, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == start:
+            _libc().madvise(start, whole, _MADV_COLLAPSE)
 
 
 def seal(fd: int) -> None:

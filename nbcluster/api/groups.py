@@ -51,7 +51,8 @@ class PlacementGroup:
             with client.lending([self._ready._slot], 1, False):
                 time.sleep(0.1)
         if story.state != "ready":
-            self._ready.result()
+            if (value := self._ready._slot.value) and value.error:
+                self._ready.result()
             raise ClusterError(f"This group cannot be waited for. {story.text}")
         return True
 

@@ -35,7 +35,7 @@ class Post:
     child: Child | None = None
     tasks: dict[str, None] = field(default_factory=dict)
     early: list[tuple[str, bytes]] = field(default_factory=list)
-    """Jobs that came while another process was still leaving its GPU."""
+    """Jobs that came while another process was still leaving its place, or its GPU."""
     deadlines: dict[str, tuple[float, str, str]] = field(default_factory=dict)
     """By task: when to kill the worker if that task still runs, and what to report."""
     lending: bool = False
@@ -99,6 +99,8 @@ class Crew:
             return
         if child:
             del self._idle[child]
+        elif not self._make_room(post):
+            return
         else:
             try:
                 child = self._new_worker(post)
@@ -126,15 +128,26 @@ class Crew:
                 clear = False
         return clear
 
-    def _new_worker(self, post: Post) -> Child:
+    def _surplus(self, unused: int) -> int:
+        """How many of that many workers without a lease are more than the node should have."""
+        beyond_cpus = unused + sum(not post.order.actor for post in self.posts.values()) - self._slots
         limit = self._spec.max_workers
-        busy = sum(not each.order.actor for each in self.posts.values())
-        while self._idle and (
-            busy + len(self._idle) > self._slots or 0 < limit < len(self.posts) + len(self._idle)
-        ):
-            oldest = next(iter(self._idle))
-            del self._idle[oldest]
-            oldest.kill()
+        return min(unused, max(beyond_cpus, unused + len(self.posts) - limit if limit else 0))
+
+    def _leaving(self) -> list[Child]:
+        return [child for child in self.children.values() if child.fate and not child.lease]
+
+    def _make_room(self, post: Post) -> bool:
+        """End the idle workers that a new one displaces. False if it must wait until they have gone."""
+        for child in list(self._idle)[: self._surplus(len(self._idle))]:
+            del self._idle[child]
+            child.kill()
+        if self._spare and not post.key.env:
+            return True
+        leaving = self._leaving()
+        return not (leaving and self._surplus(len(self._idle) + len(leaving)))
+
+    def _new_worker(self, post: Post) -> Child:
         if self._spare and not post.key.env:
             child, self._spare = self._spare, None
             self._spare_due = time.monotonic() + 0.3  # After the work that is waiting now has started.
@@ -153,7 +166,9 @@ class Crew:
 
     def _keep_spare(self, now: float) -> None:
         limit = self._spec.max_workers
-        if not self._spare and now >= self._spare_due and not 0 < limit <= len(self.children):
+        if self._spare or now < self._spare_due:
+            return
+        if not self._leaving() and not 0 < limit <= len(self.children):
             self._spare_due = now + 5  # One that dies at once is not started in a tight loop.
             with contextlib.suppress(OSError):
                 self._spare = self._spawn({})
@@ -309,7 +324,7 @@ class Crew:
             child.push_jobs()
             if child.kill_at and now >= child.kill_at:
                 child.kill()
-        surplus = len(self._idle) + sum(not post.order.actor for post in self.posts.values()) - self._slots
+        surplus = self._surplus(len(self._idle))
         for number, child in enumerate(list(self._idle)):
             patience = (
                 min(self._idle_timeout, GPU_WARM) if child.key and child.key.gpus else self._idle_timeout

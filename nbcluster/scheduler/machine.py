@@ -104,14 +104,18 @@ class Scheduler:
     def commands(self) -> dict[str, list[m.Message]]:
         """Place what can be placed, and return the messages to send, by receiver."""
         state = self.state
-        if state.hold:
-            starvation.drop_if_served(state)
-        while state.touched or state.woken or state.called:
-            dispatch.dispatch(state)
-            _follow_consequences(state)
+        _place(state)
         commands = dict(state.outbox)
         state.outbox.clear()
         return commands
+
+
+def _place(state: State) -> None:
+    if state.hold:
+        starvation.drop_if_served(state)
+    while state.touched or state.woken or state.called:
+        dispatch.dispatch(state)
+        _follow_consequences(state)
 
 
 def _follow_consequences(state: State) -> None:
@@ -225,6 +229,13 @@ def _cancel(state: State, process: Process, message: m.Cancel) -> None:
         tasks.cancel(state, task, message.how)
 
 
+def _ask(state: State, process: Process, message: m.Ask) -> None:
+    """An answer must not depend on whether earlier messages came in the same batch."""
+    _follow_consequences(state)
+    _place(state)
+    questions.ask(state, process, message)
+
+
 def _end(state: State, process: Process, message: m.End) -> None:
     if actor := state.actors.get(message.id):
         actors.end(state, actor, message.reason)
@@ -300,7 +311,7 @@ _FROM_PROCESS: dict[type, Callable[[State, Process, Any], None]] = {
     m.Cancel: _cancel,
     m.End: _end,
     m.Blocked: leases.blocked,
-    m.Ask: questions.ask,
+    m.Ask: _ask,
     m.Promise: pools.promise,
     m.Write: lambda state, _, message: state.tell(m.HEAD, message),
     m.Drain: lambda state, _, message: pools.drain(state, message),

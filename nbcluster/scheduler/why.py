@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import islice
 
-from nbcluster.protocol.amounts import listed, plural, show_duration, show_ids, show_resource, show_size
+from nbcluster.protocol.amounts import UNIT, listed, plural, show_duration, show_ids, show_resource, show_size
 from nbcluster.protocol.request import describe
 from nbcluster.protocol.views import Story
 from nbcluster.scheduler import dispatch, placement
@@ -98,7 +98,10 @@ class Teller:
             )
             return text + (f" It waits for {label(waited[0].plan)}, and has lent its CPUs." if waited else "")
         if lease and lease.current:
-            return f"{who} is queued{where} behind {label(lease.current.plan)}."
+            text, request = f"{who} is queued{where} behind {label(lease.current.plan)}.", lease.shape.request
+            if request.asynchronous and not request.concurrency:
+                text += " Async calls overlap only in an actor that was given concurrency=."
+            return text
         if actor := state.actors.get(task.plan.template.actor):
             if actor.state == "alive":
                 return f"{who} is queued behind earlier calls to {label(actor.plan)}."
@@ -162,10 +165,10 @@ class Teller:
         return " ".join(dict.fromkeys(sentences))
 
     def _obstacle(self, task: Task, shape: Shape, capacity: Capacity) -> list[str]:
-        state, node = self._state, capacity.node
+        state, node, request = self._state, capacity.node, shape.request
         if shape.kind == "group":
             trial, short = capacity.copy(), "hold" if state.hold else ""
-            for bundle in shape.request.bundles:
+            for bundle in request.bundles:
                 grant = trial.fit(bundle, 0)
                 if isinstance(grant, str):
                     short = grant
@@ -186,11 +189,11 @@ class Teller:
         sentences = []
         for index, usage in node.gpu_usage.items() if short == "gpus" and not capacity.is_bundle else ():
             memory = node.gpus[index].memory or 0
-            if usage.others * 2 > memory > 0 or (usage.others and shape.request.gpu_memory):
-                sentences.append(
-                    f"On {node.name}, other programs fill {show_size(usage.others)} of GPU {index}'s "
-                    f"{show_size(memory)}; gpu_ids={index} takes it anyway."
-                )
+            filled = f"On {node.name}, other programs fill {show_size(usage.others)} of GPU {index}'s"
+            if usage.others and request.gpu_memory and index in (request.gpu_ids or [index]):
+                sentences.append(f"{filled} {show_size(memory)}.")
+            elif usage.others * 2 > memory > 0 and not request.gpu_ids:
+                sentences.append(f"{filled} {show_size(memory)}; gpu_ids={index} takes it anyway.")
         return sentences[:4] + self._holders(shape, capacity, short)
 
     def _holders(self, shape: Shape, capacity: Capacity, short: str) -> list[str]:
@@ -223,7 +226,11 @@ class Teller:
             what = f"all {node.spec.max_workers} workers that max_workers allows are held by"
         else:
             free, total = max(0, capacity.free[short]), capacity.total[short]
-            what = f"{show_resource(short, total - free)} (of {show_resource(short, total)}) went to"
+            whole = show_resource(short, total)
+            if free:
+                what = f"{show_resource(short, total - free)} (of {whole}) went to"
+            else:
+                what = f"{'the' if short == 'cpus' and total <= UNIT else 'all'} {whole} went to"
         sentences = [f"On {node.name}, {what} {who}."]
         for holder in holders[:4]:
             if isinstance(holder, Actor):

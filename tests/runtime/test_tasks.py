@@ -1,10 +1,13 @@
 """Remote functions, and waiting for what they return."""
 
 import asyncio
+import ctypes
 import dataclasses
 import functools
 import os
 import random
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -227,9 +230,6 @@ def test_threads_can_share_the_client():
 
 def test_prints_of_every_kind_arrive_before_the_result(capsys):
     def chatter():
-        import ctypes
-        import sys
-
         print("python")
         print("warning", file=sys.stderr)
         os.system("echo shell")
@@ -249,9 +249,6 @@ def test_a_flood_of_prints_keeps_its_start_and_its_end(capsys):
 def test_env_is_set_before_the_interpreter_starts_and_does_not_leak():
     look = nbc.remote(lambda: (os.environ.get("PYTHONHASHSEED"), hash("text")))
     seeded = look.options(env={"PYTHONHASHSEED": 0})
-    import subprocess
-    import sys
-
     wanted = subprocess.check_output(
         [sys.executable, "-c", "print(hash('text'))"], env={**os.environ, "PYTHONHASHSEED": "0"}
     )

@@ -1,0 +1,110 @@
+"""Who goes first, and what `why` says meanwhile."""
+
+import time
+
+import pytest
+
+import nbcluster as nbc
+from nbcluster.api import session
+from nbcluster.scheduler.placement import CROWD
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
+
+@nbc.remote
+def call(function, *args):
+    return function(*args)
+
+
+@nbc.remote
+class Holder:
+    def ready(self): ...
+
+
+def test_higher_priority_goes_first_and_equals_keep_their_order(gate):
+    whole = call.options(cpus=2)
+    whole.remote(gate.pause, "blocker")
+    gate.reached()
+    refs = [
+        whole.options(priority=p).remote(gate.arrive, name)
+        for name, p in zip("abcde", [0, 5, -1, 5, 9], strict=True)
+    ]
+    nbc.resources()
+    gate.open()
+    nbc.get(refs)
+    assert "".join(gate.arrivals()[1:]) == "ebdac"
+
+
+@pytest.mark.parametrize("stream", ["newer", "older and less urgent"])
+def test_a_two_gpu_request_is_not_starved_by_one_gpu_tasks(gate, stream):
+    """The small tasks end one at a time, so both GPUs are never free together by chance."""
+
+    @nbc.remote(gpus=1)
+    def small():
+        gate.arrive()
+        number, patience = len(gate.arrivals()), time.monotonic() + 1
+        while len(gate.arrivals()) == number and time.monotonic() < patience:
+            time.sleep(0.01)
+        time.sleep(0.1)
+
+    refs = [small.remote() for _ in range(2 if stream == "newer" else 2000)]
+    gate.reached(2)
+    large = call.options(gpus=2, priority=int(stream != "newer")).remote(abs, -1)
+    refs += [small.remote() for _ in range(2000)]
+    try:
+        assert large.result(timeout=60) == 1
+    finally:
+        session.client().ask("cancel", "small", int)
+
+
+def test_why_follows_a_task_from_its_inputs_to_its_end(gate):
+    holder = call.options(gpus=2, name="train").remote(gate.pause)
+    gate.reached()
+    first, second = (call.options(gpus=1, name="score").remote(abs, 1) for _ in range(2))
+    report = call.options(name="report").remote(int, "a", second)
+    assert "'train' has been running on local, simulated GPU 0-1" in nbc.why(holder)
+    assert (
+        nbc.why(first)
+        == nbc.why()
+        == nbc.why("score")
+        == (
+            "Task 'score' waits for 1 CPU and 1 GPU. On local, simulated GPU 0-1 are held by task 'train'. "
+            "It can start when enough of that work finishes or is cancelled."
+        )
+    )
+    assert nbc.why(report).startswith("Task 'report' waits for 1 input. Task 'score' waits for")
+    assert nbc.why(report).endswith("1 with the same request will go first.")
+    first.cancel()
+    gate.open()
+    nbc.wait([report])
+    assert "was cancelled" in nbc.why(first) and "finished on local" in nbc.why(holder)
+    assert "failed on local: ValueError" in nbc.why(report)
+    assert "knows of no" in nbc.why("nobody") and nbc.why() == "Nothing is waiting for resources."
+    with pytest.raises(TypeError, match="why takes"):
+        nbc.why(3)
+
+
+def test_why_says_what_would_free_an_actors_gpu():
+    unnamed, named = Holder.options(gpu_ids=0).remote(), Holder.options(gpu_ids=1, name="rank_1").remote()
+    waiter = Holder.options(gpus=2).remote()
+    ref = waiter.ready.remote()
+    for text in (nbc.why(waiter), nbc.why(ref)):
+        assert "held by actor 'Holder' and actor 'rank_1'" in text
+        assert (
+            "kept alive by a handle in this program" in text and "nbc.kill(nbc.get_actor('rank_1'))" in text
+        )
+    del unnamed
+    nbc.kill(named)
+    ref.result(timeout=60)
+    assert "is alive on local" in nbc.why(waiter) and "ended by nbc.kill()" in nbc.why(named)
+
+
+@pytest.mark.slow
+def test_tasks_that_reserve_no_cpu_do_not_start_a_process_each(gate):
+    refs = [call.options(cpus=0).remote(gate.pause) for _ in range(CROWD + 20)]
+    assert "without reserving a CPU" in nbc.why(refs[-1])
+    gate.reached(CROWD)
+    gate.open()
+    assert len(nbc.get(refs)) == len(gate.arrivals()) and len(set(gate.arrivals())) <= CROWD
+    until(lambda: len(nbc.workers()) <= 3)
