@@ -139,7 +139,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class Holding:
-    """What all work of one name holds of a node. `kind` is `task`, `cell`, `actor`, `workspace` or `bundle`."""
+    """What all work of one name holds of a node. `kind` is that of the work, or `bundle`."""
 
     name: str
     kind: str

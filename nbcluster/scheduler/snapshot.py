@@ -29,7 +29,7 @@ from nbcluster.scheduler.why import Teller, is_running, place_of
 
 NODES, LOST_NODES, LOADS, POOLS, DECLARED = 8, 3, 500, 8, 8
 HOLDINGS, SLOTS = 24, 256
-WORK, FINISHED, RESIDENTS, WORKERS = 16, 5, 12, 60
+WORK, FINISHED, RESIDENTS, STRANGERS, WORKERS = 16, 5, 12, 3, 60
 LANES, SPANS, WINDOW = 16, 400, 60.0
 NAME, SENTENCE, TRACEBACK = 80, 1200, 6000
 
@@ -38,7 +38,7 @@ def snapshot(state: State, asker: Process, node_filter: str) -> views.Snapshot:
     """`node_filter` keeps only the nodes whose name contains it. Of many, the busy ones are shown."""
     wanted = node_filter.strip().casefold()
     matching = sorted((node for node in state.nodes.values() if wanted in node.name.casefold()), key=_by_name)
-    shown = sorted(heapq.nsmallest(NODES, matching, key=lambda n: not (n.leases or n.groups)), key=_by_name)
+    shown = _choose_nodes(state, asker, matching)
     lost = [node for node in state.lost_nodes if wanted in node.name.casefold()][-LOST_NODES:]
 
     running = _running(state)
@@ -46,9 +46,9 @@ def snapshot(state: State, asker: Process, node_filter: str) -> views.Snapshot:
     chosen = _choose_work(tallies, running)
     residents: list[Actor | Group] = [actor for actor in state.actors.values() if actor.state != "dead"]
     residents += (group for group in state.groups.values() if group.state != "removed")
-    first = heapq.nsmallest(
-        RESIDENTS, residents, key=lambda r: (not _is_mine(r, asker), r.state != "waiting")
-    )
+    own = (each for each in residents if _is_mine(each, asker))
+    first = heapq.nsmallest(RESIDENTS, own, key=lambda each: each.state != "waiting")
+    first += islice((each for each in residents if not _is_mine(each, asker)), STRANGERS)
     processes = [(node, process) for node in shown for process in node.usage.processes]
     timeline, lanes_cut = _timeline(state, shown)
     resources = listings.resources(state)
@@ -56,7 +56,7 @@ def snapshot(state: State, asker: Process, node_filter: str) -> views.Snapshot:
     cut = {
         "nodes": len(matching) - len(shown),
         "work": len(tallies) - len(chosen),
-        "residents": len(residents) - RESIDENTS,
+        "residents": len(residents) - len(first),
         "workers": len(processes) - WORKERS,
         "lanes": lanes_cut,
     }
@@ -93,6 +93,18 @@ def _cut(text: str, most: int = NAME) -> str:
 def _by_name(node: Node) -> tuple[str, int, str]:
     """So that `gpu-9` comes before `gpu-10`."""
     return node.name.rstrip("0123456789"), len(node.name), node.name
+
+
+def _choose_nodes(state: State, asker: Process, nodes: list[Node]) -> list[Node]:
+    """Where the asker's cells run, then where GPUs are held, then where anything is."""
+    shapes = (each for each in state.shapes.values() if each.owner is asker.owner)
+    cells = {lease.node for each in shapes if each.kind in ("cell", "workspace") for lease in each.leases}
+
+    def rank(node: Node) -> tuple[bool, bool, bool]:
+        capacity = node.capacity
+        return node not in cells, capacity.gpu_free == capacity.gpu_total, not (node.leases or node.groups)
+
+    return sorted(heapq.nsmallest(NODES, nodes, key=rank), key=_by_name)
 
 
 def _reserved(node: Node, resource: str) -> int:
@@ -190,7 +202,7 @@ _Running = dict[Tally, list[Lease]]
 
 
 def _running(state: State) -> _Running:
-    """For each tally, the lease of every task of it that runs. This loop is most of a large snapshot's cost."""
+    """For each tally, the lease of every task of it that runs. It is most of a large snapshot's cost."""
     found: _Running = defaultdict(list)
     sent = Stage.SENT
     for shape in state.shapes.values():
@@ -342,7 +354,7 @@ def _timeline(state: State, nodes: list[Node]) -> tuple[views.Timeline, int]:
 
     # Where records run out, the axis does too: a gap must mean that the worker was idle.
     if len(state.stretches) == state.stretches.maxlen:
-        start = max(start, min(end, state.stretches[0].end))
+        start = max(start, min(end, *(each.end for each in islice(state.stretches, 100))))
     room = SPANS
     for each in past:
         if (each.node, each.pid) in kept:

@@ -18,7 +18,7 @@ from nbcluster.protocol.views import Snapshot
 _TABS = ("Timeline", "Processes", "Logs")
 _FEW_NODES = 4
 _UNSEEN_LOG = 10.0
-"""Seconds between reads of a log whose tab seems shut. A busy kernel may not have heard that it was opened."""
+"""Seconds between reads of a log whose tab seems shut. A busy kernel may not have heard it open."""
 
 
 class Board:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from IPython.core.getipython import get_ipython
+from ipykernel.kernelbase import Kernel
 
 from nbcluster.client.client import Client
 from nbcluster.jupyter.panel import ticker
@@ -63,7 +63,7 @@ class Buttons:
         elif target.kind == "workspace":
             self._notice = f"Workspace {target.name} closes as soon as the kernel is free.", float("inf")
             # It changes the notebook's variables, so it must not run beside a cell.
-            get_ipython().kernel.io_loop.add_callback(self._close, target.name)
+            Kernel.instance().io_loop.add_callback(self._close, target.name)
         elif not self._is_asking(key):
             self._asking = key, time.monotonic() + _ASKING  # These cannot be undone.
         elif target.kind == "actor":

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbcluster.api.actors import ActorHandle
 from nbcluster.api.groups import PlacementGroup
+from nbcluster.cells.stand_ins import RemoteVariable
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
 from nbcluster.jupyter.panel.markup import Html, badge, dotted, join, sentences, style, tag, traceback
@@ -131,12 +132,12 @@ def _ref(client: Client, ref_id: str, handle: Callable[[], Ref[Any] | None]) -> 
     return Look(state, text, final=state not in ("waiting", "running"))
 
 
-def variable(stand_in: Any) -> Face:
-    look = partial(_variable, weakref.ref(stand_in))
-    return Face("", "remote variable", stand_in._facts().get("Name", ""), look)
+def variable(stand_in: RemoteVariable) -> Face:
+    return Face("", "remote variable", stand_in._facts()["name"], partial(_variable, weakref.ref(stand_in)))
 
 
-def _variable(stand_in: Callable[[], Any]) -> Look:
+def _variable(stand_in: Callable[[], RemoteVariable | None]) -> Look:
     if (held := stand_in()) is None:
         return Look(text="The notebook has since fetched, replaced or deleted it.", final=True)
-    return Look(facts={label: text for label, text in held._facts().items() if label != "Name"})
+    facts = {label.capitalize(): text for label, text in held._facts().items() if label != "name"}
+    return Look(text=facts.pop("Note", ""), facts=facts)

@@ -27,9 +27,8 @@ def figures(snapshot: Snapshot) -> Html:
     taken = {name: total[name] - free[name] for name in total}
     tiles = []
     if total["gpus"]:
-        label = "Simulated GPUs" if snapshot.simulated else "GPUs"
-        note = f"{number(free['gpus'])} free"
-        tiles.append(_figure(label, taken["gpus"], total["gpus"], None, note))
+        note = dotted(f"{number(free['gpus'])} free", "simulated" * snapshot.simulated)
+        tiles.append(_figure("GPUs", taken["gpus"], total["gpus"], None, note))
     if total["cpus"]:
         note = f"{snapshot.cpus_used:,.1f} in use"
         tiles.append(_figure("CPUs", taken["cpus"], total["cpus"], snapshot.cpus_used, note))
@@ -39,7 +38,7 @@ def figures(snapshot: Snapshot) -> Html:
                 tag(".label", "Memory in use"),
                 tag(".amount", tag("b", size(snapshot.memory_used)), f" of {show_size(total['memory'])}"),
                 bar(total["memory"], taken["memory"], snapshot.memory_used),
-                tag(".dim", f"{size(taken['memory'])} reserved"),
+                tag(".dim", f"{show_size(taken['memory']) if taken['memory'] else 'none'} reserved"),
             )
         )
     ended = dotted(f"{progress.done:,} done", f"{progress.failed:,} failed" * bool(progress.failed))
@@ -48,7 +47,7 @@ def figures(snapshot: Snapshot) -> Html:
             ".figure",
             tag(".label", "Your work"),
             tag(".amount", tag("b", f"{progress.running:,}"), " running"),
-            tag("", f"{progress.waiting:,} waiting"),
+            tag(".queue", f"{progress.waiting:,} waiting"),
             tag(".dim", ended),
         )
     )

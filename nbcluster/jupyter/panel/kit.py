@@ -130,7 +130,7 @@ class Rows:
             self.box.children += tuple(added)
 
     def _set_button(self, slot: _Slot, row: Row | None) -> None:
-        """A button serves one row only: a click that waited for the kernel must not hit the slot's next row."""
+        """A button serves one row only, so a click that had to wait cannot hit the slot's next row."""
         if row and slot.button is None:
             slot.button = self._kit.make(ipywidgets.Button, description=row.button, tooltip=row.tooltip)
             slot.button.on_click(lambda _: self._clicked and self._clicked(row.key))

@@ -86,6 +86,6 @@ def error_line(failure: str) -> str:
 
 
 def traceback(failure: str) -> Html:
-    """One line that opens to the whole. The browser does the opening, so it works while the kernel is busy."""
+    """One line that opens to the whole. The browser opens it, so that works while the kernel is busy."""
     summary = tag("summary", error_line(failure))
     return tag("details.failure", summary, tag("pre", printable(failure).strip())) if failure else Html()

@@ -72,26 +72,19 @@ def node(view: NodeView, colours: Colours) -> Html:
 
 
 def _meters(view: NodeView) -> Iterator[Html]:
-    info, reserved, used = view.info, view.reserved, round(view.cpus_used, 1)
-    cpus, memory = f"{number(reserved['cpus'])} reserved", f"{size(reserved['memory'])} reserved"
-    spilled = f"{size(view.spilled)} on disk" * bool(view.spilled)
-    for label, key, figure, whole, note, drawn in (
-        ("CPU", "cpu", f"{used:.1f}", number(info.cpus), cpus, bar(info.cpus, reserved["cpus"], used)),
-        (
-            "Memory", "memory", size(view.memory_used), show_size(info.memory), memory * bool(reserved["memory"]),
-            bar(info.memory, reserved["memory"], view.memory_used),
-        ),
-        (
-            "Store", "store", size(view.stored), view.store_budget and show_size(view.store_budget), spilled,
-            bar(view.store_budget, 0, view.stored),
-        ),
-    ):  # fmt: skip
-        line = (
-            tag("span.label", label),
-            figure,
-            tag("span.dim", dotted(f" of {whole}" if whole else "", note)),
-        )
-        yield tag(".meter", tag(".line", line), drawn, _history(view.history.get(key, ())))
+    def meter(label: str, figure: str, whole: str, note: str, drawn: Html) -> Html:
+        rest = tag("span.dim", dotted(whole and f" of {whole}", note))
+        line = tag(".line", tag("span.label", label), figure, rest)
+        return tag(".meter", line, drawn, _history(view.history.get(label.lower(), ())))
+
+    total, held, used = view.info.cpus, view.reserved["cpus"], round(view.cpus_used, 1)
+    yield meter("CPU", f"{used:.1f}", number(total), f"{number(held)} reserved", bar(total, held, used))
+    total, held, used = view.info.memory, view.reserved["memory"], view.memory_used
+    note = f"{show_size(held)} reserved" if held else ""
+    yield meter("Memory", size(used), show_size(total), note, bar(total, held, used))
+    total, used = view.store_budget, view.stored
+    note = f"{size(view.spilled)} on disk" if view.spilled else ""
+    yield meter("Store", size(used), show_size(total) if total else "", note, bar(total, 0, used))
 
 
 def _history(samples: Sequence[int]) -> Html:
@@ -141,14 +134,17 @@ def _gpu(gpu: GpuInfo, view: NodeView, colours: Colours) -> Html:
         bands.append(
             tag(
                 f".band.{_paint(holding, colours)}{'.whole' * whole}",
-                tag("i", style=f"left:{percent(taken, 1)};width:{percent(share, 1)}"),
+                tag("i", style=f"width:{percent(share, 1)}"),
                 tag("b", name),
                 tag("span", _role(holding) if whole else _share(share)),
-                title=f"{name} ({_role(holding)}) holds {'all' if whole else _share(share)} of GPU {gpu.index}",
+                title=f"{name} ({_role(holding)}) holds {'all' if whole else _share(share)} of this GPU",
             )
         )
         taken += share
-    for words, rest in (("other work", gpu.reserved - taken), ("free", 1 - gpu.reserved)):
+    # A driver keeps a little of every card, which is no other program's doing.
+    others = gpu.others if gpu.others * 50 > (gpu.memory or 0) else 0
+    free = "other programs" if not gpu.reserved and others * 2 > (gpu.memory or 0) else "free"
+    for words, rest in (("other work", gpu.reserved - taken), (free, 1 - gpu.reserved)):
         if rest > 0.0005:
             bands.append(tag(".band.rest", tag("b", words), tag("span", _share(rest)) if rest < 1 else None))
 
@@ -157,13 +153,11 @@ def _gpu(gpu: GpuInfo, view: NodeView, colours: Colours) -> Html:
         busy = [_history(view.history.get(f"gpu{gpu.index}", ())), tag("span", f"{gpu.utilization}%")]
     if gpu.memory and gpu.used is not None:
         ours = max(0, gpu.used - gpu.others)
-        # A driver keeps a little of every card, which is no other program's doing.
-        others = gpu.others if gpu.others > gpu.memory / 50 else 0
-        memory = [
-            bar(gpu.memory, 0, ours, others),
-            tag(".dim", f"{size(ours)} of {show_size(gpu.memory)}"),
-            tag(".dim", f"others use {size(others)}") if others else Html(),
-        ]
+        memory = [bar(gpu.memory, 0, ours, others)]
+        if ours or not others:
+            memory.append(tag(".dim", f"{size(ours)} of {show_size(gpu.memory)}"))
+        if others:
+            memory.append(tag(".dim", f"others use {size(others)}"))
     top = tag(".top", tag("span.label", f"GPU {gpu.index}", title=gpu.name), busy)
     return tag(".gpu", top, tag(".bands", bands), memory, data_gpu=str(gpu.index))
 
@@ -204,7 +198,7 @@ def _cores(view: NodeView, colours: Colours) -> Html:
         tag(
             f"i.{_paint(holding, colours)}{'.floats' * (not holding.cores)}",
             style=f"left:{100 * start / cpus:.3f}%;width:{100 * width / cpus:.3f}%",
-            title=f"{_name(holding, holding.count)}: {_cpus(holding)}",
+            title=f"{_name(holding, holding.count)} {_cpus(holding)}",
         )
         for holding, start, width in runs
     )
@@ -223,10 +217,10 @@ def _cpus(holding: Holding) -> str:
     if holding.lent:
         return f"waits, and lends {amount}"
     if not holding.cores:
-        return amount
+        return f"on {amount}"
     cores = f"core{'s' * (not holding.cores.isdigit())} {holding.cores}"
     whole = all(share == 1 for _, share in holding.slots) and holding.cores.isdigit() == (holding.cpus == 1)
-    return cores if whole else f"{amount} on {cores}"
+    return f"on {cores}" if whole else f"{amount} on {cores}"
 
 
 def _chips(view: NodeView, colours: Colours) -> Html:
@@ -235,9 +229,9 @@ def _chips(view: NodeView, colours: Colours) -> Html:
     chips = [
         tag(
             f"span.chip.{_paint(holding, colours)}",
-            tag(f"i.swatch{'.floats' * (not holding.cores)}"),
+            tag("i.swatch"),
             tag("b", _name(holding, holding.count)),
-            tag("span.dim", dotted(_cpus(holding), not holding.mine and "not yours" or "")),
+            tag("span.dim", dotted(_cpus(holding), None if holding.mine else "not yours")),
             title=f"{holding.name} ({_role(holding)})",
         )
         for holding in holdings[:_MOST_CHIPS]

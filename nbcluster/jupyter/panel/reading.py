@@ -23,7 +23,7 @@ class Reading:
 def read(node_filter: str = "") -> Reading:
     active = session.active
     if active is None:
-        if getattr(session, "starting", False):
+        if session.starting:
             return Reading("starting", "The cluster is starting.")
         return Reading("stopped", "No cluster is running. The next remote cell or task starts one.")
     client = active.client

@@ -1,5 +1,7 @@
 """What each worker has lately run."""
 
+from itertools import groupby
+
 from nbcluster.jupyter.panel.colours import Colours
 from nbcluster.jupyter.panel.markup import Html, dotted, join, tag
 from nbcluster.protocol.amounts import plural, show_duration
@@ -22,8 +24,12 @@ def timeline(snapshot: Snapshot, colours: Colours) -> Html:
     rows, above = [], ""
     for lane in view.lanes:
         label = tag(".worker", tag("span", lane.node * (lane.node != above)), tag("span.dim", str(lane.pid)))
-        blocks = (_block(span, start, length, colours) for span in reversed(lane.spans) if span.end > start)
-        rows.append(tag(".lane", label, tag(".track", blocks)))
+        seen = [span for span in reversed(lane.spans) if span.end > start]
+        blocks = [_block(span, start, length, colours) for span in seen]
+        # A run of short blocks shares one name, so that none is known by its colour alone.
+        runs = [list(run) for _, run in groupby(seen, key=lambda span: span.name)]
+        names = [tag("span", run[0].name, style=_place(run[0], run[-1], start, length)) for run in runs]
+        rows.append(tag(".lane", label, tag(".track", blocks, names)))
         above = lane.node
     marks = [f"\N{MINUS SIGN}{length * quarter / 4:.3g} s" for quarter in (4, 3, 2, 1)]
     marks.append("now" if any(span.running for span in spans) else "last activity")
@@ -32,14 +38,16 @@ def timeline(snapshot: Snapshot, colours: Colours) -> Html:
     return join([rows, axis, tag(".note", f"Not shown: {plural(more, 'more worker')}.") if more else None])
 
 
+def _place(first: Span, last: Span, start: float, length: float) -> str:
+    left = 100 * max(0, first.start - start) / length
+    return f"left:{left:.2f}%;width:{max(0, 100 * (last.end - start) / length - left):.2f}%"
+
+
 def _block(span: Span, start: float, length: float, colours: Colours) -> Html:
-    left = 100 * max(0, span.start - start) / length
-    width = 100 * (span.end - start) / length - left
     name = span.name + f" \N{MULTIPLICATION SIGN}{span.count:,}" * (span.count > 1)
     failed = ("failed" if span.count == 1 else "some failed") * span.failed
     return tag(
         f"i.{colours.of(span.name, span.kind)}{'.broken' * span.failed}",
-        name if width > 1.1 * min(len(name), 12) + 1 else None,
-        style=f"left:{left:.2f}%;width:{width:.2f}%",
+        style=_place(span, span, start, length),
         title=dotted(name, show_duration(span.end - span.start), failed, "running" * span.running),
     )

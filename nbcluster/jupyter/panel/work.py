@@ -4,7 +4,7 @@ from nbcluster.api import session
 from nbcluster.jupyter.panel.colours import Colours
 from nbcluster.jupyter.panel.markup import Content, Html, badge, dotted, join, percent, sentences, tag
 from nbcluster.protocol.amounts import plural, show_duration
-from nbcluster.protocol.views import Progress, Resident, Snapshot, Story, WorkView
+from nbcluster.protocol.views import Progress, Resident, Snapshot, WorkView
 
 
 def state_of(progress: Progress) -> str:
@@ -60,14 +60,21 @@ def _row(view: WorkView | Resident, state: str, detail: Content, colours: Colour
     theirs = isinstance(view, Resident) and not view.mine
     about = dotted(view.kind, "not yours" if theirs else view.origin * (view.origin != view.name))
     name = tag(".name", tag("i.swatch"), tag("b", view.name, title=view.name), tag("span.dim", about))
-    cells = name, badge(state), tag(".detail", detail), view.why and _why(view.why, brief=state == "running")
+    cells = name, badge(state), tag(".detail", detail), _why(view, state)
     return tag(f".entry.{colours.of(view.name, view.kind)}", cells)
 
 
-def _why(story: Story, brief: bool) -> Html:
-    """A queue that is moving needs only a line."""
-    text = session.front.tell(story)
-    return tag(".why.brief" if brief and not story.stalled else ".why", sentences(text), title=text)
+def _why(view: WorkView | Resident, state: str) -> Html | None:
+    """Without the name that the row has already. A queue that is moving gets only a line."""
+    if view.why is None:
+        return None
+    text = whole = session.front.tell(view.why)
+    moving = state == "running"
+    for name in (repr(view.name), view.name):
+        if text.startswith(subject := f"{view.kind.capitalize()} {name} "):
+            text = f"{'The next' if moving else 'It'} {text.removeprefix(subject)}"
+            break
+    return tag(".why.brief" if moving and not view.why.stalled else ".why", sentences(text), title=whole)
 
 
 def footnote(snapshot: Snapshot) -> Html:
