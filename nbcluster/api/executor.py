@@ -1,15 +1,17 @@
 """The cluster as a `concurrent.futures.Executor`."""
 
 import concurrent.futures
+import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from nbcluster.api import session
 from nbcluster.api.functions import RemoteFunction
 from nbcluster.client.refs import Ref, Slot
-from nbcluster.errors import SerializationError
+from nbcluster.errors import ClusterLostError, SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import parse_request
@@ -28,40 +30,56 @@ class _Future(concurrent.futures.Future[T]):
 
     def running(self) -> bool:
         ref = self._ref
-        return (
-            ref is not None and not self.done() and (ref.done() or ref._client.why(ref.id).state != "waiting")
-        )
+        return ref is not None and not self.done() and not _is_waiting(ref) and not _is_cancelled(ref)
 
     def cancel(self) -> bool:
         if (ref := self._ref) and not self.done():
-            if not ref._client.ended:
+            while not ref.done():
                 ref._client.send(m.Cancel(ref.id, "unless running"))
-                ref._client.ask("nothing", "", type(None))
-            if not (ref._slot.value and ref._slot.value.error == m.CANCELLED):
+                if not _is_waiting(ref):
+                    break
+                time.sleep(0.005)  # It was sent ahead to a worker, which will soon start it or give it back.
+            if not _is_cancelled(ref):
                 return False
         return super().cancel()
 
-    def _lend_until_done(self, timeout: float | None) -> float | None:
-        ref = self._ref
-        return 0 if ref and not ref._client.wait([ref], 1, timeout) else None
+    def _lend_until_settled(self, timeout: float | None) -> float | None:
+        """Returns what is left of the timeout."""
+        began = time.monotonic()
+        if ref := self._ref:
+            ref._client.wait([ref], 1, timeout)
+        return None if timeout is None else max(0, began + timeout - time.monotonic())
 
     def result(self, timeout: float | None = None) -> T:
-        return super().result(self._lend_until_done(timeout))
+        return super().result(self._lend_until_settled(timeout))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._lend_until_done(timeout))
+        return super().exception(self._lend_until_settled(timeout))
 
     def _finish(self) -> None:
         ref = self._ref
-        assert ref and ref._slot.value
-        if ref._slot.value.error == m.CANCELLED:
+        assert ref
+        if _is_cancelled(ref):
             super().cancel()
         if self.set_running_or_notify_cancel():
             try:
-                self.set_result(ref.result())
+                result = ref.result()
             except BaseException as error:
                 self.set_exception(error)
+            else:
+                self.set_result(result)
         self._ref = None
+
+
+def _is_waiting(ref: Ref[Any]) -> bool:
+    try:
+        return not ref.done() and ref._client.why(ref.id).state == "waiting"
+    except ClusterLostError:
+        return False
+
+
+def _is_cancelled(ref: Ref[Any]) -> bool:
+    return bool(ref._slot.value and ref._slot.value.error == m.CANCELLED)
 
 
 class Executor(concurrent.futures.Executor):
@@ -70,7 +88,8 @@ class Executor(concurrent.futures.Executor):
         with nbc.Executor(cpus=1) as pool:
             results = list(pool.map(fit, seeds))
 
-    Shutting it down leaves the cluster running.
+    A remote function keeps its own options, except those given here. Shutting an executor down leaves the
+    cluster running, and a program does not end before its futures are done.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -81,7 +100,7 @@ class Executor(concurrent.futures.Executor):
         self._open: dict[Slot, _Future[Any]] = {}
         self._settled: queue.SimpleQueue[Slot] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._last: RemoteFunction[Any] | None = None
+        self._last: tuple[object, RemoteFunction[Any]] | None = None
 
     @property
     def _max_workers(self) -> int:
@@ -96,11 +115,11 @@ class Executor(concurrent.futures.Executor):
         with self._lock:
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            function = fn._function if isinstance(fn, RemoteFunction) else fn
-            if self._last is None or self._last._function is not function:
-                self._last = RemoteFunction(function, self._options)
+            if self._last is None or self._last[0] is not fn:
+                remote = fn if isinstance(fn, RemoteFunction) else RemoteFunction(fn, {})
+                self._last = fn, remote.options(**self._options) if self._options else remote
             try:
-                ref = self._last.remote(*args, **kwargs)
+                ref = self._last[1].remote(*args, **kwargs)
             except SerializationError as error:
                 failed: concurrent.futures.Future[T] = concurrent.futures.Future()
                 failed.set_exception(error)
@@ -108,7 +127,7 @@ class Executor(concurrent.futures.Executor):
             future = self._open[ref._slot] = _Future(ref)
             ref._client.holds.subscribe([ref._slot], self._settled.put)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._deliver, name="nbcluster-executor", daemon=True)
+                self._thread = threading.Thread(target=self._deliver, name="nbcluster-executor", daemon=False)
                 self._thread.start()
         return future
 
@@ -116,7 +135,9 @@ class Executor(concurrent.futures.Executor):
         """Loads results and runs users' callbacks, which the client's thread must not. It ends when idle."""
         while True:
             slot = self._settled.get()
-            self._open[slot]._finish()
+            # A future logs a callback's Exception. Anything else would strand all the other futures.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._open[slot]._finish()
             with self._lock:
                 del self._open[slot]
                 if not self._open:
@@ -125,11 +146,11 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
-            self._closed = True
+            self._closed, self._last = True, None
             futures, thread = list(self._open.values()), self._thread
         for future in reversed(futures) if cancel_futures else ():
             future.cancel()
         if wait and thread and thread is not threading.current_thread():
             for future in futures:
-                future._lend_until_done(None)
+                future._lend_until_settled(None)
             thread.join()

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -40,6 +40,12 @@ class _Waiter:
             self.missing = 0 if self.stop_at_error and slot.value and slot.value.error else self.missing - 1
             if not self.missing:
                 self.gate.release()
+
+
+def _show(method: Callable[..., None], *what: object) -> None:
+    """A closed or broken standard output loses what is printed, and must not end the connection too."""
+    with suppress(OSError, ValueError):
+        method(*what)
 
 
 class Client:
@@ -77,20 +83,20 @@ class Client:
         for message in messages:
             if isinstance(message, m.Settled):
                 if printed:
-                    self.front.flush()
+                    _show(self.front.flush)
                     printed = False
                 self.holds.settle(message.id, message.value)
             elif isinstance(message, m.Output):
-                self.front.output(message)
+                _show(self.front.output, message)
                 printed = True
             elif isinstance(message, m.Answer):
                 self.replies.deliver(message)
             elif isinstance(message, m.Notice):
-                self.front.notice(message.text)
+                _show(self.front.notice, message.text)
             elif isinstance(message, m.Stop):
                 raise ClusterLostError(message.reason)
         if printed:
-            self.front.flush()
+            _show(self.front.flush)
 
     def set_lost(self, reason: str, for_good: bool = False) -> None:
         self.lost, self.ended = reason, self.ended or for_good
@@ -170,9 +176,8 @@ class Client:
     ) -> None:
         if timeout is not None and timeout <= 0:
             if self.holds.subscribe(slots, None):
-                self.ask(
-                    "nothing", "", type(None)
-                )  # The head answers in order, so what was ready is here now.
+                # The head answers in order, so after this what was ready is here.
+                self.ask("nothing", "", type(None))
             return
         waiter = _Waiter(count, stop_at_error)
         try:
@@ -215,7 +220,7 @@ class Client:
         loop, event = asyncio.get_running_loop(), asyncio.Event()
 
         def callback(slot: Slot) -> None:
-            if not loop.is_closed():
+            with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(event.set)
 
         self.holds.subscribe([ref._slot], callback)

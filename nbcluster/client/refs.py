@@ -123,6 +123,8 @@ class Holds:
         self._slots: dict[str, Slot] = {}
         self._lock = threading.RLock()
         self._send = send
+        self._final: m.Value | None = None
+        """What everything settles as, once the cluster has gone."""
 
     def make(self, object_id: str, name: str, value: m.Value | None = None) -> Slot:
         slot = self._slots[object_id] = Slot(object_id, name, value)
@@ -159,6 +161,8 @@ class Holds:
         unknown = []
         with self._lock:
             for slot in slots:
+                if slot.value is None:
+                    slot.value = self._final
                 if slot.value is not None:
                     if callback:
                         callback(slot)
@@ -188,5 +192,7 @@ class Holds:
                     callback(slot)
 
     def settle_all(self, value: m.Value) -> None:
-        for object_id in [*self.unsettled, *self._watched]:
-            self.settle(object_id, value)
+        with self._lock:
+            self._final = value
+            for object_id in [*self.unsettled, *self._watched]:
+                self.settle(object_id, value)

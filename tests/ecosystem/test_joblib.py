@@ -1,0 +1,91 @@
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import joblib
+import numpy
+import pytest
+from joblib import Parallel, delayed
+
+import nbcluster as nbc
+from nbcluster.client import shipping
+
+
+@pytest.fixture
+def backend(shared_cluster):
+    with joblib.parallel_config(backend="nbcluster"):
+        yield
+
+
+def test_a_grid_search_runs_in_the_cluster_and_finds_what_it_finds_here(shared_cluster):
+    from sklearn.datasets import load_iris
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.tree import DecisionTreeClassifier
+
+    def search():
+        scoring = {"accuracy": "accuracy", "pid": lambda *_: os.getpid()}
+        tree = DecisionTreeClassifier(random_state=0)
+        grid = GridSearchCV(tree, {"max_depth": [1, 2, 3]}, cv=3, scoring=scoring, refit="accuracy")
+        return grid.fit(*load_iris(return_X_y=True)).cv_results_
+
+    here = search()
+    with joblib.parallel_config(backend="nbcluster"):
+        there = search()
+    assert list(there["mean_test_accuracy"]) == list(here["mean_test_accuracy"])
+    assert set(there["split0_test_pid"]) <= {worker.pid for worker in nbc.workers()}
+
+
+def test_results_keep_their_order_as_a_list_and_as_a_generator(backend):
+    assert Parallel()(delayed(pow)(n, 2) for n in range(500)) == [n * n for n in range(500)]
+    assert list(Parallel(return_as="generator")(delayed(abs)(-n) for n in range(20))) == list(range(20))
+
+
+def test_its_other_keywords_are_a_tasks_options(shared_cluster):
+    with joblib.parallel_config(backend="nbcluster", gpus=1):
+        assert Parallel()(delayed(lambda: len(nbc.context().gpu_ids))() for _ in range(2)) == [1, 1]
+
+
+def test_an_error_is_raised_and_stops_the_other_calls(backend):
+    def fail_or_linger(number):
+        while number:
+            time.sleep(0.01)
+        raise KeyError("first")
+
+    with pytest.raises(KeyError, match="first"):
+        Parallel()(delayed(fail_or_linger)(number) for number in range(6))
+    assert Parallel()(delayed(abs)(-n) for n in range(3)) == [0, 1, 2]
+
+
+def test_what_cannot_be_pickled_is_an_error_even_in_a_late_batch(backend):
+    locks = numpy.full(200_000, threading.Lock())
+    with pytest.raises(nbc.SerializationError):
+        Parallel()(delayed(len)(item) for item in ["text"] * 30 + [locks])
+
+
+def test_a_large_array_is_stored_once_for_each_call(backend, monkeypatch):
+    stored, store = [], shipping._store
+    monkeypatch.setattr(shipping, "_store", lambda *args: stored.append(args[1].size) or store(*args))
+    array = numpy.zeros(2_000_000)
+    with Parallel(batch_size=1) as parallel:
+        for value in (1, 2):
+            array[:] = value
+            calls = (delayed(lambda a, *, b: a[0] + b[-1])(array, b=array) for _ in range(10))
+            assert parallel(calls) == [2 * value] * 10
+    assert sum(size >= array.nbytes for size in stored) == 2
+
+
+def test_a_task_that_uses_it_lends_its_cpus(shared_cluster):
+    @nbc.remote(cpus=2)
+    def outer():
+        with joblib.parallel_config(backend="nbcluster"):
+            return Parallel()(delayed(abs)(-n) for n in range(3))
+
+    assert outer.remote().result() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("imports", ["joblib, nbcluster", "nbcluster, joblib"])
+def test_it_is_registered_whichever_is_imported_first(imports):
+    script = f"import {imports}; print('nbcluster' in joblib.parallel.BACKENDS)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
