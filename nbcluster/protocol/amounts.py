@@ -5,13 +5,16 @@ import numbers
 import operator
 import re
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 UNIT = 10_000
 """One CPU, GPU or declared resource. Amounts are integers so that adding them back is exact."""
 
 _LARGEST = 2**62
-_NUMBER = r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)"
+_MOST_IDS = 100_000
+_NUMBER = r"(\d+(?:\.\d*)?(?:e[+-]?\d+)?|\.\d+)"
 _SECONDS = {
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
@@ -21,13 +24,14 @@ _SECONDS = {
 }
 
 
-def _bad(option: str, value: object, wanted: str) -> ValueError:
-    return ValueError(f"{option} must be {wanted}, not {value!r}.")
+def _bad(option: str, value: object, wanted: str, kind: type[Exception] = ValueError) -> Exception:
+    shown = "so large a number" if isinstance(value, int) and abs(value) > 10**60 else repr(value)
+    return kind(f"{option} must be {wanted}, not {shown if len(shown) <= 80 else shown[:77] + '...'}.")
 
 
 def _number(option: str, value: object, wanted: str) -> float:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        raise TypeError(f"{option} must be {wanted}, not {value!r}.")
+        raise _bad(option, value, wanted, TypeError)
     try:
         number = float(value)
     except (ValueError, OverflowError):
@@ -64,11 +68,11 @@ def parse_size(option: str, value: object) -> int:
         if not match or (not match[2] and "i" in match[3]):
             raise _bad(option, value, wanted)
         base = 1000 if match[3] == "b" else 1024
-        size = float(match[1]) * base ** " kmgtp".index(match[2] or " ")
+        size: float = float(match[1]) * base ** " kmgtp".index(match[2] or " ")
         bare = not match[2] and not match[3]
     else:
         size, bare = _number(option, value, wanted), True
-    if not 0 <= size < _LARGEST:
+    if not 0 <= size < _LARGEST or (0 < size < 1 and not bare):
         raise _bad(option, value, wanted)
     if bare and 0 < size < 100_000:
         raise ValueError(f"{option}={value} would be {size:g} bytes. Give a unit, such as '{size:g}GB'.")
@@ -78,8 +82,8 @@ def parse_size(option: str, value: object) -> int:
 def parse_duration(option: str, value: object) -> float:
     """Seconds, from `90`, `90s`, `1.5h`, `1h30m`, `1:30:00` or a timedelta."""
     wanted = "a time above zero, such as 90s, 10m, 1.5h or 1:30:00"
-    if hasattr(value, "total_seconds"):
-        seconds = float(value.total_seconds())
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
     elif not isinstance(value, str):
         seconds = _number(option, value, wanted)
     elif clock := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}):([0-5]\d):([0-5]\d)", value.strip()):
@@ -104,13 +108,16 @@ def parse_ids(option: str, value: Any) -> tuple[int, ...]:
     if isinstance(value, str):
         for part in re.split(r"[,\s]+", re.sub(r"\s*-\s*", "-", value).strip("[]() ,")):
             match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", part)
-            if not match or int(match[2] or match[1]) < int(match[1]):
+            if not match or int(match[2] or match[1]) < int(match[1]) or len(ids) > _MOST_IDS:
                 raise _bad(option, value, wanted)
             ids.extend(range(int(match[1]), int(match[2] or match[1]) + 1))
+    elif isinstance(value, bytes | Mapping):
+        raise _bad(option, value, wanted, TypeError)
     else:
-        for item in value if isinstance(value, Iterable) else [value]:
+        several = getattr(value, "ndim", 1) and isinstance(value, Iterable)  # A 0-d array is one number.
+        for item in islice(value, _MOST_IDS + 1) if several else [value]:
             ids.append(parse_count(option, item if isinstance(item, bool | str) else _index(option, item)))
-    if not ids or len(set(ids)) != len(ids):
+    if not 0 < len(set(ids)) == len(ids) <= _MOST_IDS:
         raise _bad(option, value, f"{wanted}, each once")
     return tuple(ids)
 
@@ -119,12 +126,12 @@ def _index(option: str, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:
-        raise TypeError(f"{option} must be whole numbers, not {value!r}.") from None
+        raise _bad(option, value, "whole numbers", TypeError) from None
 
 
 def parse_text(option: str, value: object) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"{option} must be a string, not {value!r}.")
+        raise _bad(option, value, "a string", TypeError)
     if not value or len(value) > 1000 or re.search("[\0\ud800-\udfff]", value):
         raise _bad(option, value[:40], "text of 1 to 1,000 characters")
     return value
@@ -135,7 +142,7 @@ def parse_pairs(option: str, value: object) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return {parse_text(f"a key of {option}", key): item for key, item in value.items()}
     if not isinstance(value, str | list | tuple):
-        raise TypeError(f"{option} must be a dict, not {value!r}.")
+        raise _bad(option, value, "a dict", TypeError)
     pairs = {}
     for item in [value] if isinstance(value, str) else value:
         key, equals, rest = str(item).partition("=")

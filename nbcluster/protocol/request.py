@@ -1,6 +1,9 @@
 """What work asks for. One parser serves flags, keywords, the command line and configuration."""
 
 import difflib
+import numbers
+import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -73,9 +76,12 @@ def parse_resources(option: str, value: object) -> tuple[tuple[str, int], ...]:
 
 
 def parse_strings(option: str, value: object) -> tuple[tuple[str, str], ...]:
-    pairs = {key: str(item) for key, item in amounts.parse_pairs(option, value).items()}
-    for key, text in pairs.items():
-        if "=" in key or "\0" in text or (not text.isascii() and text != text.encode(errors="ignore").decode()):
+    pairs = {}
+    for key, item in amounts.parse_pairs(option, value).items():
+        if not isinstance(item, str | numbers.Number | os.PathLike):
+            raise TypeError(f"{option} needs a string or a number for {key!r}, not a {type(item).__name__}.")
+        text = pairs[key] = os.fsdecode(item) if isinstance(item, os.PathLike) else str(item)
+        if "=" in key or re.search("[\0\ud800-\udfff]", text):
             raise ValueError(f"{option} cannot hold {key!r}={text!r}: use plain text, and no '=' in a key.")
     return tuple(sorted(pairs.items()))
 
