@@ -31,7 +31,7 @@ class ActorMethod:
         self._defined: tuple[Origin, Ref[Any]] | None = None
         self.__doc__ = doc
 
-    def remote(self, *args: Any, **kwargs: Any) -> Ref[Any]:
+    def remote(self, /, *args: Any, **kwargs: Any) -> Ref[Any]:
         """Queue a call on the actor, and return a Ref to its result at once."""
         client, defined = self._actor._client, self._defined
         if client.ended:
@@ -119,7 +119,7 @@ class ActorClass(Generic[T]):
         # A name may come later, through `.options()`.
         parse_request({"name": "?", **options}, ACTOR_OPTIONS)
 
-    def remote(self, *args: Any, **kwargs: Any) -> ActorHandle:
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle:
         """Start an actor, and return its handle at once. A failed constructor fails its calls."""
         asynchronous = any(
             inspect.iscoroutinefunction(getattr(self._class, name, None)) for name in dir(self._class)

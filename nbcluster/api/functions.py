@@ -45,7 +45,7 @@ class RemoteFunction(Generic[R]):
         self._code = code or _Code()
         self._defined: tuple[Origin, Ref[Any] | None, Pickled | None, Ref[Any]] | None = None
 
-    def remote(self, *args: Any, **kwargs: Any) -> Ref[R]:
+    def remote(self, /, *args: Any, **kwargs: Any) -> Ref[R]:
         """Start the function in the cluster, and return a Ref to its result at once.
 
         It sees its arguments and globals as they are now. A Ref given as an argument arrives as its value.
@@ -144,7 +144,7 @@ class RemoteFunction(Generic[R]):
             raise with_results(errors[0], results)
         return results
 
-    def __call__(self, *args: Any, **kwargs: Any) -> R:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         name = calls.name_of(self._function)
         raise TypeError(
             f"{name} is a remote function. Use {name}.remote(...), or {name}.__wrapped__(...) to run it here."

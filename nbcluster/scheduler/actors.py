@@ -56,15 +56,15 @@ def call(state: State, task: Task) -> None:
         objects.settle(state, task, m.failure("ActorDiedError", text))
     elif actor.state == "dead":
         objects.settle(state, task, actor.death)
-    elif task.missing or task.plan.maker in actor.held_back:
-        actor.held_back.setdefault(task.plan.maker, deque()).append(task)
+    elif task.missing or task.plan.caller in actor.held_back:
+        actor.held_back.setdefault(task.plan.caller, deque()).append(task)
 
 
 def call_ready(state: State, task: Task) -> None:
     actor = state.actors[task.plan.template.actor]
     state.called[actor] = None
     task.stage = Stage.QUEUED
-    if task.plan.maker not in actor.held_back:
+    if task.plan.caller not in actor.held_back:
         actor.ready.append(task)
 
 
@@ -132,7 +132,9 @@ def lost(state: State, actor: Actor, lease: Lease, error: str, reason: str, star
         return
     actor.restarts += 1
     actor.state = "restarting"
-    maker = state.tasks.get(actor.id) or tasks.create(state, actor.id, actor.plan, actor.args, actor.deps)
+    if (maker := state.tasks.get(actor.id)) is None:
+        maker = tasks.create(state, actor.id, actor.plan, actor.args, actor.deps)
+        maker.again = True
     maker.attempt = actor.restarts
     state.settled.append((maker, NOTHING))  # Ends the groups that the lost process made.
     tasks.requeue(state, maker)

@@ -38,8 +38,8 @@ class Capacity:
     free: dict[str, int] = field(init=False)
     slot_free: dict[int, int] = field(init=False)
     gpu_free: dict[int, int] = field(init=False)
-    watchers: dict[Shape, None] = field(default_factory=dict)
-    """Shapes that found no room here, and want to know when something is given back."""
+    watchers: dict[Shape, int] = field(default_factory=dict)
+    """Shapes that found no room here, and when (by the counter). They are woken when something returns."""
 
     def __post_init__(self) -> None:
         self.free = dict(self.total)

@@ -8,7 +8,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import describe
 from nbcluster.scheduler import leases, objects, placement
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import ENDED, Lease, Shape, Stage, State, Task, label
+from nbcluster.scheduler.state import ENDED, Actor, Lease, Shape, Stage, State, Task, label
 
 
 class _Outlook:
@@ -43,6 +43,9 @@ class _Outlook:
     def _must_follow(self, task: Task) -> list[str]:
         template = task.plan.template
         inputs = list(task.deps) if task.stage is Stage.NEEDS_INPUTS else []
+        actor = self.state.actors.get(template.actor)
+        if actor and task.stage is Stage.QUEUED and (line := actor.held_back.get(task.plan.caller)):
+            inputs += [line[0].id] * (line[0].order < task.order)
         return [
             each for each in (*inputs, template.actor, template.request.group) if each in self.state.tasks
         ]
@@ -62,10 +65,11 @@ class _Outlook:
 
     def _in_the_way(self, shape: Shape) -> list[Lease] | None:
         state = self.state
-        if any(placement.may_provide(state, shape, pool) for pool in state.pools.values()):
+        pools = [pool for pool in state.pools.values() if placement.may_provide(state, shape, pool)]
+        if any(pool.promise.open_ended for pool in pools):
             return None
         holders: list[Lease] = []
-        later = []
+        later = [capacity for pool in pools for capacity in placement.promised(state, shape, pool)]
         for capacity in placement.places(state, shape.request):
             left, keepers = self._left_of(capacity, shape)
             holders += keepers
@@ -82,11 +86,16 @@ class _Outlook:
         left = capacity.emptied()
         keepers = []
         for lease in capacity.node.leases:
-            if lease in self.stuck and lease.capacity is capacity:
+            if lease.capacity is not capacity:
+                continue
+            if lease in self.stuck:
                 left.adjust(lease.grant, -1)
                 left.adjust(leases.lent(lease), +1)
                 if lease.grant.gpus or lease.grant.amounts.keys() - {"cpus"}:
                     keepers.append(lease)
+            elif (lease.grant.gpus or lease.grant.amounts) and (keeper := self._keeper_of(lease.actor)):
+                left.adjust(lease.grant, -1)
+                keepers.append(keeper)
         for group in () if capacity.is_bundle else capacity.node.groups:
             creator = self.state.actors.get(group.creator) or self.state.tasks.get(group.creator)
             if creator and creator.lease and creator.lease in self.stuck:
@@ -95,6 +104,13 @@ class _Outlook:
                     if bundle.node is capacity.node:
                         left.adjust(grant, -1)
         return left, keepers
+
+    def _keeper_of(self, actor: Actor | None) -> Lease | None:
+        """A stuck lease whose handle keeps this actor alive, if no one who could kill it has another."""
+        if actor is None or actor.state == "dead" or actor.plan.template.request.name:
+            return None
+        holders = [process.lease for process in self.state.processes.values() if actor.id in process.holds]
+        return holders[0] if holders and all(lease in self.stuck for lease in holders) else None
 
     def trap(self, lease: Lease) -> tuple[Task, list[Lease]] | None:
         """What keeps a blocked lease from running again, if anything does."""
@@ -135,24 +151,28 @@ def _break_cycle(state: State, traps: dict[Lease, tuple[Task, list[Lease]]]) -> 
         path.append(lease)
         lease = traps[lease][1][0]
     cycle = path[path.index(lease) :]
-    steps = []
+    steps, advice = [], ["Return the Ref instead of waiting for it."]
+
+    def name(work: Task | Actor, lease: Lease) -> str:
+        return label(work.plan) + f" (pid {lease.pid})" * (len(cycle) > 1)
+
     for lease in cycle:
         wanted, (holder, *_) = traps[lease]
         running, keeper = lease.current, holder.actor or holder.current
         assert running and keeper
-        step = f"{label(running.plan)} waits for {label(wanted.plan)}"
+        awaited = name(wanted, holder) if holder.current is wanted else label(wanted.plan)
+        step = f"{name(running, lease)} waits for {awaited}"
         if wanted.plan.template.actor and holder.current is not wanted:
-            step += f", which is queued on the busy {label(keeper.plan)}"
+            step += f", which is queued on the busy {name(keeper, holder)}"
+            advice.append("Or give the actor concurrency=2, so that it answers while it waits.")
         elif wanted.stage is Stage.QUEUED and wanted.plan.shape:
             need = describe(wanted.plan.request, wanted.plan.shape.default_cpus)
             if limit := holder.node.spec.max_workers:
                 need += f" and a worker (max_workers is {limit})"
-            step += f", which needs {need}, held by {label(keeper.plan)}"
+            step += f", which needs {need}, held by {name(keeper, holder)}"
+            advice.append("Or ask for less in the work that waits: only its CPUs are lent meanwhile.")
         steps.append(step)
-    text = (
-        f"Deadlock: {'; '.join(steps)}. Only CPUs are lent while work waits. "
-        "Ask for less in the work that waits, or return the Ref instead of waiting for it."
-    )
+    text = f"Deadlock: {'; '.join(steps)}. {' '.join(dict.fromkeys(advice))}"
     # Fail what has not started, if there is such a thing: its waiter gets the error and can go on.
     victims = [traps[lease][0] for lease in cycle]
     victim = next((task for task in victims if not (task.lease and task.lease.current is task)), victims[0])

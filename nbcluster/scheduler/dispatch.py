@@ -111,7 +111,10 @@ def try_fit(state: State, shape: Shape, task: Task, capacity: Capacity) -> Grant
         return "workers"
     if placement.is_crowded(shape, node, grant):
         return "crowd"
-    return "hold" if state.hold and starvation.forbids(state, shape, task, node, grant) else grant
+    if state.hold and state.hold.node is node and starvation.binds(state.hold, shape, task):
+        grant = starvation.beside_hold(state.hold, capacity).fit(shape.request, shape.default_cpus)
+        return "hold" if isinstance(grant, str) else grant
+    return grant
 
 
 def _find_room(state: State, shape: Shape, task: Task) -> tuple[Capacity, Grant] | None:
@@ -124,7 +127,7 @@ def _find_room(state: State, shape: Shape, task: Task) -> tuple[Capacity, Grant]
         if not isinstance(grant, str):
             candidates[capacity] = None  # At the back, so that work spreads over the nodes.
             return capacity, grant
-        capacity.watchers[shape] = None
+        capacity.watchers[shape] = state.counter
     candidates.clear()  # A dict that was emptied key by key stays slow to iterate.
     return None
 
@@ -148,12 +151,14 @@ def _place_group(state: State, shape: Shape, task: Task) -> bool:
     everywhere = placement.places(state, shape.request)
     usable = [capacity for capacity in everywhere if capacity.node.state == "ready"]
     layout = placement.lay_out(shape.request, usable)
-    if layout and any(starvation.forbids(state, shape, task, place.node, grant) for place, grant in layout):
-        usable = [capacity for capacity in usable if state.hold and capacity.node is not state.hold.node]
-        layout = placement.lay_out(shape.request, usable)
+    hold = state.hold
+    if layout and hold and starvation.binds(hold, shape, task) and hold.node.capacity in dict(layout):
+        rest = starvation.beside_hold(hold, hold.node.capacity)
+        layout = placement.lay_out(shape.request, [rest if c.node is hold.node else c for c in usable])
+        layout = layout and [(place.node.capacity, grant) for place, grant in layout]
     if layout is None:
         for capacity in everywhere:
-            capacity.watchers[shape] = None
+            capacity.watchers[shape] = state.counter
         return False
     shape.queue.popleft()
     groups.reserve(state, task, layout)

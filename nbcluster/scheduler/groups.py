@@ -30,10 +30,9 @@ def reserve(state: State, task: Task, layout: Layout) -> None:
         capacity.adjust(grant, -1)
         node = capacity.node
         node.groups[group] = None
-        node.latest_granted = max(node.latest_granted, task.order)
+        task.plan.owner.turn = node.granted_at = state.next()
         group.bundles.append((Capacity.of_bundle(node, grant), grant))
     group.state = "ready"
-    task.plan.owner.turn = state.next()
     objects.settle(state, task, NOTHING)
     _reconsider_members(state, group)
 
@@ -85,9 +84,13 @@ def displace(state: State, group: Group) -> None:
     if group.state != "ready":
         return
     group.state = "waiting"
+    for bundle, _ in group.bundles:
+        bundle.watchers.clear()  # Or the end of the work in an old bundle would invite more into it.
     for lease in group.leases:
         if lease.node.alive:
             leases.kill(state, lease)
-    tasks.requeue(state, tasks.create(state, group.id, group.plan, NOTHING, ()))
+    maker = tasks.create(state, group.id, group.plan, NOTHING, ())
+    maker.again = True
+    tasks.requeue(state, maker)
     _reconsider_members(state, group)
     leases.return_bundles(state, group)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from nbcluster.scheduler import leases
+from nbcluster.scheduler import dispatch, leases, placement
 from nbcluster.scheduler.capacity import Capacity
 from nbcluster.scheduler.state import ENDED, Stage, State
 
@@ -12,6 +12,7 @@ def check(state: State) -> None:
     _check_groups(state)
     _check_tasks(state)
     _check_holds(state)
+    _check_waits(state)
 
 
 def _check_grants(state: State) -> None:
@@ -65,6 +66,19 @@ def _check_tasks(state: State) -> None:
             assert queued[task] == 1, f"{task.id} is queued {queued[task]} times"
         else:
             assert task.missing == sum(dep in state.tasks for dep in task.deps) > 0
+
+
+def _check_waits(state: State) -> None:
+    """Nothing waits that could be placed now: every release has looked again at what waits for it."""
+    for shape in state.waiting:
+        task = next((task for task in shape.queue if task.stage is Stage.QUEUED), None)
+        places = placement.places(state, shape.request)
+        if task and shape.kind != "group":
+            fits = (dispatch.try_fit(state, shape, task, place) for place in places)
+            assert all(isinstance(fit, str) for fit in fits), f"{task.id} waits, and could run"
+        elif task and not state.hold and not state.groups[task.id].bundles:
+            ready = [place for place in places if place.node.state == "ready"]
+            assert not placement.lay_out(shape.request, ready), f"group {task.id} waits, and would fit"
 
 
 def _check_holds(state: State) -> None:

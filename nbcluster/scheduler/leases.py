@@ -15,8 +15,7 @@ def open_lease(state: State, shape: Shape, task: Task, capacity: Capacity, grant
     lease = Lease(str(state.next()), shape, node, capacity, grant, cores, state.now)
     state.leases[lease.id] = lease
     shape.leases[lease] = node.leases[lease] = None
-    shape.owner.turn = state.counter
-    node.latest_granted = max(node.latest_granted, task.order)
+    shape.owner.turn = node.granted_at = state.counter
     if capacity.is_bundle:
         state.groups[shape.request.group].leases[lease] = None
     owner = shape.owner

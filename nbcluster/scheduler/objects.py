@@ -83,7 +83,8 @@ def settle(state: State, task: Task, value: m.Value) -> None:
 
     entry = state.entries.get(task_id)
     if entry is None:
-        state.tell(plan.maker, m.Settled(task_id, NOTHING))  # It counts its unsettled work.
+        if not task.again:
+            state.tell(plan.maker, m.Settled(task_id, NOTHING))  # It counts its unsettled work.
     elif entry.value is None:
         entry.value = value
         if value.refs:

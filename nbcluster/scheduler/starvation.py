@@ -9,26 +9,28 @@ from collections import Counter
 
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.scheduler import placement, queues
-from nbcluster.scheduler.capacity import Grant
+from nbcluster.scheduler.capacity import Capacity, Grant
 from nbcluster.scheduler.state import Hold, Node, Shape, Stage, State, Task
 
 STARVED_AFTER = 1.0
 FIRST_PATIENCE = 5.0
 
 
-def forbids(state: State, shape: Shape, task: Task, node: Node, grant: Grant) -> bool:
-    hold = state.hold
-    if hold is None or hold.node is not node or hold.task is task or shape.depth or shape.request.group:
+def binds(hold: Hold, shape: Shape, task: Task) -> bool:
+    """Nested work is exempt, and so is what would go first anyway."""
+    if shape.depth or shape.request.group:
         return False
-    if (-shape.request.priority, task.order) < (-hold.task.plan.request.priority, hold.task.order):
-        return False
-    if dict(grant.gpus).keys() & dict(hold.need.gpus).keys():
-        return True
-    free = node.capacity.free
-    return any(
-        name in hold.need.amounts and free[name] - amount < hold.need.amounts[name]
-        for name, amount in grant.amounts.items()
-    )
+    starved = hold.task.plan
+    if shape.request.priority != starved.request.priority:
+        return shape.request.priority < starved.request.priority
+    return shape.owner is not starved.owner or task.order > hold.task.order
+
+
+def beside_hold(hold: Hold, capacity: Capacity) -> Capacity:
+    """What is free on the hold's node for the work that it binds."""
+    rest = capacity.copy()
+    rest.adjust(Grant(hold.need.amounts, gpus=hold.need.gpus), -1)
+    return rest
 
 
 def _deficit(node: Node, need: Grant) -> float:
@@ -56,12 +58,14 @@ def _need_once_tasks_end(shape: Shape, node: Node) -> Grant | None:
     return Grant(dict(amounts), gpus=tuple(gpus.items()))
 
 
-def _is_overtaken(shape: Shape, task: Task, node: Node) -> bool:
-    """Whether the node was given to work that should have come later: newer, or less urgent."""
-    priority = shape.request.priority
-    return node.latest_granted > task.order or any(
-        lease.shape.request.priority < priority for lease in node.leases
-    )
+def _is_overtaken(shape: Shape, node: Node) -> bool:
+    """Whether other work got in after this found no room, or less urgent work is there.
+
+    Work that only waits for its turn is not, or a hold would take the other notebooks' turns.
+    """
+    if node.granted_at > node.capacity.watchers.get(shape, node.granted_at):
+        return True
+    return any(lease.shape.request.priority < shape.request.priority for lease in node.leases)
 
 
 def drop_if_served(state: State) -> None:
@@ -93,7 +97,7 @@ def tick(state: State) -> None:
     ]
     for _, _, shape, task in sorted(starved, key=lambda each: each[:2])[:8]:
         for node in placement.matching_nodes(state, shape.request):
-            if node.state != "ready" or not _is_overtaken(shape, task, node):
+            if node.state != "ready" or not _is_overtaken(shape, node):
                 continue
             if need := _need_once_tasks_end(shape, node):
                 patience = 2 * patience if last == task.id else FIRST_PATIENCE

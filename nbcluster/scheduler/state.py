@@ -90,6 +90,8 @@ class Plan:
     template: m.Template
     entry: Entry
     maker: str
+    caller: str
+    """Whose calls on an actor keep their order: a client, an actor or a task, not a reused worker."""
     owner: Owner
     depth: int
     tally: Tally
@@ -116,6 +118,8 @@ class Task:
     children: set[str] | None = None
     seconds: float = 0.0
     note: str = ""
+    again: bool = False
+    """It makes an actor or a group once more, whose Ref has settled already."""
 
 
 @dataclass(slots=True, eq=False)
@@ -233,7 +237,8 @@ class Node:
     preparing: dict[str, None] = field(default_factory=dict)
     usage: m.Usage = field(default_factory=m.Usage)
     history: dict[str, deque[int]] = field(default_factory=dict)
-    latest_granted: int = 0
+    granted_at: int = 0
+    """The counter at its latest grant."""
     busy_at: float = 0.0
     stop_at: float | None = None
     drain_reason: str = ""

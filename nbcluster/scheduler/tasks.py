@@ -19,8 +19,9 @@ def define(state: State, process: Process, template: m.Template) -> None:
         tally = Tally(f"all-{state.next()}", owner, template.name, template.kind, template.origin)
         state.tallies[key] = tally
     request = replace(template.request, name="", if_exists="")
+    caller = process.id if process.lease and process.lease.actor else template.parent or process.id
     entry = objects.create(state, process, template.id)
-    state.plans[template.id] = Plan(template, entry, process.id, owner, depth, tally, request)
+    state.plans[template.id] = Plan(template, entry, process.id, caller, owner, depth, tally, request)
     objects.hold(state, template.refs)
 
 
@@ -99,8 +100,8 @@ def cancel(state: State, task: Task, how: str, reason: str = "") -> None:
             continue
         lease = task.lease if task.stage is Stage.SENT else None
         running = bool(lease and lease.current is task)
-        if running and how == "unless running":
-            return
+        if lease and how == "unless running":
+            return  # Even one that was sent ahead may have started by now.
         if lease and not lease.closing:
             state.outbox[lease.node.id].append(m.Interrupt(lease.id, task.id, kill=running and how == "kill"))
         children = (state.tasks.get(child) for child in sorted(task.children or ()))

@@ -1,6 +1,8 @@
 """Actors: order, names, lifetimes, restarts and concurrency."""
 
 import asyncio
+import contextlib
+import gc
 import os
 import pickle
 import threading
@@ -101,6 +103,30 @@ def test_an_unnamed_actor_ends_with_its_last_handle_once_its_calls_are_done(gate
     gate.open()
     assert last.result() == "finished"
     until(lambda: not is_running(pid))
+
+
+def test_a_caught_error_does_not_keep_an_actor_alive():
+    def use():
+        log = Log.remote()
+        with contextlib.suppress(ValueError):
+            log.call.remote(int, "a").result()
+        return pid_of(log)
+
+    gc.disable()
+    try:
+        pid = use()
+        until(lambda: not is_running(pid))
+    finally:
+        gc.enable()
+
+
+def test_two_tasks_on_one_worker_are_two_callers():
+    log, on_one_worker = Log.remote(), call.options(gpu_ids=0)
+
+    def first():
+        return log.add.remote(on_one_worker.remote(lambda: log.add.remote("second").result()))
+
+    assert on_one_worker.remote(first).result().result(timeout=60) == 2
 
 
 def test_an_actor_that_ends_by_itself_closes_its_files(tmp_path):

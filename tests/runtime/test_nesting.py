@@ -1,6 +1,7 @@
 """Work inside work: lent CPUs, and deadlocks."""
 
 import asyncio
+import gc
 import os
 
 import pytest
@@ -111,10 +112,20 @@ class Caller:
         return others[0].ask.remote(*others[1:]).result() if others else "answer"
 
 
+def test_waiting_for_the_gpu_of_ones_own_actor_is_a_deadlock():
+    def parent():
+        caller = Caller.options(gpus=2).remote()
+        caller.ask.remote().result()
+        return call.options(gpus=1).remote(abs, 1).result()
+
+    with pytest.raises(nbc.DeadlockError, match="1 GPU, held by task 'parent'"):
+        call.options(name="parent").remote(parent).result(timeout=60)
+
+
 def test_actors_that_wait_for_each_other_get_the_cycle_and_go_on():
     a, b = Caller.remote(), Caller.remote()
     with pytest.raises(
-        nbc.DeadlockError, match=r"queued on the busy actor 'Caller'.*; call 'Caller.ask' waits"
+        nbc.DeadlockError, match=r"busy actor 'Caller' \(pid \d+\); call 'Caller.ask' .* waits"
     ):
         a.ask.remote(b, a).result(timeout=60)
     assert a.ask.remote(b).result() == "answer"
@@ -137,5 +148,6 @@ def test_workers_started_for_nesting_are_reaped():
     def nest(depth):
         return call.remote(nest, depth - 1).result() if depth else len(nbc.workers())
 
+    gc.collect()  # Earlier tests' exceptions hold actors.
     assert call.remote(nest, 4).result() >= 5
     until(lambda: len(nbc.workers()) <= 3)

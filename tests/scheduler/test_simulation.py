@@ -1,0 +1,75 @@
+"""The seeded simulation, and proof that it notices a scheduler that is wrong."""
+
+from collections import Counter
+
+import pytest
+
+from nbcluster.scheduler import capacity, placement, state
+from tests.scheduler.simulation import Simulation
+
+FOUND_FAULTS = [73, 707, 830, 1497]
+
+
+def run(seeds):
+    seen = Counter()
+    for seed in seeds:
+        print(f"seed {seed}")
+        seen += Simulation(seed).run()
+    return seen
+
+
+def test_random_work_survives_random_faults():
+    seen = run([*range(60), *FOUND_FAULTS])
+    features = ["sent ahead", "taken back", "CPUs lent", "a hold against starvation", "a pool grew"]
+    features += ["a value moved off a draining node", "group: strict_pack", "group: strict_spread"]
+    features += [f"fault: {fault}" for fault in ("worker", "node", "drain", "busy GPU", "client")]
+    features += ["a result", "UnschedulableError", "ActorDiedError", "WorkerLostError", "DeadlockError"]
+    assert [feature for feature in features if not seen[feature]] == []
+
+
+def test_a_seed_replays_exactly():
+    assert Simulation(1).run() == Simulation(1).run()
+
+
+@pytest.mark.slow
+def test_more_seeds():
+    assert run(range(60, 300))["a result"] > 1000
+
+
+@pytest.mark.slow
+def test_two_thousand_nodes():
+    assert Simulation(2, nodes=2000, notebooks=40).run()["a result"] > 500
+
+
+def test_it_fails_if_feasibility_is_judged_against_what_is_free(monkeypatch):
+    against_totals = placement.is_feasible
+
+    def against_free(state, shape):
+        wholes = {node: node.whole for node in state.nodes.values()}
+        for node in wholes:
+            node.whole = node.capacity
+        feasible = against_totals(state, shape)
+        for node, whole in wholes.items():
+            node.whole = whole
+        return feasible
+
+    monkeypatch.setattr(placement, "is_feasible", against_free)
+    with pytest.raises(AssertionError, match="feasible work was refused"):
+        run(range(10))
+
+
+def test_it_fails_if_a_release_does_not_look_again_at_what_waits(monkeypatch):
+    monkeypatch.setattr(state.State, "wake", lambda *_: None)
+    with pytest.raises(AssertionError, match="waits, and"):
+        run(range(10))
+
+
+def test_it_fails_if_gpus_are_not_counted(monkeypatch):
+    adjust = capacity.Capacity.adjust
+    monkeypatch.setattr(
+        capacity.Capacity,
+        "adjust",
+        lambda self, grant, sign: adjust(self, capacity.Grant(grant.amounts, grant.slots), sign),
+    )
+    with pytest.raises(AssertionError, match="granted twice"):
+        run(range(10))

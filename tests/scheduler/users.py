@@ -1,0 +1,191 @@
+"""What simulated notebooks, tasks and actors do. Work called `feasible` fits on a node that never fails."""
+
+from msgspec.structs import replace
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import UNIT
+from nbcluster.protocol.request import STRATEGIES, Request
+from nbcluster.protocol.views import NamedActor
+from tests.scheduler.processes import Wait
+
+ANCHOR = "anchor"
+GB = 10**9
+CPUS_ONLY = [Request(), Request(), Request(cpus=UNIT), Request(cpus=2 * UNIT), Request(cpus=UNIT // 2)]
+FEASIBLE = [
+    *CPUS_ONLY,
+    Request(cpus=0),
+    Request(cpus=4 * UNIT),
+    Request(gpus=UNIT),
+    Request(gpus=UNIT),
+    Request(gpus=2 * UNIT),
+    Request(gpus=UNIT // 2),
+    Request(gpu_memory=6 * GB),
+    Request(gpu_ids=(1,), node=ANCHOR),
+    Request(memory=5 * GB),
+    Request(resources=(("licence", UNIT),)),
+    Request(resources=(("pooled", UNIT),)),
+]
+DOUBTFUL = [
+    Request(cpus=9 * UNIT),
+    Request(gpu_ids=(0,)),
+    Request(node="n0"),
+    Request(node="n1", reserve_nothing=True),
+    Request(labels=(("zone", "b"),), gpus=UNIT),
+]
+BUNDLES = [Request(cpus=UNIT), Request(cpus=2 * UNIT), Request(cpus=UNIT, gpus=UNIT), Request(gpus=UNIT // 2)]
+
+
+class Users:
+    def __init__(self, world, tame):
+        self.world, self.rng, self.tame = world, world.rng, tame
+        self.shared = []
+        """Results that one notebook has shown to the others."""
+
+    def _request(self, choices=FEASIBLE):
+        doubtful = choices is FEASIBLE and self.world.chance(0.12)
+        request = self.rng.choice(DOUBTFUL if doubtful else choices)
+        options = {"retries": self.rng.choice([0, 2, 2]), "priority": self.rng.choice([0, 0, 0, 0, 1, -1])}
+        return "doubtful" if doubtful else "feasible", replace(request, **options)
+
+    def _some(self, items, most=2):
+        return self.rng.sample(items, min(len(items), self.rng.randint(0, most)))
+
+    # What runs in workers.
+
+    def quick(self, frame):
+        yield 0.6 if self.world.chance(0.02) else 0.001
+
+    def leaf(self, frame):
+        yield self.rng.choice([0.001, 0.05, 0.3, 1.5])
+        if self.world.chance(0.07):
+            return m.Value(error=m.RAISED, note="ValueError: no")
+        node = self.world.state.processes.get(frame.process.id)
+        return frame.value(store=node.node.name if node and self.world.chance(0.3) else None)
+
+    def parent(self, depth, inputs=(), actors=()):
+        def program(frame):
+            yield 0.01
+            children = list(inputs)
+            for _ in range(self.rng.randint(1, 2)):
+                children += self._task(frame, depth + 1, children, actors)
+            for actor in actors:
+                children += frame.submit(
+                    "call", "call", Request(), self.leaf, self._some(children, 1), actor=actor
+                )
+            if self.world.chance(0.75):
+                yield Wait(children, self.rng.choice([None, None, 1]), self.rng.choice([None, None, 0.5]))
+            return frame.value(self._some(children))
+
+        return program
+
+    def group_maker(self, frame):
+        group, bundles = self._group(frame)
+        yield Wait([group])
+        yield Wait(self._members(frame, group, bundles))
+        if self.world.chance(0.7):
+            frame.process.send(m.End(group, "it was no longer wanted"))
+
+    def actor_maker(self, frame):
+        (actor,) = frame.submit("actor", *self._request(), self.leaf)
+        yield Wait(frame.submit("call", "call", Request(), self.leaf, actor=actor, count=2))
+
+    # What any program may do.
+
+    def _task(self, frame, depth, known, actors=()):
+        deps = self._some(known) if self.world.chance(0.4) else []
+        if depth > 1 or self.world.chance(0.6):
+            return frame.submit("task", *self._request(), self.leaf, deps, count=self.rng.choice([1, 1, 3]))
+        inputs, actors = self._some(known, 1), self._some(actors, 1)
+        program = self.rng.choice(
+            [self.parent(depth, inputs, actors)] * 3 + [self.group_maker, self.actor_maker]
+        )
+        request = self._request(CPUS_ONLY if self.tame else FEASIBLE)
+        return frame.submit("task", *request, program, deps, [*inputs, *actors])
+
+    def _group(self, frame):
+        bundles = tuple(self.rng.choices(BUNDLES, k=self.rng.randint(1, 3)))
+        strategy = self.rng.choice(STRATEGIES)
+        fits = len(bundles) == 1 or (len(bundles) == 2 and strategy != "strict_spread")
+        request = Request(bundles=bundles, strategy=strategy, priority=self.rng.choice([0, 0, 1]))
+        self.world.seen[f"group: {strategy}"] += 1
+        return frame.submit("group", "feasible" if fits else "doubtful", request)[0], bundles
+
+    def _members(self, frame, group, bundles):
+        def with_a_child(inner):
+            yield Wait(inner.submit("task", "member", Request(group=group, bundle=number), self.leaf))
+
+        number = self.rng.randrange(len(bundles))
+        request = replace(bundles[number], group=group, bundle=self.rng.choice([None, number]), retries=1)
+        first = frame.submit("task", "feasible", request, self.rng.choice([self.leaf, with_a_child]))
+        return first + frame.submit("task", "feasible", request, self.leaf, first)
+
+    def _actor(self, frame, known, groups):
+        name, request = self._request()
+        request = replace(request, restarts=self.rng.choice([0, 2]), concurrency=self.rng.choice([0, 0, 3]))
+        if groups and self.world.chance(0.3):
+            name, request = "member", Request(group=self.rng.choice(groups)[0], restarts=request.restarts)
+        elif self.world.chance(0.3):
+            rule, detached = self.rng.choice(["", "replace", "reuse"]), self.world.chance(0.3)
+            request = replace(request, name=self.rng.choice("ab"), if_exists=rule, detached=detached)
+        return frame.submit("actor", name, request, self.leaf, self._some(known, 1))
+
+    def notebook(self, frame):
+        rng, send = self.rng, frame.process.send
+        refs, actors, groups, made = [], [], [], []
+        for _ in range(rng.randint(8, 30)):
+            yield rng.choice([0, 0, 0.01, 0.3, 0.8])
+            act = rng.choice(
+                ["task"] * 6 + ["call"] * 3 + ["actor", "group", "member", "look"] * 2
+                + ["burst", "put", "cancel", "cancel", "drop", "end", "wait", "find", "share", "on_join"]
+            )  # fmt: skip
+            if act == "task":
+                refs += self._task(frame, 0, refs, actors)
+            elif act == "burst":
+                refs += frame.submit("task", *self._request(), self.quick, count=25)
+            elif act == "put":
+                refs.append(frame.put(frame.value(self._some(refs), rng.choice([None, ANCHOR, m.HEAD]))))
+            elif act == "actor":
+                actors += self._actor(frame, refs, groups)
+                made.append(actors[-1])
+            elif act == "call" and actors:
+                others = self._some(actors, 1)
+                program = self.leaf if self.tame or self.world.chance(0.6) else self.parent(1, (), others)
+                deps, actor = self._some(refs, 1), rng.choice(actors)
+                refs += frame.submit(
+                    "call", "call", Request(), program, deps, others, actor, rng.randint(1, 4)
+                )
+            elif act == "group":
+                groups.append(self._group(frame))
+                made.append(groups[-1][0])
+            elif act == "member" and groups:
+                refs += self._members(frame, *rng.choice(groups))
+            elif act == "cancel" and refs:
+                send(
+                    m.Cancel(
+                        rng.choice(refs[-8:]), rng.choice(["cancel", "interrupt", "kill", "unless running"])
+                    )
+                )
+            elif act == "drop" and (things := rng.choice([refs] if self.tame else [refs, actors])):
+                frame.drop(things.pop(rng.randrange(len(things))))
+            elif act == "end" and made:
+                send(m.End(rng.choice(made), "was ended."))
+            elif act == "wait":
+                yield Wait(self._some(refs, 3), timeout=1.0)
+            elif act == "find" and (found := (yield from frame.ask("actor", rng.choice("ab"), NamedActor))):
+                frame.acquire(found.id)
+                actors.append(found.id)
+            elif act == "share":
+                frame.acquire(*(theirs := [each for each in self._some(self.shared) if each not in refs]))
+                self.shared += [each for each in self._some(refs) if each in self.world.state.entries]
+                refs += theirs
+            elif act == "on_join" and self.world.chance(0.4):
+                template = frame.define("task", "prepare", Request(reserve_nothing=True))
+                send(m.OnJoin(template, m.Value(), (), (ANCHOR,)))
+            elif act == "look":
+                yield from frame.ask(rng.choice(["snapshot", "tasks", "actors", "groups", "nodes", "why"]))
+                for thing in self._some(refs + made, 3):
+                    yield from frame.ask("why", thing)
+        yield Wait(refs, timeout=6.0)
+        for thing in made:
+            send(m.End(thing, "was ended."))
+        yield Wait(refs + sorted(frame.process.unsettled - set(refs)))
