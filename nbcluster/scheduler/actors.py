@@ -87,7 +87,7 @@ def constructed(state: State, task: Task, value: m.Value) -> None:
     if actor is None or actor.state == "dead" or task.stage not in ENDED or task.id in state.tasks:
         return
     if value.error == m.RAISED:
-        cause = value.note.strip().splitlines()[-1]
+        cause = value.note.strip().rpartition("\n")[2]
         end(state, actor, f"could not be made. Its constructor raised {cause}", cause=value)
     elif value.error:
         end(state, actor, f"could not be made. {value.note}", value.error)

@@ -26,6 +26,7 @@ from nbcluster.scheduler import (
     tasks,
 )
 from nbcluster.scheduler.state import ENDED, Node, Process, Stage, State, Task
+from nbcluster.scheduler.vetting import OBJECTIONS
 
 TICK = 0.1
 """How often to call `tick` while the scheduler is `busy`."""
@@ -76,14 +77,15 @@ class Scheduler:
                 handler = _FROM_NODE.get(type(message))
                 if handler is None:
                     raise PeerError(f"a node's {type(message).__name__}")
+                if type(message) in OBJECTIONS:
+                    _vet(state, message)
                 handler(state, node, message)
                 if state.unblocked or state.settled or state.bereft:
                     _follow_consequences(state)
         else:
             for message in event:
                 if isinstance(message, m.Join):
-                    if not message.spec.cores or message.spec.cpus <= 0 or message.spec.cpus > 10**9:
-                        raise PeerError("an offer of no CPUs, or of too many")
+                    _vet(state, message)
                     members.node_joined(state, sender, message)
         _follow_consequences(state)
 
@@ -175,9 +177,18 @@ def _from_process(state: State, process: Process, message: m.Message) -> None:
     handler = _FROM_PROCESS.get(type(message))
     if handler is None:
         raise PeerError(f"a client's {type(message).__name__}")
-    if isinstance(message, _MAKING) and (message.id in state.entries or message.id in state.tasks):
+    if isinstance(message, _MAKING) and (
+        message.id in state.entries or message.id in state.tasks or message.id in state.groups
+    ):
         raise PeerError("an id that is in use")
+    if type(message) in OBJECTIONS:
+        _vet(state, message)
     handler(state, process, message)
+
+
+def _vet(state: State, message: m.Message) -> None:
+    if objection := OBJECTIONS[type(message)](state, message):
+        raise PeerError(objection)
 
 
 def _submit(state: State, process: Process, message: m.Submit) -> None:
@@ -247,22 +258,10 @@ def _on_join(state: State, process: Process, message: m.OnJoin) -> None:
     plan = state.plans.get(message.template)
     if plan is None or plan.template.kind != "task" or plan.request.group:
         raise PeerError("an on_join without its template")
-    members.add_on_join(state, process, message)
-
-
-def _define(state: State, process: Process, template: m.Template) -> None:
-    request = template.request
-    if (template.kind == "group") != bool(request.bundles) or (
-        template.kind == "call" and not template.actor
-    ):
-        raise PeerError("a template that contradicts its kind")
-    if template.actor and template.kind not in ("call", "cell"):
-        raise PeerError("a template that contradicts its kind")
-    for each in (request, *request.bundles):
-        amounts = (each.cpus or 0, each.gpus, each.gpu_memory, each.memory, *dict(each.resources).values())
-        if min(*amounts, each.per_node, each.concurrency, each.bundle or 0) < 0:
-            raise PeerError("a negative amount")
-    tasks.define(state, process, template)
+    if plan.owner is not process.owner or not set(message.deps).issubset(message.args.refs):
+        raise PeerError("an on_join with another's template, or without its inputs")
+    if plan.owner.alive:  # Else nothing would ever remove it.
+        members.add_on_join(state, process, message)
 
 
 def _done(state: State, node: Node, message: m.Done) -> None:
@@ -300,7 +299,7 @@ def _node_asks(state: State, node: Node, message: m.Ask) -> None:
 
 _MAKING = (m.Submit, m.Template, m.Put, m.Announce)
 _FROM_PROCESS: dict[type, Callable[[State, Process, Any], None]] = {
-    m.Template: _define,
+    m.Template: tasks.define,
     m.Submit: _submit,
     m.OnJoin: _on_join,
     m.Put: objects.put,

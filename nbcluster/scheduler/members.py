@@ -6,7 +6,7 @@ from dataclasses import replace as replace_record
 from msgspec.structs import replace
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler import actors, groups, objects, placement, queues, tasks
+from nbcluster.scheduler import actors, groups, objects, placement, pools, queues, tasks
 from nbcluster.scheduler.state import Lease, Node, Owner, Process, State, Task, capital, label
 
 
@@ -20,6 +20,7 @@ def node_joined(state: State, node_id: str, message: m.Join) -> None:
         state.outbox[node_id].append(m.Stop(f"a node called {spec.name!r} is in the cluster already"))
         return
     node = state.nodes[node_id] = state.nodes_by_name[spec.name] = Node(node_id, spec, busy_at=state.now)
+    pools.joined(state, node)
     node.gpu_usage = {gpu.index: gpu for gpu in message.gpus}
     for gone in [gone for gone in state.lost_nodes if gone.name == spec.name]:
         state.lost_nodes.remove(gone)

@@ -80,7 +80,8 @@ class Teller:
         if task.stage is Stage.DONE:
             return f"{who} finished{where} in {show_duration(task.seconds)}."
         if task.stage is Stage.FAILED:
-            return f"{who} failed{where}: {task.note.strip().splitlines()[-1]}"
+            last_line = task.note.strip().rpartition("\n")[2]
+            return f"{who} failed{where}: {last_line}"
         if task.stage is Stage.CANCELLED:
             return task.note or f"{who} was cancelled."
         if task.stage is Stage.NEEDS_INPUTS:
