@@ -54,8 +54,11 @@ def mark_as_copy(cls: type) -> None:
     _copies.add(cls)
 
 
-def token_of(cls: type) -> str:
-    return str(internals._get_or_create_tracker_id(cls))
+def set_token(cls: type, token: str) -> None:
+    """Processes that run the same `class` statement can so agree that they made the same class."""
+    if cls not in internals._DYNAMIC_CLASS_TRACKER_BY_CLASS:
+        internals._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = token
+        internals._DYNAMIC_CLASS_TRACKER_BY_ID[token] = cls
 
 
 def by_token(token: str) -> type | None:

@@ -130,5 +130,7 @@ def _traceback(frames: list[tuple[str, str, int, str]]) -> types.TracebackType |
         code = {"co_filename": file, "co_name": function}
         frame = {"f_globals": {"__name__": module}, "f_code": code, "f_lineno": line}
         chain = {"tb_frame": frame, "tb_lineno": line, "tb_next": chain}
-    tb: types.TracebackType | None = Traceback.from_dict(chain).as_traceback() if chain else None
-    return tb
+    # Made in a generator, whose frame forgets its caller: else these frames would keep every caller's
+    # variables alive, actors included, until the next collection.
+    made = (Traceback.from_dict(each).as_traceback() for each in [chain] if each)
+    return next(made, None)

@@ -41,6 +41,7 @@ def chunks(parts: list[Any], size: int) -> Iterator[bytes]:
 def write_segment(parts: list[Any]) -> int:
     """Fill a new memory file once, and seal it. `write` fails cleanly where a mapping would raise SIGBUS."""
     with open(system.memory_file(), "wb") as file:
+        system.use_huge_pages(file.fileno(), sum(map(len, parts)))
         file.writelines(parts)
         file.flush()
         system.seal(file.fileno())

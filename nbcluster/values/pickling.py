@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from nbcluster.errors import ClusterError, SerializationError
-from nbcluster.values import classes, tensors
+from nbcluster.values import classes, decorated, tensors
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _APART = 4096
@@ -67,6 +67,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_exception(obj)
         if (torch := sys.modules.get("torch")) and type(obj) in tensors.plain_types(torch):
             return tensors.reduce(obj)
+        if (reduced := decorated.reduce(obj)) is not NotImplemented:
+            return reduced
         return super().reducer_override(obj)
 
     def add(self, value: Any) -> None:

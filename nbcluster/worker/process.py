@@ -35,7 +35,8 @@ def _display(*objects: Any, **options: Any) -> Any:
 def _start_shell(_: object) -> None:
     from nbcluster.worker import shell
 
-    shell.start(runner.wire)
+    if hasattr(shell, "start"):  # Otherwise it is that module which is importing IPython.
+        shell.start(runner.wire)
 
 
 def _context() -> looking.Context:
@@ -57,6 +58,7 @@ def main() -> None:
         os.set_inheritable(int(fd), False)
     system.adopt_orphans()
     sys.modules["__main__"] = types.ModuleType("__main__")
+    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     interrupts = Interrupts()
     client = WorkerClient(
         process, socket.socket(fileno=int(stream_fd)), m.Source(node, path=store), interrupts

@@ -68,11 +68,11 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, cwd, env=None):
+    def __init__(self, cwd, env=None, prefix=()):
         self.cwd = cwd
         self._cells = {}
         self.manager = KernelManager(transport="ipc", ip=f"/tmp/nbcluster-test-{os.urandom(6).hex()}")
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [*prefix, sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=[*argv, "--HistoryManager.enabled=False"])
         # ipykernel leaves C-level output alone when it thinks that it runs inside pytest.
         environment = {key: text for key, text in os.environ.items() if key != "PYTEST_CURRENT_TEST"}

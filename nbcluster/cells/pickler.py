@@ -1,0 +1,154 @@
+"""Pickling for cells: functions bind to the receiver's namespace, and objects that it has go as tokens."""
+
+import importlib
+import io
+import pickle
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbcluster.cells.reads import names_in
+from nbcluster.values import pickling, tensors
+from nbcluster.values.pickling import Pickled
+
+Namespace = dict[str, Any]
+Token = tuple[int, int]
+"""Which of a cell's inputs, and which of that input's tracked objects."""
+
+_receiver: ContextVar[Namespace] = ContextVar("nbcluster_receiver")
+_FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
+
+
+@dataclass
+class Mentions:
+    """What the code inside a pickle needs around it."""
+
+    names: set[str] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)
+    modules: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+
+    def add(self, other: "Mentions") -> None:
+        for name, items in vars(other).items():
+            getattr(self, name).update(items)
+
+
+class CellPickler(pickling.Pickler):
+    def __init__(self, namespace: Namespace, file: io.BytesIO | None = None) -> None:
+        super().__init__(file)
+        self.mentions = Mentions()
+        self.classes: list[type] = []
+        self.gpu = False
+        self.borrowed: dict[Token, int] = {}
+        """The tokens that it has used, numbered in the order that `load` wants their objects."""
+        self._namespace = namespace
+        self._cells: set[int] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is types.FunctionType:
+            if obj.__globals__ is self._namespace:
+                return self._reduce_function(obj)
+        elif kind is types.CellType:
+            if id(obj) in self._cells:  # Functions that share a variable must go on sharing it.
+                return _make_cell, (), cell_state(obj), None, None, set_cell_state
+        elif isinstance(obj, types.ModuleType):
+            self.mentions.modules.add(obj.__name__)
+        elif isinstance(obj, type):
+            if obj.__module__ == "__main__":
+                self.classes.append(obj)
+        elif tensors.on_gpu(obj):
+            self.gpu = True
+        return super().reducer_override(obj)
+
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        code, closure = function.__code__, function.__closure__
+        names, words = names_in(code)
+        self.mentions.names |= names
+        self.mentions.words |= words
+        self.mentions.files.add(code.co_filename)
+        self._cells.update(map(id, closure or ()))
+        return _make_function, (code, closure), function_state(function), None, None, set_function_state
+
+
+class Borrowing(CellPickler):
+    """Apart from `CellPickler`, as `persistent_id` costs a call for every number in a list."""
+
+    tokens: Mapping[int, Token]
+
+    def persistent_id(self, obj: Any) -> int | None:
+        token = self.tokens.get(id(obj))
+        return None if token is None else self.borrowed.setdefault(token, len(self.borrowed))
+
+
+def _make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def cell_state(cell: types.CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:
+        return []
+
+
+def set_cell_state(cell: types.CellType, state: list[Any]) -> None:
+    if state:
+        cell.cell_contents = state[0]
+
+
+def _make_function(code: types.CodeType, closure: tuple[types.CellType, ...] | None) -> types.FunctionType:
+    return types.FunctionType(code, _receiver.get(), closure=closure)
+
+
+def function_state(function: types.FunctionType) -> dict[str, Any]:
+    state = {name: getattr(function, name) for name in (*_FUNCTION_PARTS, "__defaults__", "__kwdefaults__")}
+    return {**state, "__dict__": dict(vars(function))}
+
+
+def set_function_state(function: types.FunctionType, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(function, name, value)
+
+
+class ModuleAttribute:
+    """Pickles as the receiver's own: a copy of `os.environ` or `rcParams` would be connected to nothing."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self._place = module, name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _module_attribute, self._place
+
+
+def _module_attribute(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+class _Unpickler(pickle.Unpickler):
+    borrowed: Sequence[Any]
+
+    def persistent_load(self, pid: int) -> Any:
+        return self.borrowed[pid]
+
+
+def load(pickled: Pickled, namespace: Namespace, borrowed: Sequence[Any] = (), count: int = 1) -> list[Any]:
+    """The first `count` things that were added to a pickler."""
+    unpickler = _Unpickler(io.BytesIO(pickled.data), buffers=pickled.buffers)
+    unpickler.borrowed = borrowed
+    token = _receiver.set(namespace)
+    try:
+        return [unpickler.load() for _ in range(count)]
+    finally:
+        _receiver.reset(token)
+
+
+def import_quietly(modules: Iterable[str]) -> None:
+    """Submodules, which their package may not import. Code that needs a missing one will say so itself."""
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except Exception:
+            continue

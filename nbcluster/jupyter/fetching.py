@@ -1,0 +1,108 @@
+"""Fetching what a local cell reads before it runs, and what would be lost before something ends."""
+
+import ast
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from IPython.core.error import InputRejected
+
+from nbcluster.cells import reads, tracking
+from nbcluster.cells.reads import Reads
+from nbcluster.cells.stand_ins import Home, RemoteVariable
+from nbcluster.errors import ClusterError
+from nbcluster.jupyter import background
+from nbcluster.jupyter.homes import Away
+from nbcluster.jupyter.keepers import HISTORY_NAME
+from nbcluster.jupyter.ledger import Ledger, stand_ins
+
+_MOST_LOOKED_AT = 2_000
+
+
+def _functions(value: Any) -> Iterator[types.FunctionType]:
+    """The code that using a value may run: functions in it, and the methods of the notebook's classes."""
+    todo = [value, *tracking.walk([value], None, _MOST_LOOKED_AT)]
+    for obj in todo:
+        if isinstance(obj, types.FunctionType):
+            yield obj
+        elif isinstance(obj, type):
+            members = (
+                each for base in obj.__mro__ if base.__module__ == "__main__" for each in vars(base).values()
+            )
+            todo += (member for member in members if not isinstance(member, type))
+        elif isinstance(obj, property):
+            todo += [obj.fget, obj.fset]
+        elif isinstance(obj, functools.cached_property):
+            todo.append(obj.func)
+        elif isinstance(obj, types.MethodType | staticmethod | classmethod):
+            todo.append(obj.__func__)
+        elif callable(obj) and "__wrapped__" in getattr(obj, "__dict__", ()):
+            todo.append(obj.__wrapped__)
+
+
+def fetch_for(ledger: Ledger, found: Reads) -> None:
+    namespace = ledger.namespace
+    todo = sorted(found.names)
+    for name in todo:
+        background.wait_for(ledger, name)
+        value = namespace.get(name)
+        if type(value) is RemoteVariable:
+            if problem := value._home.problem(value._name):
+                if name in found.needed:
+                    raise problem
+                continue
+            value = value._home.fetch(value._name)
+        for function in _functions(value):
+            if function.__globals__ is namespace:
+                todo += sorted(reads.names_in(function.__code__)[0].difference(todo))
+
+
+class Fetcher(ast.NodeTransformer):
+    """It changes nothing. It is a transformer because no other hook of IPython's can stop a cell."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        ledger, shell = self._ledger, self._ledger.front.shell
+        try:
+            if (ledger.background or any(True for _ in stand_ins(ledger.namespace))) and not _is_inspector(
+                shell
+            ):
+                fetch_for(ledger, reads.find(node, shell.transform_cell))
+        except (Exception, KeyboardInterrupt) as error:
+            # IPython drops a transformer that raises anything else, and runs the cell regardless.
+            name, text = type(error).__name__, str(error) or "The cell was not run."
+            raise type(name, (InputRejected,), {"_render_traceback_": lambda _: [f"{name}: {text}"]})(
+                text
+            ) from None
+        return node
+
+
+def _is_inspector(shell: Any) -> bool:
+    """Front ends run code of their own to list variables, and mark it as not the user's."""
+    request = shell.kernel.get_parent().get("content", {}) if getattr(shell, "kernel", None) else {}
+    return bool(request.get("silent")) or not request.get("store_history", True)
+
+
+def fetch_names(ledger: Ledger, names: Iterable[str]) -> None:
+    """Whatever their size."""
+    for name in names:
+        background.wait_for(ledger, name)
+        for each in [each for bound, each in stand_ins(ledger.namespace) if bound == name]:
+            each._home.fetch(each._name, limited=False)
+
+
+def rescue(ledger: Ledger, doomed: Callable[[Home], bool]) -> None:
+    """Fetch every variable whose home is about to end. Raises if one can be neither fetched nor is lost."""
+    tried = set()
+    for name, each in list(stand_ins(ledger.namespace)):
+        home = each._home
+        if isinstance(home, Away) and doomed(home) and home not in tried and not HISTORY_NAME.fullmatch(name):
+            tried.add(home)
+            try:
+                home.fetch(each._name)
+            except ClusterError:
+                if not home.is_lost():
+                    raise

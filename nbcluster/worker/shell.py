@@ -1,0 +1,100 @@
+"""A worker's IPython shell: magics, `display`, figures and widgets, all sent on to the notebook."""
+
+import builtins
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import comm
+from IPython.core import page
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from nbcluster.worker.streams import Wire
+
+Message = tuple[str, dict[str, Any]]
+
+
+class _Publisher(DisplayPublisher):
+    wire: Wire
+    held: list[Message] | None = None
+
+    def send(self, kind: str, content: dict[str, Any]) -> None:
+        if self.held is None:
+            self.wire.publish(kind, content)
+        else:
+            self.held.append((kind, content))
+
+    def publish(  # type: ignore[override]
+        self, data: Any, metadata: Any = None, *, transient: Any = None, update: bool = False, **_: Any
+    ) -> None:
+        content = {"data": data, "metadata": metadata or {}, "transient": transient or {}}
+        self.send("update_display_data" if update else "display_data", content)
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.send("clear_output", {"wait": wait})
+
+
+class _Comm(comm.base_comm.BaseComm):
+    """One way only: a widget appears and updates in the notebook, but hears no clicks."""
+
+    def publish_msg(
+        self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **keys: Any
+    ) -> None:
+        content = {"data": data or {}, "comm_id": self.comm_id, **keys}
+        _Publisher.wire.publish(msg_type, {"content": content, "metadata": metadata, "buffers": buffers})
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a widget belongs to the process that made it")
+
+
+class ZMQInteractiveShell(InteractiveShell):
+    """Libraries tell a notebook from a terminal by this class's name, and by its having a `kernel`."""
+
+    kernel = None
+    furniture: dict[str, Any]
+    """What the shell itself puts in the namespace."""
+
+    def init_virtualenv(self) -> None:
+        """The node has chosen the interpreter."""
+
+    def enable_gui(self, gui: object = None) -> None:
+        """There is no screen."""
+
+    def ask_exit(self) -> NoReturn:
+        raise SystemExit
+
+    def show_widgets(self, wanted: bool) -> None:
+        """`tqdm.auto` looks for this section of the configuration."""
+        if wanted:
+            self.config.setdefault("IPKernelApp", Config())
+        else:
+            self.config.pop("IPKernelApp", None)
+
+    @contextmanager
+    def holding_displays(self, held: list[Message]) -> Iterator[None]:
+        _Publisher.held = held
+        try:
+            yield
+        finally:
+            _Publisher.held = None
+
+
+def start(wire: Wire) -> ZMQInteractiveShell:
+    if ZMQInteractiveShell.initialized():
+        return ZMQInteractiveShell.instance()
+    _Publisher.wire = wire
+    comm.create_comm = _Comm
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.InteractiveShell.display_pub_class = _Publisher
+    shell = ZMQInteractiveShell.instance(config=config, user_module=sys.modules["__main__"])
+    shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)
+    shell.furniture = dict(shell.user_ns)
+    vars(builtins)["get_ipython"] = shell.get_ipython
+    if hasattr(pandas := sys.modules.get("pandas"), "set_option"):
+        # An earlier task imported it, and it chose its default for a terminal.
+        pandas.set_option("display.max_columns", pandas.get_option("display.max_columns") or 20)  # type: ignore[union-attr]
+    return shell
