@@ -131,6 +131,13 @@ def node(arguments: Namespace) -> None:
         file = cluster_file.read(arguments.cluster)
         if warning := cluster_file.exposure(arguments.cluster):
             print(warning, file=sys.stderr)
+    everywhere = file.listen.removeprefix("tcp://").rpartition(":")[0] in cluster_file.EVERYWHERE
+    if (
+        everywhere
+        and not settings.host
+        and cluster_file.host_and_port(file.address)[0] == socket.gethostname()
+    ):
+        settings = replace(settings, host=socket.gethostname())  # Others find it as they find the head.
     announce = _announcer(arguments.daemon)
     service = Service(settings, file.address, file.keys)
     if piped and settings.pool:

@@ -47,7 +47,7 @@ class Head:
         if address in self._ports:
             return self._ports[address]
         host, _, port = address.removeprefix("tcp://").rpartition(":")
-        everywhere = host in ("*", "0.0.0.0", "[::]")
+        everywhere = host in cluster_file.EVERYWHERE
         try:
             numeric = host if everywhere or host.startswith("[") else socket.gethostbyname(host)
         except OSError as error:
@@ -154,9 +154,8 @@ class Head:
 
 
 def _answers(address: str) -> bool:
-    host, port = cluster_file.host_and_port(address)
     try:
-        socket.create_connection(("0.0.0.0" if host == "*" else host, port), timeout=1).close()
+        socket.create_connection(cluster_file.host_and_port(address), timeout=1).close()
     except OSError:
         return False
     return True
@@ -169,9 +168,9 @@ def open_standing(settings: HeadSettings, name: str, listen: str) -> tuple[Head,
     address = cluster_file.listen_address(listen or "127.0.0.1")
     if before:
         earlier = cluster_file.listen_address(before.listen or before.address)
-        if _answers(earlier):
+        if _answers(before.address):
             raise ClusterError(
-                f"The port of cluster {before.name}, {earlier}, is in use. If that is its head, "
+                f"The port of cluster {before.name}, {before.address}, is in use. If that is its head, "
                 f"`nbcluster stop {path}` ends it. If not, delete that file to start afresh."
             )
         if not listen:
@@ -181,8 +180,6 @@ def open_standing(settings: HeadSettings, name: str, listen: str) -> tuple[Head,
     head = Head(settings, before.keys if before else None)
     try:
         file = head.listen(address, name or (before.name if before else path.stem))
-        if before and before.listen == file.listen:
-            file = msgspec.structs.replace(file, address=before.address)  # The user may have corrected it.
         cluster_file.write(path, file)
     except BaseException:
         head.close()

@@ -9,9 +9,9 @@ import os
 import shlex
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -102,7 +102,7 @@ def parse_words(option: str, value: object) -> tuple[str, ...]:
 
 
 def _shell_code(option: str, value: object) -> str:
-    lines = value if isinstance(value, list | tuple) else [value]
+    lines: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(line, str) and "\0" not in line for line in lines):
         raise TypeError(f"{option} must be shell commands, in a string or a list of strings, not {value!r}.")
     return "\n".join(lines).replace("\r\n", "\n")

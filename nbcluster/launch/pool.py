@@ -7,7 +7,7 @@ and the work that waits. A job's node is *coming*, *present*, *released* (it was
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -16,7 +16,7 @@ from nbcluster.launch.engine import Order, Report
 from nbcluster.launch.pool_options import PoolPlan
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_duration
-from nbcluster.protocol.views import Demand, NodeInfo
+from nbcluster.protocol.views import Demand
 from nbcluster.transport.cluster_file import ClusterFile
 
 REMOVED = "it was removed"
@@ -46,8 +46,13 @@ class Job:
     expected: int = 0
     """Nodes that have joined and were not released."""
     present: int = 0
-    joined_at: float | None = None
+    names: set[str] = field(default_factory=set)
+    joined_at: float = 0.0
     seen_at: float = 0.0
+
+    @property
+    def lacks_a_node(self) -> bool:
+        return bool(self.coming) or self.present < self.expected
 
 
 class Pool:
@@ -56,7 +61,7 @@ class Pool:
         self._least, self._most = plan.least, plan.most
         self.jobs: dict[str, Job] = {}
         self.failure = ""
-        self.has_seen_a_node = False
+        self._vague = plan.engine.vague
         self._numbers = itertools.count(1)
         self._failures = 0
         self._failed_at = self._refusing_until = self._retry_at = 0.0
@@ -82,16 +87,24 @@ class Pool:
             if not self._start(now, count, wanted_only=False):
                 break
 
-    def learn(self, node: NodeInfo) -> None:
-        """From now on, promise what a real node offered."""
-        self.has_seen_a_node = True
-        gpus = tuple(m.Gpu(gpu.index, "", gpu.name, gpu.memory, gpu.simulated) for gpu in node.gpus)
-        self._spec = replace(self._spec, cpus=round(node.cpus * UNIT), memory=node.memory, gpus=gpus)
+    def joined(self, now: float, spec: m.NodeSpec) -> None:
+        job = self.jobs.get(spec.job)
+        if job is None or spec.name in job.names:
+            return
+        job.names.add(spec.name)
+        job.coming = max(0, job.coming - 1)
+        job.expected += 1
+        job.present += 1
+        job.joined_at = job.seen_at = now
+        if job.asked_at > self._failed_at:
+            self.failure, self._failures = "", 0
+        # From now on, promise what a real node offered. The next may get other GPUs of the same machine.
+        gpus = tuple(replace(gpu, index=n, uuid="") for n, gpu in enumerate(spec.gpus))
+        self._spec = replace(self._spec, cpus=spec.cpus, memory=spec.memory, gpus=gpus)
+        self._vague = self._vague and not self._engine.ALLOCATES
 
     def promise(self, now: float) -> m.Promise:
-        news = Counter(
-            job.report.text for job in self.jobs.values() if job.coming or job.present < job.expected
-        )
+        news = Counter(job.report.text for job in self.jobs.values() if job.lacks_a_node)
         status = listed((text + f" ({n} times)" * (n > 1) for text, n in news.items()), most=4)
         if not status and self.failure and now < self._retry_at:
             status = f"its last job failed, so the next is put off for {show_duration(self._backoff)}"
@@ -101,7 +114,7 @@ class Pool:
             self._spec,
             self._most,
             status or f"has {present} of at most {plural(self._most, 'node')}, and grows when work waits",
-            open_ended=self._engine.vague and not (self.has_seen_a_node and self._engine.ALLOCATES),
+            open_ended=self._vague,
             error=self.failure if now < self._refusing_until and not self.coming else "",
             coming=self.coming,
             failure=self.failure,
@@ -110,10 +123,7 @@ class Pool:
     def released(self, job_id: str, reason: str) -> None:
         """The head has begun to drain one of a job's nodes."""
         if job := self.jobs.get(job_id):
-            if job.expected:
-                job.expected -= 1
-            else:
-                job.coming = max(0, job.coming - 1)
+            job.expected = max(0, job.expected - 1)
             if reason == REMOVED:
                 self._most = max(0, self._most - 1)
                 self._least = min(self._least, self._most)
@@ -121,7 +131,7 @@ class Pool:
 
     def poll(self) -> None:
         """Call it before asking for the demand, so that the head's word on an ended job is never older."""
-        lacking = [job.id for job in self.jobs.values() if job.coming or job.present < job.expected]
+        lacking = [job.id for job in self.jobs.values() if job.lacks_a_node]
         for job_id, report in self._engine.poll(lacking).items():
             self.jobs[job_id].report = report
 
@@ -145,22 +155,16 @@ class Pool:
 
     def _follow(self, now: float, job: Job, nodes: dict[str, float] | None) -> None:
         before, job.present = job.present, len(nodes or ())
-        if (joined := min(job.coming, job.present - job.expected)) > 0:
-            job.coming -= joined
-            job.expected += joined
-            job.joined_at = job.joined_at or now
-            if job.asked_at > self._failed_at:
-                self.failure, self._failures = "", 0
         if job.present < min(before, job.expected) and not job.report.ended:
             job.report = Report("a node was lost, and its job is being checked")
         if nodes is not None:
             job.seen_at = now
-            if job.coming and job.joined_at and now > job.joined_at + _STRAGGLER:
+            if job.coming and now > job.joined_at + _STRAGGLER:
                 self._fail(now, f"{plural(job.coming, 'node')} of a job did not join", job)
                 job.coming = 0
         elif not (job.coming or job.expected):
             self._stop([job])
-        elif job.report.ended or (job.seen_at and now > job.seen_at + _RETURN):
+        elif job.report.ended or (job.names and now > job.seen_at + _RETURN):
             self._fail(now, job.report.text if job.report.ended else "a lost node did not come back", job)
             self._stop([job])
 
@@ -207,7 +211,7 @@ class Pool:
         if surplus <= 0:
             self._needed_at = now
         elif now > self._needed_at + min(_UNWANTED, self._plan.idle or _UNWANTED):
-            queued = [job for job in self.jobs.values() if job.wanted_only and job.coming and not job.seen_at]
+            queued = [job for job in self.jobs.values() if job.wanted_only and not job.names]
             self._stop(queued[-surplus:])
 
     def _shrink(self, demand: Demand, spare: int) -> None:

@@ -30,7 +30,7 @@ from nbcluster.launch.pool_options import PoolPlan
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.protocol.settings import Parent
-from nbcluster.protocol.views import Demand, NodeInfo
+from nbcluster.protocol.views import Demand
 from nbcluster.transport.cluster_file import ClusterFile
 from nbcluster.transport.uplink import Uplink
 
@@ -64,6 +64,7 @@ class PoolProcess:
             stderr=self._errors,
             start_new_session=True,
         )
+        threading.Thread(target=self._process.wait, name="nbcluster-pool", daemon=True).start()  # No zombie.
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pickle.dump(brief, pipe)
@@ -129,7 +130,7 @@ class _Member:
             raise _Leave
 
     def _ask(self, topic: str, subject: str, kind: type[T]) -> T:
-        """Messages are handled in order, so the pool knows of every drain that the answer reflects."""
+        """Messages are handled in order, so the pool knows of each join and drain before the answer."""
         uplink, question = self._uplink, f"{self._id}-q{next(self._questions)}"
         uplink.send([m.Ask(question, topic, subject)])
         while True:
@@ -141,6 +142,8 @@ class _Member:
                     return msgspec.msgpack.decode(message.data, type=kind)
                 if isinstance(message, m.Stop):
                     raise ClusterError(message.reason)
+                if isinstance(message, m.Join) and self._pool:
+                    self._pool.joined(time.monotonic(), message.spec)
                 if isinstance(message, m.Drain) and self._pool:
                     self._pool.released(message.node, message.reason)
             self._check()
@@ -202,10 +205,6 @@ class _Member:
             nodes = itertools.chain(*demand.jobs.values())
             self._uplink.send([m.Drain(node, POOL_REMOVED, AT_ONCE) for node in nodes])
         going_on = pool.step(time.monotonic(), demand)
-        if demand.jobs and not pool.has_seen_a_node:
-            ours = (node for node in self._ask("nodes", "", list[NodeInfo]) if node.pool == name)
-            if node := next(ours, None):
-                pool.learn(node)
         self._publish(pool)
         return going_on
 

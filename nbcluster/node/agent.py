@@ -58,7 +58,10 @@ class Agent:
             directory = system.private_directory()
         cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
         host = settings.host or self._uplink.own_host()
-        address = f"tcp://{f'[{host}]' if ':' in host else host}:*" if keys else f"ipc://{directory}/chunks"
+        # A machine's own name often stands for loopback there, and for its real address elsewhere.
+        by_name = host == socket.gethostname()
+        interface = "0.0.0.0" if by_name else f"[{host}]" if ":" in host else host
+        address = f"tcp://{interface}:*" if keys else f"ipc://{directory}/chunks"
         memory = settings.memory or min(hardware.memory_limits().values()) // settings.share[1]
         budget = settings.store_memory or memory * 3 // 10
         self._storage = storage = Storage(
@@ -76,7 +79,8 @@ class Agent:
         self._spec = spec = m.NodeSpec(
             settings.name, settings.cpus, settings.cpu_ids, memory, self._devices.gpus, settings.resources,
             settings.labels, settings.max_workers, os.getpid(), host if keys else socket.gethostname(),
-            system.machine_id(), storage.path, storage.address, settings.pool, settings.job,
+            system.machine_id(), storage.path, storage.address.replace("//0.0.0.0:", f"//{host}:"),
+            settings.pool, settings.job,
         )  # fmt: skip
         signal.signal(signal.SIGCHLD, self._note_child)
         self._crew = crew = Crew(loop, spec, self._devices, settings.idle_timeout, send)

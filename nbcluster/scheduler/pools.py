@@ -32,6 +32,12 @@ def _offer(promise: m.Promise) -> object:
     return promise.spec, promise.most, promise.open_ended, promise.error
 
 
+def joined(state: State, node: Node) -> None:
+    """Its pool is told, as a node can come and go between two of the pool's questions."""
+    if pool := state.pools.get(node.spec.pool):
+        state.tell(pool.process, m.Join(node.spec))
+
+
 def remove(state: State, name: str) -> None:
     state.pools[name].removed = True
     queues.reconsider_all(state)

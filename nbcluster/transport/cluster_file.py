@@ -16,6 +16,7 @@ from nbcluster.transport.keys import Keys, is_key
 
 VERSION = 1
 SIZE_LIMIT = 65536
+EVERYWHERE = ("*", "0.0.0.0", "[::]")
 
 
 class ClusterFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -71,13 +72,14 @@ def parse(data: bytes, path: object) -> ClusterFile:
         fields = json.loads(data)
         version = fields.get("version") if isinstance(fields, dict) else None
         if type(version) is not int or version < 1:
-            raise ValueError("it has no version")
+            raise ValueError("its version is missing, or is not a whole number")
         if version > VERSION:
             raise ClusterError(
                 f"The cluster file {path} has format {version}, and this nbcluster reads up to {VERSION}. "
                 "Upgrade nbcluster here."
             )
         file = msgspec.convert(fields, ClusterFile)
+        dump_line(file)  # JSON allows half a surrogate pair, which cannot be written or sent.
         if not (is_key(file.keys.server) and is_key(file.keys.member)):
             raise ValueError("a key in it is damaged")
         return msgspec.structs.replace(file, address=tcp_address(file.address))

@@ -11,7 +11,7 @@ Socket = zmq.Socket[bytes]
 PYTHON = "{}.{}".format(*sys.version_info)
 
 # Plain integers and the backend's own methods: pyzmq's enums and wrappers cost more than the calls.
-_EVENTS, _POLLIN, _DONTWAIT, _SNDMORE = map(int, (zmq.EVENTS, zmq.POLLIN, zmq.DONTWAIT, zmq.SNDMORE))
+_EVENTS, _POLLIN, _DONTWAIT, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
 _send = zmq.backend.Socket.send
 
 
