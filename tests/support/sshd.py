@@ -1,0 +1,43 @@
+"""The real sshd on test hosts, with a key and a client configuration of their own."""
+
+import shutil
+
+from tests.support.needs import need
+
+
+def _start_sshd(lab, host):
+    folder = lab.folder
+    settings = {
+        "HostKey": folder / "key",
+        "AuthorizedKeysFile": folder / "key.pub",
+        "ListenAddress": host.address,
+        "PermitRootLogin": "prohibit-password",
+        "StrictModes": "no",
+        "UsePAM": "yes",
+        "PidFile": "none",
+        "SetEnv": f"HOME={host.folder} TMPDIR={lab.temporary}",
+        # The second port stands for a site that allows no tunnels.
+        "Port 22\nPort": 2222,
+        "Match LocalPort 2222\nAllowTcpForwarding": "no",
+    }
+    config = folder / f"sshd_{host.name}"
+    config.write_text("".join(f"{key} {value}\n" for key, value in settings.items()))
+    host.run("mkdir", "/run/sshd")
+    lab.start(shutil.which("sshd"), "-D", "-e", "-f", config, on=host, ready="port 22.")
+
+
+def serve_ssh(lab, servers):
+    """The client's configuration file. `strict` and `off` are the first server, without tunnels or sshd."""
+    need("ssh", "sshd", "ssh-keygen", root=True)
+    lab.here.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", lab.folder / "key")
+    for server in servers:
+        _start_sshd(lab, server)
+    (lab.folder / "known").write_text(f"* {(lab.folder / 'key.pub').read_text()}")
+    config = lab.folder / "ssh_config"
+    config.write_text(
+        "".join(f"Host {server.name}\n HostName {server.address}\n" for server in servers)
+        + f"Host strict\n HostName {servers[0].address}\n Port 2222\n"
+        + f"Host off\n HostName {servers[0].address}\n Port 1\n"
+        + f"Host *\n IdentityFile {lab.folder}/key\n UserKnownHostsFile {lab.folder}/known\n"
+    )
+    return config
