@@ -70,7 +70,7 @@ class ActorHandle:
     def __getattr__(self, name: str) -> ActorMethod:
         # IPython probes for many underscore names to find out how to display an object.
         if name.startswith("_"):
-            raise AttributeError(name)
+            raise AttributeError(f"A handle cannot call {name!r}: its name begins with an underscore.")
         if name not in self._methods:
             close = difflib.get_close_matches(name, self._methods, n=1)
             hint = (

@@ -3,6 +3,7 @@
 import queue
 import time
 from collections.abc import Iterable, Iterator
+from numbers import Real
 from typing import Any, TypeVar, overload
 
 from nbcluster.api import session
@@ -41,7 +42,7 @@ def _checked(function: str, refs: Any) -> list[Ref[Any]]:
 def seconds(timeout: Any) -> float | None:
     if timeout is None or timeout == float("inf"):
         return None
-    return 0.0 if isinstance(timeout, int | float) and timeout <= 0 else parse_duration("timeout", timeout)
+    return 0.0 if isinstance(timeout, Real) and float(timeout) <= 0 else parse_duration("timeout", timeout)
 
 
 @overload

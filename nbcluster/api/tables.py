@@ -48,6 +48,10 @@ class Listing(list[T]):
         super().__init__(rows)
         self._noun = noun
 
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Listing(found, self._noun) if isinstance(index, slice) else found
+
     def _grid(self) -> tuple[list[list[str]], str]:
         """The heading and the last rows, without the columns that are empty, and a note on the rest."""
         rows: list[Any] = self[-_SHOWN:]

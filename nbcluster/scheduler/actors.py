@@ -16,6 +16,7 @@ from nbcluster.scheduler.state import (
     State,
     Task,
     capital,
+    headline,
     label,
 )
 
@@ -87,8 +88,7 @@ def constructed(state: State, task: Task, value: m.Value) -> None:
     if actor is None or actor.state == "dead" or task.stage not in ENDED or task.id in state.tasks:
         return
     if value.error == m.RAISED:
-        cause = value.note.strip().rpartition("\n")[2]
-        end(state, actor, f"could not be made. Its constructor raised {cause}", cause=value)
+        end(state, actor, f"could not be made. Its constructor raised {headline(value.note)}", cause=value)
     elif value.error:
         end(state, actor, f"could not be made. {value.note}", value.error)
     elif actor.state == "starting":

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_size
-from nbcluster.scheduler.state import NOTHING, Entry, Process, Segment, Stage, State, Task
+from nbcluster.scheduler.state import NOTHING, Entry, Process, Segment, Stage, State, Task, headline
 
 UNKNOWN = m.failure(
     "ObjectLostError",
@@ -69,7 +69,7 @@ def settle(state: State, task: Task, value: m.Value) -> None:
         task.stage, task.note = Stage.CANCELLED, value.note[-300:]
         tally.cancelled += 1
     elif value.note:
-        task.stage, task.note = Stage.FAILED, value.note[-1000:]
+        task.stage, task.note = Stage.FAILED, headline(value.note)
         tally.failed += 1
         tally.failure = value.note
     else:

@@ -366,5 +366,13 @@ def label(plan: Plan) -> str:
     return f"{template.kind} {template.name!r}"
 
 
+def headline(note: str) -> str:
+    """What went wrong, on one line: the exception at a traceback's end, whose message may have many."""
+    _, frame, rest = note.rpartition('\n  File "')
+    lines = rest.splitlines()[bool(frame) :]
+    start = next((number for number, line in enumerate(lines) if not line.startswith(" ")), 0)
+    return " ".join(" ".join(lines[start:]).split())[:500]
+
+
 def capital(text: str) -> str:
     return text[:1].upper() + text[1:]

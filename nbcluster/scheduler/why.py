@@ -80,8 +80,7 @@ class Teller:
         if task.stage is Stage.DONE:
             return f"{who} finished{where} in {show_duration(task.seconds)}."
         if task.stage is Stage.FAILED:
-            last_line = task.note.strip().rpartition("\n")[2]
-            return f"{who} failed{where}: {last_line}"
+            return f"{who} failed{where}: {task.note}"
         if task.stage is Stage.CANCELLED:
             return task.note or f"{who} was cancelled."
         if task.stage is Stage.NEEDS_INPUTS:

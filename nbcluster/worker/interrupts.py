@@ -17,6 +17,8 @@ class Interrupts:
         self._shields = 0
         self._raised_in = ""
         signal.signal(signal.SIGINT, self._handle)
+        # A forked child never hears which task is meant, so it stops as it would anywhere else.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
 
     def request(self, task: str) -> None:
         """From the thread that reads the node's messages. The task may be yet to start, or over."""

@@ -197,14 +197,14 @@ def test_a_failed_constructor_fails_calls_with_the_cause():
     @nbc.remote(gpus=1)
     class Broken:
         def __init__(self):
-            raise FileNotFoundError("weights.pt")
+            raise FileNotFoundError("weights.pt\n  Download it first.")
 
         def step(self): ...
 
     broken = Broken.remote()
     for _ in range(2):
         with pytest.raises(
-            nbc.ActorDiedError, match=r"constructor raised FileNotFoundError: weights\.pt"
+            nbc.ActorDiedError, match=r"constructor raised FileNotFoundError: weights\.pt Download"
         ) as caught:
             broken.step.remote().result()
         assert isinstance(caught.value.__cause__, FileNotFoundError)

@@ -1,6 +1,7 @@
 """Bad input, crashes, retries and cancelling. Each gives one clear error, and the next task works."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -187,12 +188,14 @@ def test_cancel_reaches_subprocesses_and_nested_tasks(gate):
     def parent():
         sleeper = subprocess.Popen(["sleep", "600"])
         gate.arrive(sleeper.pid)
+        multiprocessing.get_context("fork").Process(target=gate.pause).start()
         call.remote(gate.pause).result()
 
     ref = call.remote(parent)
-    sleeper, _ = gate.reached(2)
+    pids = set(map(int, gate.reached(3))) - {worker.pid for worker in nbc.workers()}
     ref.cancel()
-    until(lambda: not is_running(int(sleeper)) and nbc.resources().free["cpus"] == 2)
+    assert len(pids) == 2
+    until(lambda: not any(map(is_running, pids)) and nbc.resources().free["cpus"] == 2)
 
 
 def test_code_that_ignores_a_cancel_holds_its_gpu_until_it_is_killed(gate):

@@ -157,7 +157,7 @@ def test_wait_returns_as_many_as_asked_in_the_order_given(gate):
     slow, quick = call.remote(gate.pause), [add.remote(n) for n in range(3)]
     assert nbc.wait([slow, *quick], num_returns=3) == (quick, [slow])
     assert nbc.wait([slow, *quick]) == (quick[:1], [slow, *quick[1:]])
-    assert nbc.wait([slow], timeout=0.05) == ([], [slow])
+    assert nbc.wait([slow], timeout=0.05) == nbc.wait([slow], timeout=np.int64(0)) == ([], [slow])
     with pytest.raises(ValueError, match="only 1"):
         nbc.wait([slow], num_returns=2)
     gate.open()
@@ -290,7 +290,7 @@ def test_listings_are_dataclasses_that_show_as_tables(gate):
     for listing in (nbc.tasks(), nbc.nodes(), nbc.workers()):
         assert dataclasses.is_dataclass(listing[0]) and len(pd.DataFrame(listing)) == len(listing)
         assert "<table" in listing._repr_html_() and "<b>" not in listing._repr_html_()
-    assert "1 (simulated)" in repr(nbc.tasks()) and "0-1 (simulated)" in repr(nbc.nodes())
+    assert "1 (simulated)" in repr(nbc.tasks()[-5:]) and "0-1 (simulated)" in repr(nbc.nodes())
     gate.open()
     ref.result()
     assert {task.id: task.state for task in nbc.tasks()}[ref.id] == "done"
