@@ -1,10 +1,11 @@
 """The rows that need a notebook: a real kernel, timed from a cell's request until the kernel is idle."""
 
 import tempfile
+import time
 from contextlib import closing
 from typing import NamedTuple
 
-from tests.benchmarks.sampling import check, repeat, timed
+from tests.benchmarks.sampling import check, repeat
 from tests.benchmarks.workloads import FLOATS, WORKERS
 from tests.support.kernel import Kernel
 
@@ -13,6 +14,7 @@ class Magic(NamedTuple):
     start: str
     line: str
     send_array: str
+    answer: str
     stop: str
 
 
@@ -21,6 +23,7 @@ MAGICS = {
         f"%load_ext nbcluster\nimport nbcluster as nbc\nnbc.init(cpus={WORKERS})",
         "%%remote",
         "",
+        "answer",
         "nbc.shutdown(discard=True)",
     ),
     "ipyparallel": Magic(
@@ -28,38 +31,37 @@ MAGICS = {
         "view = cluster.start_and_connect_sync()[0]\nview.block = True\nview.activate()",
         "%%px",
         "view.push({'array': array})",
+        "view['answer']",
         "cluster.stop_cluster_sync()",
     ),
 }
 
 
+def _milliseconds(kernel, magic, cells, expected):
+    began = time.perf_counter()
+    for code in filter(None, cells):
+        kernel.run(code)
+    seconds = time.perf_counter() - began
+    check(kernel.value(magic.answer), str(expected))
+    return 1000 * seconds
+
+
 def cell(kernel, magic):
     def sample(number):
-        seconds = timed(lambda: kernel.run(f"{magic.line}\nanswer = {number} + 1").error, None)
-        if number % 25 == 0:
-            check(_printed(kernel, magic, "answer"), str(number + 1))
-        return 1000 * seconds
+        return _milliseconds(kernel, magic, [f"{magic.line}\nanswer = {number} + 1"], number + 1)
 
-    kernel.run(f"{magic.line}\nanswer = 0")
+    sample(-1)
     return repeat(sample, 50, 300)
 
 
 def rerun(kernel, magic):
-    def run():
-        if magic.send_array:
-            kernel.run(magic.send_array)
-        return _printed(kernel, magic, "int(array.sum())")
+    def sample(number):
+        code = f"{magic.line}\nanswer = int(array.sum()) + {number}"
+        return _milliseconds(kernel, magic, [magic.send_array, code], FLOATS + number)
 
     kernel.run(f"import numpy\narray = numpy.ones({FLOATS})")
-    run()
-    return repeat(lambda _: 1000 * timed(run, str(FLOATS)))
-
-
-def _printed(kernel, magic, expression):
-    """`%%px` puts a label before what an engine prints, and may send it after the cell has ended."""
-    shown = kernel.run(f"{magic.line}\nprint('=', {expression}, '=')")
-    kernel.until(lambda: shown.stdout.count("=") == 2)
-    return shown.stdout.split("=")[1].strip()
+    sample(-1)
+    return repeat(sample)
 
 
 ROWS = {"cell": cell, "rerun": rerun}
