@@ -2,7 +2,7 @@
 
 import heapq
 
-from nbcluster.scheduler import actors, groups, leases, placement, queues, starvation
+from nbcluster.scheduler import actors, crowds, groups, leases, placement, queues, starvation
 from nbcluster.scheduler.capacity import Capacity, Grant
 from nbcluster.scheduler.state import Lease, Owner, Shape, Stage, State, Task
 
@@ -109,7 +109,7 @@ def try_fit(state: State, shape: Shape, task: Task, capacity: Capacity) -> Grant
         return grant
     if not placement.has_worker_room(node, shape.request):
         return "workers"
-    if placement.is_crowded(shape, node, grant):
+    if crowds.is_crowded(shape, node, grant):
         return "crowd"
     if state.hold and state.hold.node is node and starvation.binds(state.hold, shape, task):
         grant = starvation.beside_hold(state.hold, capacity).fit(shape.request, shape.default_cpus)

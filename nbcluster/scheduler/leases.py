@@ -1,6 +1,7 @@
 """Granting resources with a worker, sending it tasks, lending its CPUs, and taking it all back."""
 
 from nbcluster.protocol import messages as m
+from nbcluster.scheduler import crowds
 from nbcluster.scheduler.capacity import Capacity, Grant
 from nbcluster.scheduler.state import Group, Lease, Process, Shape, Stage, State, Stretch, Task, label
 
@@ -123,7 +124,9 @@ def lent(lease: Lease) -> Grant:
 
 def _lend(state: State, lease: Lease, sign: int) -> None:
     lease.capacity.adjust(lent(lease), sign)
-    if sign > 0:
+    if len(lease.shape.leases) >= crowds.CROWD:
+        state.wake_node(lease.node)
+    elif sign > 0:
         state.wake(lease.capacity)
 
 
@@ -153,11 +156,8 @@ def release(state: State, lease: Lease) -> None:
     lease.process = lease.actor = None
     lease.capacity.adjust(lease.grant, +1)
     state.wake(lease.capacity)
-    if node.spec.max_workers:
-        state.wake(node.capacity)
-        for other in node.groups:
-            for bundle, _ in other.bundles:
-                state.wake(bundle)
+    if node.spec.max_workers or len(shape.leases) + 1 >= crowds.CROWD:
+        state.wake_node(node)
     if lease.capacity.is_bundle:
         group = state.groups[shape.request.group]
         del group.leases[lease]

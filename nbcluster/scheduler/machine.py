@@ -13,6 +13,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
 from nbcluster.scheduler import (
     actors,
+    crowds,
     deadlock,
     dispatch,
     groups,
@@ -98,6 +99,7 @@ class Scheduler:
             self._swept = now
             queues.tick(state)
             _follow_consequences(state)
+            crowds.tick(state)
             starvation.tick(state)
             deadlock.tick(state)
             tasks.forget_old_tallies(state)

@@ -7,7 +7,6 @@ from nbcluster.scheduler.capacity import Capacity, Grant
 from nbcluster.scheduler.state import Node, Pool, Shape, State
 
 Layout = list[tuple[Capacity, Grant]]
-CROWD = 32
 _SEARCH_STEPS = 20_000
 
 
@@ -42,14 +41,6 @@ def places(state: State, request: Request) -> list[Capacity]:
 def gpu_nodes(state: State, request: Request) -> list[str]:
     """The nodes whose GPUs a request's `gpu_ids` could mean."""
     return list({place.node.name: None for place in places(state, request) if place.gpu_total})
-
-
-def is_crowded(shape: Shape, node: Node, grant: Grant) -> bool:
-    """Nothing else bounds tasks that reserve no CPU, and a `map` of them must not start a process an item."""
-    if grant.cpus or shape.kind != "task" or shape.request.reserve_nothing or len(shape.leases) < CROWD:
-        return False
-    running = sum(lease.shape is shape and not lease.blocked for lease in node.leases)
-    return running >= max(CROWD, len(node.capacity.slot_total))
 
 
 def has_worker_room(node: Node, request: Request) -> bool:

@@ -139,6 +139,10 @@ class Shape:
     seconds: float = 1.0
     """How long its tasks have lately taken."""
     used: float = 0.0
+    moved: float = 0.0
+    """When a task of it last ended, or it was last seen without a crowd of waiting tasks."""
+    crowds: int = 1
+    """How many crowds of its tasks may wait on one node."""
     doomed_at: float | None = None
     """When it fails, unless a node that could hold it has come back."""
     retired: bool = False
@@ -356,6 +360,13 @@ class State:
                     shape.candidates[capacity] = None
                     self.woken[shape] = None
             capacity.watchers.clear()
+
+    def wake_node(self, node: Node) -> None:
+        """For what a node's bundles share with the rest of it: room for a process."""
+        self.wake(node.capacity)
+        for group in node.groups:
+            for bundle, _ in group.bundles:
+                self.wake(bundle)
 
 
 def label(plan: Plan) -> str:

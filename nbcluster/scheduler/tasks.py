@@ -80,7 +80,7 @@ def requeue(state: State, task: Task) -> None:
 def done(state: State, lease: Lease, task: Task, message: m.Done) -> None:
     del lease.tasks[task.id]
     seconds = task.seconds = message.seconds
-    lease.progressed = state.now
+    lease.progressed = lease.shape.moved = state.now
     if lease.blocked:
         leases.resume(state, lease)
     shape = lease.shape

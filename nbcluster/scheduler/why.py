@@ -182,7 +182,9 @@ class Teller:
         if short == "node":
             return [f"Node {node.name} is {node.state}."]
         if short == "crowd":
-            return [f"On {node.name}, as many like tasks run as may without reserving a CPU."]
+            return [
+                f"On {node.name}, so many like tasks have a process but no CPU that it waits for one to end."
+            ]
         if short == "hold" and state.hold:
             first = label(state.hold.task.plan)
             return [f"On {node.name}, resources are kept back for {first}, which goes first."]

@@ -144,7 +144,7 @@ class Process:
             self.world.after(0, lambda: self._advance(frame))
         else:
             frame.wait = step
-            ids = [each for each in step.ids if each not in self.outcomes]
+            ids = [each for each in dict.fromkeys(step.ids) if each not in self.outcomes]
             if foreign := [each for each in ids if each not in self.unsettled and each not in self._watched]:
                 self._watched.update(foreign)
                 self.send(m.Watch(foreign))
@@ -154,7 +154,7 @@ class Process:
                 self.world.after(step.timeout, lambda: self._resume(frame, step))
 
     def _missing(self, wait):
-        return (wait.count or len(wait.ids)) - sum(each in self.outcomes for each in wait.ids)
+        return (wait.count or len(set(wait.ids))) - len(self.outcomes.keys() & wait.ids)
 
     def _resume(self, frame, wait):
         if frame.wait is wait and frame in self.frames:

@@ -7,6 +7,7 @@ import pytest
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
+from nbcluster.scheduler.crowds import CROWD
 from nbcluster.scheduler.queues import RETURN_GRACE
 from tests.scheduler.nodes import Node
 from tests.scheduler.processes import Client, Frame, Wait
@@ -131,6 +132,57 @@ def test_nested_work_goes_deepest_first(scene):
     while not scene.outcome(last, within=0.05):
         most = max(most, len(scene.world.state.leases))
     assert 2 <= most <= 6
+
+
+@pytest.mark.parametrize(("seconds", "crowds"), [(0.2, 1), (3, 4)])
+def test_tasks_that_wait_for_a_slow_actor_do_not_start_a_process_each(scene, seconds, crowds):
+    def caller(frame):
+        yield Wait(frame.submit("call", "step", Request(), lambda _: iter([seconds]), actor=actor))
+
+    scene.world.check_every = 50
+    node = scene.add("a", 2)
+    (actor,) = scene.notebook.submit("actor", "server", Request(), lambda _: iter(()))
+    last = scene.notebook.submit("task", "caller", Request(), caller, count=200)[-1]
+    assert scene.outcome(last, within=210 * seconds)
+    assert CROWD <= len(node.workers) <= crowds * CROWD + 3
+
+
+def test_more_tasks_than_a_crowd_can_wait_for_each_other(scene):
+    def attend(_):
+        arrived.append(None)
+        while len(arrived) < 3 * CROWD:
+            yield 0.5
+
+    def caller(frame):
+        yield Wait(frame.submit("call", "attend", Request(), attend, actor=actor))
+
+    scene.world.check_every, arrived = 50, []
+    scene.add("a", 2)
+    (actor,) = scene.notebook.submit("actor", "barrier", Request(concurrency=1000), lambda _: iter(()))
+    assert scene.outcome(scene.notebook.submit("task", "caller", Request(), caller, count=3 * CROWD)[0], 10)
+
+
+def test_a_group_that_loses_a_node_starts_nothing_in_its_other_bundles(scene):
+    _, doomed = scene.add("a", 2), scene.add("b", 2)
+    bundles = (Request(cpus=2 * UNIT),) * 2
+    (group,) = scene.notebook.submit("group", "pair", Request(bundles=bundles, strategy="strict_spread"))
+    tasks = scene.submit("member", Request(group=group, bundle=0, retries=1), 1, count=4)
+    doomed.leave("it crashed", may_return=True)
+    scene.world.run_for(5)
+    assert len(scene.starts) == 2 and not scene.world.state.leases
+    scene.add("c", 2)
+    assert [scene.outcome(task, within=5).error for task in tasks] == [""] * 4
+
+
+def test_a_pool_that_could_hold_only_part_of_a_group_does_not_hide_a_deadlock(scene):
+    def parent(frame):
+        (group,) = frame.submit("group", "mixed", Request(bundles=(Request(cpus=UNIT), GPU), strategy="pack"))
+        yield Wait([group])
+        return frame.process.outcomes[group]
+
+    scene.add("a", 2, 1)
+    scene.notebook.process.send(m.Promise("cpus only", spec("", 2), most=5))
+    assert scene.outcome(scene.notebook.submit("task", "parent", GPU, parent)[0], 5).error == "DeadlockError"
 
 
 def test_a_new_node_runs_on_join_functions_in_order_before_any_work(scene):

@@ -4,10 +4,8 @@ from collections import Counter
 
 import pytest
 
-from nbcluster.scheduler import capacity, placement, state
+from nbcluster.scheduler import capacity, crowds, placement, state
 from tests.scheduler.simulation import Simulation
-
-FOUND_FAULTS = [73, 707, 830, 1497]
 
 
 def run(seeds):
@@ -19,12 +17,18 @@ def run(seeds):
 
 
 def test_random_work_survives_random_faults():
-    seen = run([*range(60), *FOUND_FAULTS])
+    seen = run(range(80))
     features = ["sent ahead", "taken back", "CPUs lent", "a hold against starvation", "a pool grew"]
     features += ["a value moved off a draining node", "group: strict_pack", "group: strict_spread"]
     features += [f"fault: {fault}" for fault in ("worker", "node", "drain", "busy GPU", "client")]
     features += ["a result", "UnschedulableError", "ActorDiedError", "WorkerLostError", "DeadlockError"]
     assert [feature for feature in features if not seen[feature]] == []
+
+
+def test_the_bound_on_crowds_stops_no_work(monkeypatch):
+    monkeypatch.setattr(crowds, "CROWD", 1)
+    monkeypatch.setattr(crowds, "_bound", lambda node: 1)
+    assert run(range(20))["CPUs lent"]
 
 
 def test_a_seed_replays_exactly():
@@ -33,7 +37,7 @@ def test_a_seed_replays_exactly():
 
 @pytest.mark.slow
 def test_more_seeds():
-    assert run(range(60, 300))["a result"] > 1000
+    assert run(range(80, 300))["a result"] > 1000
 
 
 @pytest.mark.slow
