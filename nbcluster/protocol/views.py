@@ -155,7 +155,7 @@ class Holding:
     gpus: dict[int, tuple[float, int]]
     """For each GPU, the share that it holds, and between how many."""
     inside: list[str]
-    """For bundles, the names of the work in them."""
+    """The names of the work that runs in a bundle or a workspace."""
 
 
 @dataclass(frozen=True)

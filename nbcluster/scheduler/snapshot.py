@@ -142,6 +142,8 @@ def _node(node: Node, asker: Process) -> views.NodeView:
             else:
                 holder = _Holder(name, lease.shape.kind, _is_mine(work, asker), bool(lease.blocked))
                 grants[holder].append(lease.grant)
+                if holder.kind == "workspace" and (cell := lease.current) and cell.id != work.id:
+                    inside[holder][_cut(cell.plan.template.name)] = None
 
     def rank(holder: _Holder) -> tuple[bool, bool, bool, _Holder]:
         grant = grants[holder][0]
@@ -216,10 +218,12 @@ def _running(state: State) -> _Running:
 
 
 def _is_listed(tally: Tally) -> bool:
-    """Actors and groups have rows of their own, unless they could not be made."""
-    if tally.kind in ("task", "cell", "call"):
-        return tally.latest is not None
-    return bool(tally.failed and not tally.unsettled)
+    if tally.latest is None:
+        return False
+    if tally.kind == "call" and not tally.name.endswith(f".{tally.latest.plan.template.method}"):
+        return bool(tally.unsettled or tally.failed)  # Our own chores in a workspace, such as a fetch.
+    # Actors and groups have rows of their own, unless they could not be made.
+    return tally.kind in ("task", "cell", "call") or bool(tally.failed and not tally.unsettled)
 
 
 def _choose_work(tallies: list[Tally], running: _Running) -> list[Tally]:

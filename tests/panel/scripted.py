@@ -78,8 +78,9 @@ class ScriptedCluster(Client):
         request = replace(parse_request(options, ACTOR_OPTIONS), group=group)
         if bundles:
             request = replace(request, bundles=bundles, strategy="spread")
+        method = title.rpartition(".")[2] if "." in title else "unnamed"
         template = m.Template(
-            f"{sender}-t{next(self._ids)}", kind, title, request, actor=actor, origin=origin
+            f"{sender}-t{next(self._ids)}", kind, title, request, actor=actor, method=method, origin=origin
         )
         instant = kind in ("actor", "workspace") and seconds == FOREVER
         self._scripts[template.id] = (0 if instant else seconds, fails, itertools.count())

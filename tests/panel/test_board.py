@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 
 import comm
 import ipywidgets
+import msgspec
 import pytest
 
 from nbcluster.api import session
@@ -12,8 +13,11 @@ from nbcluster.jupyter.panel import Panel, reading
 from nbcluster.jupyter.panel.board import Board
 from nbcluster.jupyter.panel.markup import error_line
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.views import Snapshot
+from nbcluster.scheduler.snapshot import snapshot
 from tests.panel import scenes
 from tests.panel.scripted import GB, ScriptedCluster
+from tests.scheduler.simulation import Simulation
 
 MARKUP = """<img src=x onerror="alert('$1')">&amp;"""
 
@@ -165,6 +169,25 @@ def test_nothing_is_sent_when_nothing_changed(scripted, look, sent):
     scripted.submit("more")
     look()
     assert sent
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_random_users_and_faults_lead_to_can_be_drawn(seed, look, monkeypatch):
+    simulation, client, seen = Simulation(seed), ScriptedCluster(), set()
+    state = simulation.world.state
+
+    def draw():
+        if asker := next((each for each in reversed(state.processes.values()) if not each.node), None):
+            view = msgspec.msgpack.decode(m.encode(snapshot(state, asker, "")), type=Snapshot)
+            now = reading.Reading("live", snapshot=view, client=client)
+            monkeypatch.setattr(reading, "read", lambda *_: now)
+            seen.add(look().text + repr(Panel()))
+            assert all(row.why for row in view.work if row.progress.waiting)
+
+    for number in range(30):
+        simulation.world.after(number**2 / 100, draw)
+    simulation.run()
+    assert len(seen) > 1
 
 
 def test_a_refresh_at_200_nodes_is_small(look, sent):

@@ -75,6 +75,14 @@ def test_an_actor_whose_constructor_raised_leaves_its_traceback(scripted):
     assert [(row.name, row.failure) for row in snapshot.work] == [("Server", scenes.TRACEBACK)]
 
 
+def test_a_workspace_shows_the_cell_in_it_and_not_its_finished_chores(scripted):
+    workspace = scripted.submit("lab", kind="workspace", gpus=1)
+    scripted.submit("fetching variables", kind="call", actor=workspace, seconds=0)
+    scripted.submit("In[2]", kind="cell", actor=workspace)
+    assert holdings(scripted)["lab"].inside == ["In[2]"]
+    assert [row.name for row in scripted.snapshot().work] == ["In[2]"]
+
+
 def test_the_timeline_follows_work_and_then_stands_still(scripted):
     scripted.submit("fit", 2, seconds=3, cpus=4)
     scripted.advance(4)

@@ -7,6 +7,7 @@ from ipykernel.kernelbase import Kernel
 
 from nbcluster.client.client import Client
 from nbcluster.jupyter.panel import ticker
+from nbcluster.jupyter.panel.kit import CONFIRM
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Resident, Snapshot, WorkView
 
@@ -44,7 +45,7 @@ class Buttons:
             return "", ""
         target = self._targets[key][1]
         label, tooltip = _WORDS[target.kind] if isinstance(target, Resident) else _CANCEL
-        return "Confirm" if self._is_asking(key) else label, tooltip
+        return CONFIRM if self._is_asking(key) else label, tooltip
 
     @property
     def notice(self) -> str:
@@ -79,5 +80,5 @@ class Buttons:
             workspaces.close(name)
             self._notice = "", 0.0
         except Exception as error:
-            self._notice = f"Workspace {name} was not closed. {error}", time.monotonic() + _NOTICE
+            self._notice = str(error) or repr(error), time.monotonic() + _NOTICE
         ticker.wake()

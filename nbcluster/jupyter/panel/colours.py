@@ -10,7 +10,7 @@ _COUNT = 8
 
 def _key(name: str, kind: str) -> str:
     """A call has the colour of its actor."""
-    return name.rpartition(".")[0] if kind == "call" else name
+    return name.rsplit(".", 1)[0] if kind == "call" else name
 
 
 class Colours:

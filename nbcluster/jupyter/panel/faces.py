@@ -133,11 +133,12 @@ def _ref(client: Client, ref_id: str, handle: Callable[[], Ref[Any] | None]) -> 
 
 
 def variable(stand_in: RemoteVariable) -> Face:
-    return Face("", "remote variable", stand_in._facts()["name"], partial(_variable, weakref.ref(stand_in)))
+    return Face("", "remote variable", stand_in._facts()["Name"], partial(_variable, weakref.ref(stand_in)))
 
 
 def _variable(stand_in: Callable[[], RemoteVariable | None]) -> Look:
     if (held := stand_in()) is None:
         return Look(text="The notebook has since fetched, replaced or deleted it.", final=True)
-    facts = {label.capitalize(): text for label, text in held._facts().items() if label != "name"}
+    facts = held._facts()
+    del facts["Name"]
     return Look(text=facts.pop("Note", ""), facts=facts)

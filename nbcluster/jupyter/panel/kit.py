@@ -8,6 +8,7 @@ import ipywidgets
 
 from nbcluster.jupyter.panel.markup import Html
 
+CONFIRM = "Confirm"
 _STYLES = {
     ipywidgets.HTML: ipywidgets.widgets.widget_string.HTMLStyle,
     ipywidgets.Button: ipywidgets.ButtonStyle,
@@ -42,7 +43,7 @@ class Kit:
         return self.make(ipywidgets.Box, classes, children=children, **traits)
 
     def _keep(self, widget: Any) -> Any:
-        # JupyterLab sends clicks to a subshell, which is free while a cell is busy. ipykernel 7.4 would
+        # JupyterLab can send clicks to a subshell, which is free while a cell is busy. ipykernel 7.4 would
         # reroute them to the shell that made the widget. Other versions never look at this attribute.
         widget.comm._reply_subshell_for = lambda data, chosen: chosen
         self._open[widget] = None
@@ -137,6 +138,7 @@ class Rows:
             slot.box.children += (slot.button,)
         elif row:
             slot.button.description = row.button
+            set_class(slot.button, "asking", row.button == CONFIRM)
         elif slot.button is not None:
             slot.box.children = slot.box.children[:-1]
             self._kit.drop(slot.button)

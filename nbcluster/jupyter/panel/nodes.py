@@ -117,8 +117,10 @@ def _name(holding: Holding, count: int) -> str:
 
 def _role(holding: Holding) -> str:
     role = holding.kind
-    if role == "bundle":
-        role = f"bundle: {', '.join(holding.inside)}" if holding.inside else "empty bundle"
+    if holding.inside:
+        role += f": {', '.join(holding.inside)}"
+    elif role == "bundle":
+        role = "empty bundle"
     return role if holding.mine else f"{role}, not yours"
 
 

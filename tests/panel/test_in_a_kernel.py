@@ -1,0 +1,232 @@
+"""The panel and the cards in a real kernel, as a front end receives them."""
+
+import html
+import re
+import subprocess
+import sys
+
+import pytest
+
+from nbcluster.jupyter.panel import deck
+from tests.support.kernel import Kernel
+
+VIEW = "application/vnd.jupyter.widget-view+json"
+SETUP = """
+%load_ext nbcluster
+import os, sys, threading, time
+import comm
+import nbcluster as nbc
+nbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])
+
+@nbc.remote
+def held(gate, fail=""):
+    while not os.path.exists(gate):
+        time.sleep(0.02)
+    if fail:
+        raise ValueError(fail)
+
+@nbc.remote
+class Counter:
+    def add(self, amount=1):
+        '''Add <b>some</b>.'''
+    def crash(self):
+        os._exit(1)
+
+def threads():
+    return [thread.name for thread in threading.enumerate()].count("nbcluster-panel")
+
+def until(condition):
+    while not condition():
+        time.sleep(0.02)
+"""
+
+
+class FrontEnd:
+    """Keeps each widget's state as the messages about it arrive."""
+
+    def __init__(self, kernel):
+        self.kernel, self.states = kernel, {}
+        receive = kernel.client.get_iopub_msg
+
+        def listening(**options):
+            message = receive(**options)
+            content = message["content"]
+            if message["msg_type"] in ("comm_open", "comm_msg"):
+                self.states.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
+            elif message["msg_type"] == "comm_close":
+                del self.states[content["comm_id"]]
+            return message
+
+        kernel.client.get_iopub_msg = listening
+
+    def show(self, code):
+        (result,) = self.kernel.run(code).contents("execute_result", "display_data")
+        return result["data"][VIEW]["model_id"]
+
+    def _visible(self, model):
+        state = self.states.get(model, {})
+        if "nbc-hidden" not in state.get("_dom_classes", ()):
+            yield model, state
+            for child in state.get("children", ()):
+                yield from self._visible(child.removeprefix("IPY_MODEL_"))
+
+    def text(self, model):
+        markup = " ".join(state.get("value", "") for _, state in self._visible(model))
+        return " ".join(html.unescape(re.sub(r"<style>.*?</style>|<[^>]*>", " ", markup)).split())
+
+    def wait(self, model, words):
+        try:
+            self.kernel.until(lambda: words in self.text(model))
+        except AssertionError:
+            pytest.fail(f"{words!r} never appeared in {self.text(model)!r}")
+
+    def click(self, model, label):
+        buttons = self.kernel.until(
+            lambda: [each for each, state in self._visible(model) if state.get("description") == label]
+        )
+        content = {"comm_id": buttons[0], "data": {"method": "custom", "content": {"event": "click"}}}
+        client = self.kernel.client
+        client.shell_channel.send(client.session.msg("comm_msg", content))
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("notebook"))
+    try:
+        page = FrontEnd(kernel)
+        kernel.run(SETUP)
+        yield page
+    finally:
+        kernel.close()
+
+
+def test_widgets_are_imported_only_when_something_is_shown(new_kernel):
+    assert new_kernel().value("import sys; 'ipywidgets' in sys.modules") == "False"
+
+
+def test_a_terminal_gets_text():
+    script = """
+import sys
+from IPython.terminal.interactiveshell import TerminalInteractiveShell
+shell = TerminalInteractiveShell.instance(simple_prompt=True)
+shell.run_cell("%load_ext nbcluster\\nimport nbcluster as nbc\\nnbc.init(cpus=1, gpu_ids=[])")
+shell.run_cell("%cluster")
+shell.run_cell("nbc.put(1)")
+print("ipywidgets" in sys.modules)
+"""
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "Private cluster: 1 node, 0 of 1 CPUs reserved" in said and "Nothing has run yet." in said
+    assert "<Ref " in said
+    assert said.endswith("False\n")
+
+
+def test_a_saved_notebook_gets_text_and_no_html(page):
+    (result,) = page.kernel.run("%cluster").contents("execute_result")
+    assert set(result["data"]) == {"text/plain", VIEW}
+    assert result["data"]["text/plain"].startswith(
+        "Private cluster: 1 node, 0 of 2 CPUs and 0 of 2 simulated"
+    )
+
+
+def test_it_updates_while_a_cell_is_busy_and_the_interrupt_still_works(page):
+    panel = page.show("%cluster")
+    cell = page.kernel.start("%%remote --gpu-ids 1 --name spin\nwhile True: time.sleep(0.05)")
+    page.wait(panel, "GPU 1 spin cell")
+    assert not cell.finished
+    page.kernel.interrupt()
+    assert "KeyboardInterrupt" in page.kernel.finish(cell).error
+    page.wait(panel, "GPU 1 free")
+
+
+def test_showing_it_again_adds_no_thread_or_widget_and_closing_leaves_none(page):
+    count = "len(comm.get_comm_manager().comms), threads()"
+    page.kernel.run("nbc.panel().close(); until(lambda: not threads())")
+    before = page.kernel.value(count)
+    first = page.show("%cluster")
+    shown = page.kernel.value(count)
+    assert {page.show("%cluster") for _ in range(5)} == {first}
+    assert page.kernel.value(count) == shown != before
+    page.kernel.run("nbc.panel().close(); until(lambda: not threads())")
+    assert page.kernel.value(count) == before
+
+
+def test_it_comes_back_after_all_widgets_were_closed(page):
+    page.show("%cluster")
+    page.kernel.run("import ipywidgets; ipywidgets.Widget.close_all()")
+    page.wait(page.show("%cluster"), "Live")
+
+
+def test_close_ends_a_workspace_and_keeps_its_variables(page):
+    page.kernel.run("%%remote --workspace lab --no-out\npass")
+    page.kernel.run("%%remote --workspace lab --out other\nkept, other = 'only here', 1")
+    panel = page.show("%cluster")
+    page.click(panel, "Close")
+    page.kernel.until(lambda: "lab workspace" not in page.text(panel))
+    assert page.kernel.value("kept") == "'only here'"
+
+
+def test_an_actors_card_follows_it_and_does_not_keep_it_alive(page):
+    card = page.show("actor = Counter.options(gpu_ids=0, restarts=1).remote(); display(actor)")
+    page.wait(card, "Counter actor Alive Place local · simulated GPU 0 · pid")
+    assert page.text(card).endswith("Resources GPU 0 Queued calls 0 Restarts 0 Methods add crash")
+    assert "Add &lt;b&gt;some" in page.states[card]["value"]
+    page.kernel.run("actor.crash.remote();")
+    page.wait(card, "Restarts 1")
+    page.kernel.run("del actor")
+    page.wait(card, "Dead Actor 'Counter' ended when its last handle was dropped.")
+
+
+def test_the_cards_of_a_group_and_a_ref_say_why_they_wait_and_how_they_end(page):
+    ref = page.show("ref = held.options(gpus=2).remote('gate', '<img src=x>'); display(ref)")
+    group = page.show("group = nbc.placement_group([{'gpus': 1}] * 2); display(group)")
+    page.wait(ref, "held Ref Running Task 'held' has been running on local, simulated GPU 0-1")
+    page.wait(group, "are held by task 'held'")
+    (page.kernel.cwd / "gate").touch()
+    page.wait(ref, "Failed ValueError: <img src=x> Traceback")
+    assert "<img" not in page.states[ref]["value"]
+    page.wait(group, "Bundle 1 1 GPU on local · simulated GPU 1")
+    page.kernel.run("group.remove()")
+    page.wait(group, "Removed")
+
+
+def test_a_card_does_not_keep_a_value_alive(page):
+    page.show("import weakref; ref = held.remote('never'); watch = weakref.ref(ref); display(ref)")
+    assert page.kernel.value("ref.cancel(); del ref; watch() is None") == "True"
+
+
+def test_a_remote_variables_card_does_not_fetch_it(page):
+    page.kernel.run("%%remote --out small\nlarge, small = list(range(1000)), 1")
+    card = page.show("display(globals()['lar' + 'ge'])")
+    page.wait(card, "large remote variable")
+    assert "list" in page.text(card)
+    assert page.kernel.value("type(globals()['lar' + 'ge']).__name__") == "'RemoteVariable'"
+    assert page.kernel.value("len(large)") == "1000"
+    page.wait(card, "The notebook has since fetched")
+
+
+def test_many_cards_are_bounded_and_stay_on_the_page(page):
+    before = int(page.kernel.value("len(comm.get_comm_manager().comms)"))
+    cell = page.kernel.run("refs = [held.remote('never') for _ in range(250)]; display(*refs)")
+    cards = [data[VIEW]["model_id"] for data in cell.displays]
+    assert int(page.kernel.value("len(comm.get_comm_manager().comms)")) <= before + deck.MOST_OPEN + 2
+    assert sum("no longer kept up to date" in page.text(card) for card in cards) == 250 - deck.MOST_LIVE
+    page.kernel.run("%cluster cancel held")
+    page.wait(cards[-1], "Cancelled")
+
+
+def test_it_follows_the_cluster_through_a_stop_a_start_and_a_loss(new_kernel):
+    page = FrontEnd(new_kernel())
+    page.kernel.run("nbc.init(cpus=1)")
+    panel = page.show("%cluster")
+    page.kernel.run("%cluster stop")
+    page.wait(panel, "No cluster is running")
+    page.kernel.run("nbc.init(cpus=3)")
+    page.wait(panel, "CPUs reserved 0 of 3")
+    card = page.show("import time; nbc.remote(time.sleep).remote(600)")
+    page.kernel.run(
+        "import psutil\n"
+        "next(p for p in psutil.Process().children() if 'nbcluster.head' in str(p.cmdline())).kill()"
+    )
+    page.wait(panel, "Disconnected The cluster is gone")
+    page.wait(card, "Disconnected")
+    assert "The cluster is gone" in page.kernel.value("%cluster")
