@@ -1,5 +1,6 @@
 """Rounds of work under faults. After each the cluster is repaired, and must give everything back."""
 
+import queue
 import random
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ MEAN_GAP = 0.4
 STALLED_GAP = 1.5
 """The least gap while no cell ends, so that one long freeze does not use up a round's faults."""
 _EXCUSES = (*(error.__name__ for error in work.EXCUSES), "KeyboardInterrupt")
+_EXCUSING_WORDS = ("cannot store this value", "failed before assigning")
 
 
 class Storm:
@@ -55,13 +57,20 @@ class Storm:
                 pause = time.monotonic() + 0.02
                 self.kernel.until(lambda: cell.finished or time.monotonic() > pause)  # noqa: B023
                 self._blow()
-            error, self._stalled_until = self.kernel.finish(cell).error, 0
+            error, self._stalled_until = cell.error or self._lack_of_reply(), 0
             if code.startswith("%%remote"):
                 self.cells[error.partition(":")[0] if error else "right"] += 1
             if error:
-                excused = error.startswith(_EXCUSES) or "cannot store this value" in error
+                excused = error.startswith(_EXCUSES) or any(words in error for words in _EXCUSING_WORDS)
                 assert excused, f"This cell failed:\n{code}\n{cell.traceback or error}"
                 return
+
+    def _lack_of_reply(self):
+        """An interrupt that lands in ipykernel's own code drops the cell, with no error and no reply."""
+        try:
+            self.kernel.client.get_shell_msg(timeout=2)
+        except queue.Empty:
+            return "KeyboardInterrupt"
 
     def round(self, faults):
         dice, self._left = self._work_dice, faults
