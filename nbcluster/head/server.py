@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import signal
 import socket
 import sys
 import time
@@ -34,7 +33,7 @@ class Head:
         self._loop = Loop()
         self._hub = Hub(settings.grace)
         self._scheduler = Scheduler()
-        self._depot = Depot(settings.spill_dir or settings.directory, self._scheduler)
+        self._depot = Depot(os.path.expanduser(settings.spill_dir) or settings.directory, self._scheduler)
         self._keys = keys or new_keys()
         self._ports: dict[str, ClusterFile] = {}
         self._stopping = ""
@@ -61,9 +60,7 @@ class Head:
         return file
 
     def run(self, ready: Callable[[], None] = lambda: None) -> None:
-        signal.set_wakeup_fd(self._loop.wake_fd, warn_on_full_buffer=False)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._stop("the head was stopped"))
+        self._loop.stop_on_signals(lambda _: self._stop("the head was stopped"))
         ready()
         hub, scheduler = self._hub, self._scheduler
         ticked = beaten = time.monotonic()

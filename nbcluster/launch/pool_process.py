@@ -157,8 +157,8 @@ class _Member:
             else:
                 select.select([uplink.fileno()], [], [], _STEP)
 
-    def _publish(self, pool: Pool) -> None:
-        if (promise := pool.promise(time.monotonic())) != self._promised:
+    def _publish(self, pool: Pool, now: float) -> None:
+        if (promise := pool.promise(now)) != self._promised:
             self._promised = promise
             self._uplink.send([promise])
 
@@ -187,12 +187,12 @@ class _Member:
             cluster = self._ask("listen", plan.engine.listen or usual, ClusterFile)
         pool = self._pool = Pool(plan, cluster, lambda message: self._uplink.send([message]))
         cleanup.callback(pool.close)
-        self._publish(pool)
+        self._publish(pool, time.monotonic())
         self._ask("nothing", "", type(None))  # A name that is taken must be refused before a job is sent.
         pool.begin(time.monotonic())
         if pool.failure and not pool.jobs:
             raise ClusterError(pool.failure)
-        self._publish(pool)
+        self._publish(pool, time.monotonic())
         self._ask("nothing", "", type(None))
         return pool
 
@@ -204,8 +204,9 @@ class _Member:
             demand = Demand(0, demand.jobs, removed=True)
             nodes = itertools.chain(*demand.jobs.values())
             self._uplink.send([m.Drain(node, POOL_REMOVED, AT_ONCE) for node in nodes])
-        going_on = pool.step(time.monotonic(), demand)
-        self._publish(pool)
+        now = time.monotonic()  # One time for both, so that a slow engine cannot make a refusal lapse unsaid.
+        going_on = pool.step(now, demand)
+        self._publish(pool, now)
         return going_on
 
 

@@ -70,7 +70,7 @@ class Agent:
             address,
             keys,
             budget,
-            settings.spill_dir,
+            os.path.expanduser(settings.spill_dir),
             lambda it: loop.post(lambda: send(it)),
         )
         cleanup.callback(storage.close)

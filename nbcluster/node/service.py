@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import signal
 import socket
 import sys
 import time
@@ -61,9 +60,7 @@ class Service:
     def run(self, joined: Callable[[], None] = lambda: None) -> str:
         """Serve until told to stop, and return why. `joined` is called once the head has taken it in."""
         system.adopt_orphans()
-        signal.set_wakeup_fd(self._loop.wake_fd, warn_on_full_buffer=False)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda number, _: self.stop(f"it got {signal.Signals(number).name}"))
+        self._loop.stop_on_signals(lambda name: self.stop(f"it got {name}"))
         try:
             self._first_stay(joined)
             while self._keys:

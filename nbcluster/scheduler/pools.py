@@ -14,8 +14,6 @@ _LAST_MOVES = 60.0
 
 
 def promise(state: State, process: Process, message: m.Promise) -> None:
-    if not 0 < message.spec.cpus <= 10**9:
-        raise ValueError("a pool promised nodes with no CPUs, or with too many")
     before = state.pools.get(message.pool)
     if before and before.process != process.id:
         state.tell(process.id, m.Stop(f"a pool called {message.pool!r} is in the cluster already"))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import signal
 from collections import deque
 from collections.abc import Callable
 
@@ -29,6 +30,13 @@ class Loop:
         for fd, _ in self._poll.poll(timeout * 1000 if timeout > 0 else 0):
             if handler := self._handlers.get(fd):
                 handler()
+
+    def stop_on_signals(self, stop: Callable[[str], None]) -> None:
+        """`stop` gets the signal's name. Under `nohup` a hang-up stays ignored."""
+        signal.set_wakeup_fd(self.wake_fd, warn_on_full_buffer=False)
+        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        for number in (signal.SIGTERM, signal.SIGINT, *hang_up):
+            signal.signal(number, lambda number, _: stop(signal.Signals(number).name))
 
     def wake(self) -> None:
         """End the current `turn`, from any thread."""

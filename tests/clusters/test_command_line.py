@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import stat
 
@@ -10,6 +11,7 @@ import pytest
 import nbcluster as nbc
 from nbcluster.cli import main
 from tests.support.hosts import end
+from tests.support.lab import NBCLUSTER
 from tests.support.waiting import is_running, until
 
 
@@ -52,6 +54,14 @@ def test_a_cluster_file_may_be_anywhere_and_may_come_on_standard_input(lab):
     daemon(lab, "node", "-", input=path.read_text())
     status = json.loads(lab.command("status", path, "--json").stdout)
     assert [node["name"] for node in status["nodes"]] == [socket.gethostname().partition(".")[0]]
+
+
+def test_under_nohup_a_hang_up_ends_nothing(lab):
+    head = lab.start("nohup", *NBCLUSTER, "head", "--name", "lab", ready="listens at")
+    node = lab.start("nohup", *NBCLUSTER, "node", "lab", ready="has joined")
+    for process in (head, node):
+        process.send_signal(signal.SIGHUP)
+    assert [each["alive"] for each in lab.status()["nodes"]] == [True]
 
 
 def test_a_daemon_that_cannot_start_says_why(running_lab):

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.hosts import Network, end
+from tests.support.hosts import end, need_namespaces
 from tests.support.lab import new_lab
+from tests.support.sshd import TUNNEL, open_tunnel, serve_ssh
 from tests.support.waiting import is_running, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
@@ -26,7 +27,6 @@ def after(gate):
     while not os.path.exists(f"{gate}-{node}"):
         time.sleep(0.05)
     print("passed", node)
-    open(f"{gate}-passed-{node}", "w").close()
     return node
 
 counter = nbc.remote(Counter).options(restarts=1).remote()
@@ -64,18 +64,21 @@ def a_node_is_lost(lab, ready, how):
     lab.node("b", "--cpus", "2", on=second)
     ready()
 
-    watch = kernel.start("while all(node.alive for node in nbc.nodes()): time.sleep(0.1)")
     {"killed": node.kill, "frozen": node.suspend, "cut off": lambda: first.block("")}[how]()
     began = time.monotonic()
-    kernel.finish(watch)
+    watch = kernel.run(
+        "reader = nbc.remote(len).options(node='b').remote(big)\n"
+        "while all(node.alive for node in nbc.nodes()): time.sleep(0.1)"
+    )
     assert time.monotonic() - began < 15
     kernel.until(lambda: "Node a was lost" in watch.stderr)
 
     assert kernel.get("counter.add.remote().result()") == ["b", 1]
     assert kernel.attempt("mortal.add.remote().result()").error.startswith("ActorDiedError")
     kernel.wait("[group.nodes for group in nbc.groups()] == [['b']]")
-    error = kernel.attempt("big.result()").error
-    assert error.startswith("ObjectLostError") and "node a" in error
+    for ref in ("big", "reader"):
+        error = kernel.attempt(f"{ref}.result()").error
+        assert error.startswith("ObjectLostError") and "node a" in error
 
     if how != "killed":
         # The first attempt finishes unheard, and its node comes back while the second still runs.
@@ -170,13 +173,31 @@ def a_notebook_loses_its_link_for_a_minute(lab, ready):
     server.block("")
     (lab.folder / "gate-a").touch()
     kernel.run("later = nbc.remote(len).remote(big)")
-    waiting = kernel.start("task.result()")
+    waiting = kernel.start("%%remote\nword = 'late'\nword")
     time.sleep(60)
     office.heal()
     server.heal()
-    assert kernel.finish(waiting).value == "'a'"
+    assert kernel.finish(waiting).value == "'late'"
     assert "has been silent" in waiting.stderr
-    assert kernel.get("later.result()") == 3_000_000
+    assert kernel.get("[word, later.result()]") == ["late", 3_000_000]
+    nothing_was_lost(kernel, "a")
+
+
+def a_tunnel_closes_for_half_a_minute(lab, ready):
+    laptop, server = map(lab.network.host, ("laptop", "server"))
+    config = serve_ssh(lab, [server])
+    lab.head(on=server)
+    lab.node("a", on=server)
+    tunnel = open_tunnel(lab, config, laptop)
+    kernel = busy_notebook(lab, laptop, lab.copy_of_file(address=TUNNEL))
+    ready()
+
+    end([tunnel])
+    (lab.folder / "gate-a").touch()
+    error = kernel.attempt("task.result()").error
+    assert error.startswith("ClusterLostError") and "open it again" in error
+    open_tunnel(lab, config, laptop)
+    until(lambda: not kernel.attempt("nbc.nodes()").error)
     nothing_was_lost(kernel, "a")
 
 
@@ -202,6 +223,7 @@ STORIES = [
     a_notebook_loses_its_link_for_a_minute,
     a_notebook_holds_the_gil_for_a_minute,
     a_private_clusters_notebook_holds_the_gil_for_a_minute,
+    a_tunnel_closes_for_half_a_minute,
     a_notebook_stays_away_past_the_grace,
     the_head_dies_and_is_started_again,
     the_head_freezes_and_thaws,
@@ -213,8 +235,8 @@ STORIES = [
 
 @pytest.fixture(scope="module")
 def endings(request):
-    """Stories set up one at a time, so that nine clusters starting at once delay no one's heartbeat."""
-    Network.check_needs()
+    """Stories set up one at a time, so that ten clusters starting at once delay no one's heartbeat."""
+    need_namespaces("nft")
     turn = threading.Semaphore()
 
     def tell(story):

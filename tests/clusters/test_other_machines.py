@@ -1,6 +1,5 @@
 """Values and code between machines that share no folder, for a notebook that has only an SSH tunnel."""
 
-import json
 import re
 from types import SimpleNamespace
 
@@ -8,7 +7,7 @@ import pytest
 
 from tests.support.hosts import end
 from tests.support.lab import new_lab
-from tests.support.sshd import serve_ssh
+from tests.support.sshd import TUNNEL, open_tunnel, serve_ssh
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -36,18 +35,12 @@ def site():
         lab.head(on=server)
         lab.node("a", on=a)
         lab.node("b", on=b)
-        forward = f"7700:{json.loads(lab.file.read_text())['address'].removeprefix('tcp://')}"
-
-        def open_tunnel():
-            command = ["ssh", "-F", config, "-v", "-N", "-L", forward, "server"]
-            return lab.start(*command, on=laptop, ready="Local forwarding listening")
-
         (lab.folder / "config.py").write_text("c.NBCluster.fetch_limit = '70MB'")
         env = {
-            "NBCLUSTER_CLUSTER": str(lab.copy_of_file(address="127.0.0.1:7700")),
+            "NBCLUSTER_CLUSTER": str(lab.copy_of_file(address=TUNNEL)),
             "NBCLUSTER_CONFIG": str(lab.folder / "config.py"),
         }
-        tunnel, kernel = open_tunnel(), lab.notebook(laptop, env)
+        tunnel, kernel = open_tunnel(lab, config, laptop), lab.notebook(laptop, env)
         kernel.run(VALUES)
         yield SimpleNamespace(**locals())
 
@@ -86,7 +79,7 @@ def test_a_tunnel_that_breaks_in_a_transfer_and_is_opened_again_loses_nothing(si
     until(lambda: site.laptop.received() - before > 10_000_000, 60)
     end([site.tunnel])
     assert site.laptop.received() - before < 200_000_000
-    site.tunnel = site.open_tunnel()
+    site.tunnel = open_tunnel(site.lab, site.config, site.laptop)
     assert kernel.finish(cell).value == "True", cell.error
     kernel.run("del data")
 

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from tests.support.hosts import BIN, Host, end
+from tests.support.hosts import BIN, Host, end, need_namespaces
 from tests.support.lab import new_lab
-from tests.support.needs import need
 from tests.support.waiting import is_running, until
 
 pytestmark = pytest.mark.slow
@@ -22,7 +21,7 @@ FREE = "[ray.available_resources().get(name, 0) for name in ('CPU', 'GPU')]"
 
 @pytest.fixture(scope="module")
 def _site():
-    need("unshare", "ip", root=True, modules=["ray"])
+    need_namespaces(modules=["ray"])
     with new_lab() as lab:
         kernel = lab.notebook(Host(lab.here.folder, prefix=[str(BIN / "loopback-only")]))
         host = Host(lab.here.folder, holder=kernel.get("os.getpid()"))

@@ -17,6 +17,7 @@ import nbcluster as nbc
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.transport import cluster_file, keys, link, sockets
+from tests.support.hosts import command_lines_and_environments
 from tests.support.waiting import is_running, until
 
 
@@ -158,7 +159,7 @@ def test_a_pickle_sent_to_the_port_is_never_loaded(file, tmp_path):
         (struct.pack("<cQQ", link.PING, 0, 99), "never sent"),
         (data(m.encode([m.Done("", "", m.Value())])), "a client's Done"),
         (data(m.encode([m.Submit("x-1", "x-0", m.Value())])), "without its template"),
-        (data(m.encode([m.Promise("p", m.NodeSpec("", 2**60, (0,), 1), 1)])), "with too many"),
+        (data(m.encode([m.Promise("p", m.NodeSpec("", 2**60, (0,), 1), 1)])), "too many"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -180,6 +181,19 @@ def test_a_malformed_greeting_is_refused(file, greeting):
         assert dealer.recv() == link.REFUSED + b"its greeting was malformed"
 
 
+def test_a_fault_in_the_scheduler_costs_only_the_peer_that_met_it(lab):
+    faulty = (
+        "from nbcluster.scheduler import listings; listings.groups = lambda state: 1 / 0\n"
+        "from nbcluster.cli import main; main()"
+    )
+    head = lab.start(sys.executable, "-c", faulty, "head", "--name", "lab", ready="listens at")
+    nbc.connect(lab.file)
+    with pytest.raises(nbc.ClusterLostError, match="could not handle its message"):
+        nbc.groups()
+    assert lab.status()["nodes"] == []
+    assert "ZeroDivisionError" in head.printed()
+
+
 def test_an_oversized_frame_drops_its_sender_only(file):
     with peer(file.address, file.keys) as (dealer, monitor):
         greet(dealer)
@@ -197,7 +211,7 @@ def test_keys_stay_out_of_logs_output_and_command_lines(running_lab, file):
         json.dumps(running_lab.status()),
         running_lab.command("doctor").stdout,
         *(log.read_text() for log in logs),
-        *(word for process in processes for word in (*process.cmdline(), *process.environ().values())),
+        *command_lines_and_environments(processes),
     ]
     assert not [text for text in seen for key in running_lab.keys.values() if key in text]
 

@@ -7,6 +7,7 @@ import stat
 
 import pytest
 
+from tests.support.hosts import command_lines_and_environments
 from tests.support.waiting import until
 
 OFFERS = "[[n.name, n.cpus, len(n.cpu_ids), n.memory, [gpu.index for gpu in n.gpus]] for n in nbc.nodes()]"
@@ -28,7 +29,7 @@ def test_nodes_offer_exactly_their_allocation(slurm):
     (job,) = slurm.jobs("%i")
     seen = [slurm.login.run("scontrol", "write", "batch_script", job, "-")]
     seen += [log.read_text() for log in file.parent.glob("*.log")]
-    seen += [word for p in slurm.login.cluster_processes() for word in (*p.cmdline(), *p.environ().values())]
+    seen += command_lines_and_environments(slurm.login.cluster_processes())
     assert not [text for text in seen for key in json.loads(file.read_text())["keys"].values() if key in text]
 
     kernel.run("nbc.remove_nodes('n2')")

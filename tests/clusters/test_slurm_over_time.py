@@ -29,6 +29,24 @@ def test_on_a_login_node_a_gpu_cell_gets_a_job_and_gives_it_back(slurm):
     kernel.run("nbc.shutdown(discard=True)")
 
 
+def test_ranks_get_a_job_each_and_find_each_other(slurm):
+    kernel = slurm.kernel
+    kernel.run("nbc.add_nodes('slurm', gpus=1, max_nodes=2, setup=DRIVER)")
+    kernel.run("""%%remote --ranks 2 --gpus 1
+import socket
+master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["RANK"] == "0":
+    heard = socket.create_server(master).accept()[0].recv(2).decode()
+else:
+    while (link := socket.socket()).connect_ex(master):
+        time.sleep(0.1)
+    link.sendall(nbc.context().node.encode())
+    del link
+node = nbc.context().node
+""")
+    assert kernel.get("[sorted(node.values()), heard[0] == node[1]]") == [["n1", "n2"], True]
+
+
 def test_a_pool_grows_to_its_most_and_shrinks_to_its_least(slurm):
     kernel = slurm.kernel
     kernel.run("%cluster add slurm --min-nodes 1 --max-nodes 2 --idle 1s --label zone=b")

@@ -1,12 +1,13 @@
 """Pools over OpenSSH. The laptop takes no incoming connection, as behind a home router."""
 
-import os
-import signal
+import re
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from tests.support.hosts import end
 from tests.support.lab import new_lab
 from tests.support.sshd import serve_ssh
 from tests.support.waiting import until
@@ -109,7 +110,7 @@ def test_with_listen_a_node_needs_no_tunnel(site):
     assert site.kernel.get(WHERE) == {"strict": ["gpu-a", "mine"]}
 
 
-@pytest.mark.parametrize("victims", ["the kernel", "all on the laptop"])
+@pytest.mark.parametrize("victims", ["ipykernel", "nbcluster.head", "ipykernel|nbcluster.(head|launch)"])
 def test_nothing_remote_outlives_a_kill(site, victims):
     kernel, server = site.notebook(), site.servers[0]
     kernel.run("nbc.init(local_nodes=0); nbc.add_nodes('ssh', hosts='gpu-a', **SSH)")
@@ -119,8 +120,7 @@ def test_nothing_remote_outlives_a_kill(site, victims):
         return any(process.name() == "sleep" for process in server.processes())
 
     until(sleeping)
-    ours = [p for p in site.laptop.cluster_processes() if p.ppid() == kernel.pid]
-    for pid in [kernel.pid, *(p.pid for p in ours if victims != "the kernel")]:
-        os.kill(pid, signal.SIGKILL)
+    family = [psutil.Process(kernel.pid), *psutil.Process(kernel.pid).children()]
+    end([process for process in family if re.search(victims, " ".join(process.cmdline()))])
     until(lambda: not server.cluster_processes() and not sleeping())
     until(lambda: not any(process.name() == "ssh" for process in site.laptop.processes()))

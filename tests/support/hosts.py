@@ -73,6 +73,20 @@ class Host:
         return found
 
 
+def need_namespaces(*programs, modules=()):
+    need("unshare", "nsenter", "ip", *programs, root=True, modules=modules)
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        need("permission to make namespaces")  # Root in a container often lacks it.
+
+
+def command_lines_and_environments(processes):
+    words = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            words += [*process.cmdline(), *process.environ().values()]
+    return words
+
+
 def hold(stack, *command, script=":"):
     """Run a wrapper around a shell that stays until the stack closes. Returns the shell's process."""
     wrapper = subprocess.Popen(
@@ -94,12 +108,8 @@ def end(processes):
 class Network:
     """Hosts on one switch. Each has its own name, address and working folder, and no route elsewhere."""
 
-    @staticmethod
-    def check_needs():
-        need("unshare", "nsenter", "ip", "nft", root=True)
-
     def __init__(self, stack, folder):
-        self.check_needs()
+        need_namespaces("nft")
         self._stack, self._folder, self._count = stack, folder, 0
         switch = hold(stack, "unshare", "--net", script="ip link add br0 type bridge; ip link set br0 up")
         self._switch = Host(folder, prefix=["nsenter", "--net", f"--target={switch.pid}"])

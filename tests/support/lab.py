@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import psutil
 
 from tests.support.hosts import Host, Network, end
 from tests.support.kernel import Kernel
-from tests.support.waiting import is_running, until
+from tests.support.waiting import until
 
 NBCLUSTER = [sys.executable, "-m", "nbcluster"]
 
@@ -78,7 +78,7 @@ class Lab:
 
     @staticmethod
     def _end(process):
-        if is_running(process):
+        with suppress(psutil.NoSuchProcess):
             end([process, *process.children(recursive=True)])
         process.wait()
 

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from tests.support.hosts import BIN, Host, hold
-from tests.support.needs import need
+from tests.support.hosts import BIN, Host, hold, need_namespaces
 from tests.support.waiting import until
 
 
 class Slurm:
     def __init__(self, lab):
-        need("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip", "cc", root=True)
+        need_namespaces("slurmctld", "slurmd", "sbatch", "munged", "cc")
         self.lab = lab
         source = Path(__file__).with_name("nvml_standin.c")
         lab.here.run("cc", "-shared", "-fPIC", "-o", lab.folder / "libnvidia-ml.so.1", source)

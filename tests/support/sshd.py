@@ -1,8 +1,11 @@
 """The real sshd on test hosts, with a key and a client configuration of their own."""
 
+import json
 import shutil
 
 from tests.support.needs import need
+
+TUNNEL = "127.0.0.1:7700"
 
 
 def _start_sshd(lab, host):
@@ -41,3 +44,10 @@ def serve_ssh(lab, servers):
         + f"Host *\n IdentityFile {lab.folder}/key\n UserKnownHostsFile {lab.folder}/known\n"
     )
     return config
+
+
+def open_tunnel(lab, config, laptop):
+    """From `TUNNEL` on the laptop to the lab's head, by way of the host called `server`."""
+    head = json.loads(lab.file.read_text())["address"].removeprefix("tcp://")
+    command = ["ssh", "-F", config, "-v", "-N", "-L", f"{TUNNEL}:{head}", "server"]
+    return lab.start(*command, on=laptop, ready="Local forwarding listening")
