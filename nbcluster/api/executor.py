@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from nbcluster.api import session
 from nbcluster.api.functions import RemoteFunction
-from nbcluster.client.refs import Ref, Slot
+from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterLostError, SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
@@ -97,8 +97,8 @@ class Executor(concurrent.futures.Executor):
         self._options = options
         self._lock = threading.Lock()
         self._closed = False
-        self._open: dict[Slot, _Future[Any]] = {}
-        self._settled: queue.SimpleQueue[Slot] = queue.SimpleQueue()
+        self._open: dict[_Future[Any], None] = {}
+        self._settled: queue.SimpleQueue[_Future[Any]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._last: tuple[object, RemoteFunction[Any]] | None = None
 
@@ -124,22 +124,27 @@ class Executor(concurrent.futures.Executor):
                 failed: concurrent.futures.Future[T] = concurrent.futures.Future()
                 failed.set_exception(error)
                 return failed
-            future = self._open[ref._slot] = _Future(ref)
-            ref._client.holds.subscribe([ref._slot], self._settled.put)
+            # In this order, an interrupt at any line leaves nothing that is waited for and never comes.
+            future = _Future(ref)
+            ref._client.holds.subscribe([ref._slot], lambda _: self._settled.put(future))
+            self._open[future] = None
             if self._thread is None:
-                self._thread = threading.Thread(target=self._deliver, name="nbcluster-executor", daemon=False)
-                self._thread.start()
+                thread = threading.Thread(target=self._deliver, name="nbcluster-executor", daemon=False)
+                thread.start()
+                self._thread = thread
         return future
 
     def _deliver(self) -> None:
         """Loads results and runs users' callbacks, which the client's thread must not. It ends when idle."""
         while True:
-            slot = self._settled.get()
+            future = None
             # A future logs a callback's Exception. Anything else would strand all the other futures.
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                self._open[slot]._finish()
+            with contextlib.suppress(queue.Empty, SystemExit, KeyboardInterrupt):
+                future = self._settled.get(timeout=1)
+                future._finish()
             with self._lock:
-                del self._open[slot]
+                if future:
+                    self._open.pop(future, None)
                 if not self._open:
                     self._thread = None
                     return
@@ -147,7 +152,7 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
             self._closed, self._last = True, None
-            futures, thread = list(self._open.values()), self._thread
+            futures, thread = list(self._open), self._thread
         for future in reversed(futures) if cancel_futures else ():
             future.cancel()
         if wait and thread and thread is not threading.current_thread():

@@ -97,7 +97,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             yield
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        if refs := [ref for future in list(self._executor._open.values()) if (ref := future._ref)]:
+        if refs := [ref for future in list(self._executor._open) if (ref := future._ref)]:
             cancel_all(refs[0]._client, refs)
 
     def stop_call(self) -> None:

@@ -99,7 +99,10 @@ class Ref(Generic[T]):
 
     def __del__(self) -> None:
         # Finalizers run inside whatever lock is held, so this may only append.
-        self._client.holds.dropped.put(self._slot)
+        try:  # noqa: SIM105 (this runs for every task)
+            self._client.holds.dropped.put(self._slot)
+        except AttributeError:  # An interrupt cut `__init__` short.
+            pass
 
 
 current: list[Client] = []
