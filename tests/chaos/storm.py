@@ -16,7 +16,10 @@ MEAN_GAP = 0.4
 STALLED_GAP = 1.5
 """The least gap while no cell ends, so that one long freeze does not use up a round's faults."""
 _EXCUSES = (*(error.__name__ for error in work.EXCUSES), "KeyboardInterrupt")
-_EXCUSING_WORDS = ("cannot store this value", "failed before assigning")
+
+
+def _is_excused(error):
+    return bool(error) and (error.startswith(_EXCUSES) or "cannot store this value" in error)
 
 
 class Storm:
@@ -49,21 +52,28 @@ class Storm:
 
     def _tell(self, story):
         """Run cells until one fails, which it may only for a reason that a fault explains."""
+        told = []
         for code in story:
-            cell = self.kernel.start(code)
+            told.append(cell := self.kernel.start(code))
             deadline = time.monotonic() + work.PATIENCE
-            while not cell.finished:
+            while not self._within(0.02, lambda: told[-1].finished):
                 assert time.monotonic() < deadline, f"This cell hangs:\n{code}\n{cell.status_lines[-1:]}"
-                pause = time.monotonic() + 0.02
-                self.kernel.until(lambda: cell.finished or time.monotonic() > pause)  # noqa: B023
                 self._blow()
             error, self._stalled_until = cell.error or self._lack_of_reply(), 0
             if code.startswith("%%remote"):
                 self.cells[error.partition(":")[0] if error else "right"] += 1
             if error:
-                excused = error.startswith(_EXCUSES) or any(words in error for words in _EXCUSING_WORDS)
-                assert excused, f"This cell failed:\n{code}\n{cell.traceback or error}"
+                # A background cell fails after it has ended, and so explains the failure of a later one.
+                excused = _is_excused(error) or self._within(
+                    5, lambda: any(_is_excused(it.error) for it in told)
+                )
+                assert excused, f"This cell failed:\n{code}\n{cell.traceback or error}\n{told[0].stderr}"
                 return
+
+    def _within(self, seconds, condition):
+        deadline = time.monotonic() + seconds
+        self.kernel.until(lambda: condition() or time.monotonic() > deadline)
+        return condition()
 
     def _lack_of_reply(self):
         """An interrupt that lands in ipykernel's own code drops the cell, with no error and no reply."""
@@ -75,6 +85,7 @@ class Storm:
     def round(self, faults):
         dice, self._left = self._work_dice, faults
         while self._left:
+            self._blow()
             number = dice.randrange(10**6)
             self._tell(dice.choice(cells.STORIES)(number) if dice.random() < 0.5 else [f"act({number})"])
         self._wait_for_every_node()
