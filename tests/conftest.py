@@ -7,6 +7,8 @@ import nbcluster as nbc
 from tests.support.kernel import Kernel
 from tests.support.waiting import cluster_processes, is_running, until
 
+pytest.register_assert_rewrite("tests.support.differential")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
@@ -65,3 +67,25 @@ def new_kernel(tmp_path):
             return kernel
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def _module_kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("notebook"))
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def kernel(_module_kernel):
+    """A kernel with `shared_cluster`'s cluster, kept between the tests of a module. It has no variables."""
+    _module_kernel.run(
+        "%load_ext nbcluster\nimport nbcluster as nbc\nnbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])"
+    )
+    yield _module_kernel
+    _module_kernel.run(
+        "%cluster cancel\n"
+        "for row in get_ipython().run_line_magic('cluster', 'workspaces'):\n"
+        "    %cluster close {row.name} --discard\n"
+        "%reset -f"
+    )

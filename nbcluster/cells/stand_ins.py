@@ -79,7 +79,8 @@ class RemoteVariable:
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
 _USES = (
-    "setattr delattr call bool len iter next reversed contains getitem setitem delitem enter exit await aiter "
+    "setattr delattr call bool len iter next reversed contains getitem setitem delitem enter exit "
+    "await aiter "
     "anext format int float complex index round abs neg pos invert lt le gt ge array fspath bytes"
 )
 for _use in (*_USES.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):

@@ -61,7 +61,7 @@ def _is_plain(kind: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _kind_of_type(kind: type) -> Kind:
+def _kind_of_type(kind: Any) -> Kind:
     name = f"{kind.__module__}.{kind.__name__}"
     if kind in _CONTAINERS:
         return Kind.CONTAINER
@@ -86,7 +86,8 @@ def _kind_of_type(kind: type) -> Kind:
 
 
 def kind_of(obj: Any) -> Kind:
-    kind = _kind_of_type(type(obj))
+    cls: Any = type(obj)
+    kind = _kind_of_type(cls)
     if kind is Kind.FUNCTION:
         return kind if obj.__globals__.get("__name__") == "__main__" or obj.__closure__ else Kind.CONSTANT
     if kind is Kind.CLASS:
@@ -128,7 +129,7 @@ def _parts(obj: Any, kind: Kind) -> Iterable[Any]:
     if kind is Kind.CLASS:
         data = (value for name, value in _attributes(obj) if not name.startswith(("__", "_abc_", "_field")))
         return [*obj.__bases__, *(value for value in data if not hasattr(value, "__get__"))]
-    return obj.flat if _kind_of_type(type(obj)) is Kind.ARRAY and kind is Kind.OPAQUE else ()
+    return obj.flat if kind is Kind.OPAQUE and type(obj).__name__ == "ndarray" else ()
 
 
 def walk(roots: Iterable[Any], within: Container[int] | None, most: int = sys.maxsize) -> list[Any]:
@@ -136,7 +137,8 @@ def walk(roots: Iterable[Any], within: Container[int] | None, most: int = sys.ma
 
     `within` is a pickler's memo. It keeps out what a class leaves out of its pickle.
     """
-    found, seen, todo = [], set(), deque(roots)
+    found, todo = [], deque(roots)
+    seen: set[int] = set()
     while todo and len(seen) < most:
         obj = todo.popleft()
         key = id(obj)
@@ -155,10 +157,11 @@ def walk(roots: Iterable[Any], within: Container[int] | None, most: int = sys.ma
 
 def outline(tracked: list[Any]) -> bytes:
     """Equal for two walks only if they line up, object by object."""
-    summary = xxhash.xxh3_128()
+    summary, numbers = xxhash.xxh3_128(), {id(obj): number for number, obj in enumerate(tracked)}
     for obj in tracked:
         kind = kind_of(obj)
-        names = [name for name, _ in _attributes(obj)] if kind is Kind.INSTANCE else []
+        attributes = _attributes(obj) if kind is Kind.INSTANCE else []
+        names = [(name, numbers[id(value)]) for name, value in attributes if id(value) in numbers]
         size = len(obj) if kind is Kind.CONTAINER else tuple(obj.shape) if kind is Kind.ARRAY else 0
         summary.update(repr((type(obj).__qualname__, names, size)).encode())
     return summary.digest()

@@ -57,7 +57,8 @@ class Front:
         for actor_id, who in story.handles.items():
             keepers = " and ".join(f"`{name}`" for name in self.keepers(actor_id)[:4])
             sentences.append(
-                f"{who} is kept alive by {keepers or 'a handle in this program'}; drop that, or use nbc.kill()."
+                f"{who} is kept alive by {keepers or 'a handle in this program'}; drop that, or use "
+                "nbc.kill()."
             )
         return " ".join(sentences)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -18,6 +19,8 @@ from nbcluster.jupyter.unpacking import DELETED
 if TYPE_CHECKING:
     from nbcluster.jupyter.job import Job, Result
     from nbcluster.jupyter.ledger import Ledger
+
+_CHANGEABLE = set(Kind) - {Kind.CONSTANT, Kind.FUNCTION, Kind.CLASS}
 
 
 class NotReady(Exception):
@@ -46,8 +49,8 @@ class Background(Home):
         self.done = threading.Event()
         self.failed = self.cancelled = False
         self.assigned: set[str] = set()
-        self._view = ledger.namespace.copy()
         self._earlier = list(ledger.background)
+        self._view = ledger.namespace.copy()
         self._previous: dict[str, Any] = {}
         self._expected: dict[str, Any] = {}
         self._updates: dict[str, Any] = {}
@@ -56,17 +59,18 @@ class Background(Home):
         self._packed = self._submitted = False
 
     def start(self, submitted: bool = False) -> None:
-        """Inputs that are ready are read at once. Otherwise the cell is queued, with the bindings as they are."""
+        """Inputs that are ready are read at once.
+
+        Otherwise the cell is queued, with the bindings as they are.
+        """
         found, namespace = self.job.source.reads, self._ledger.namespace
         self._packed = self._submitted = submitted
         if not submitted:
-            try:
+            with contextlib.suppress(NotReady):
                 self._pack()
-            except NotReady:
-                pass
         with self._ledger.lock:
             for name in (found.changed | found.handed_over) & found.names & namespace.keys():
-                kinds = (Kind.CONTAINER, Kind.INSTANCE) if name not in found.changed else tuple(Kind)[2:]
+                kinds = _CHANGEABLE if name in found.changed else {Kind.CONTAINER, Kind.INSTANCE}
                 value = namespace[name]
                 if tracking.kind_of(value) in kinds or (
                     name in found.changed and type(value) is RemoteVariable
@@ -121,7 +125,10 @@ class Background(Home):
             result = job.unpack()
         except BaseException as caught:
             error = caught
-        self._finish(result, error or (result.error if result else None))
+        error = error or (result.error if result else None)
+        if self.cancelled and isinstance(error, KeyboardInterrupt):
+            error = CancelledError(str(error) or f"Cell {job.name} was cancelled.")
+        self._finish(result, error)
 
     def _wait_through_outages(self) -> None:
         while True:
@@ -154,7 +161,7 @@ class Background(Home):
             )
             with ledger.lock:
                 ledger.background.remove(self)
-            self._view, self._earlier, self._previous, self._changes = {}, [], {}, {}
+            self._view, self._earlier, self._previous = {}, [], {}
             self._expected = {
                 name: self._expected[name] for name in self._updates.keys() & self._expected.keys()
             }
@@ -170,10 +177,7 @@ class Background(Home):
         elif result and result.shown:
             if result.value is not None:
                 shell.user_ns["_oh"][job.count] = shell.user_ns[f"_{job.count}"] = result.value
-            data, metadata = result.shown
-            job.destination.show(
-                "execute_result", {"data": data, "metadata": metadata, "execution_count": job.count}
-            )
+            job.show_value(*result.shown)
         for show in result.afterwards if result else ():
             show()
 
@@ -190,7 +194,8 @@ class Background(Home):
             line.say(f"Waiting for {self.job.label}, which is {what} in the background.")
         if self.failed and name in self.job.source.reads.assigned - self.assigned:
             raise ClusterError(
-                f"This cell was not run: it reads `{name}`, and {self.job.label} failed before assigning that."
+                f"This cell was not run: it reads `{name}`, and {self.job.label} failed before "
+                "assigning that."
             )
 
     def fetch(self, name: str, limited: bool = True) -> Any:

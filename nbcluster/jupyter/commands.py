@@ -73,7 +73,7 @@ def _status(notebook: Notebook) -> Text:
 
 def _meant(notebook: Notebook, word: Any) -> list[Any]:
     """The Refs, handles or background cells that a word stands for, or else the word."""
-    value = notebook.ledger.namespace.get(word) if isinstance(word, str) else word
+    value: Any = notebook.ledger.namespace.get(word) if isinstance(word, str) else word
     if type(value) is RemoteVariable and isinstance(value._home, Background):
         return [value._home]
     things = list(value) if type(value) in (list, tuple, set) else [value]
@@ -98,6 +98,8 @@ def _why(notebook: Notebook, word: Any = None) -> Text:
 
 
 def _cancel(notebook: Notebook, word: Any = None) -> Text:
+    if session.active is None:
+        return Text("No cluster is running.")
     count = 0
     for thing in [*reversed(notebook.ledger.background), ""] if word is None else _meant(notebook, word):
         if isinstance(thing, Background):

@@ -104,7 +104,8 @@ class StatusLine:
                 self._destination.write("stderr", f"nbcluster: {text}\n")
             return
         if not self._id:
-            # It starts empty, so that tools which compare outputs see the same on a slow machine as on a fast one.
+            # It starts empty, so that tools which compare outputs see the same on a slow machine as on a
+            # fast one.
             self._id = uuid.uuid4().hex
             self._publish("display_data", {})
         bar = "" if share is None else f'<progress value="{share:.3f}"></progress> '

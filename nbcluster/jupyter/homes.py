@@ -208,7 +208,8 @@ class Kept(Away):
     def problem(self, name: str) -> ClusterError | None:
         if ending := self.process.ending:
             return ObjectLostError(
-                f"`{name}` lived only in {self.process.title}, and is lost. {ending} Run the cell that made it again."
+                f"`{name}` lived only in {self.process.title}, and is lost. "
+                f"{ending} Run the cell that made it again."
             )
         if self.unpicklable:
             return SerializationError(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 import time
 import uuid
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -91,7 +93,7 @@ class Job:
         self._stopped: set[Key] = set()
         """The copies that were told to stop, by the user or because another rank failed."""
         self._by_user = False
-        self._where = ""
+        self._where = self._killed = ""
 
     @property
     def is_submitted(self) -> bool:
@@ -116,10 +118,10 @@ class Job:
             limit=None if options.no_out else 0 if options.out else LARGE,
             widgets=self.destination.is_notebook,
         )
-        before = namespace.copy()
-        alike = not self.workspace and not _entrywise(before, self._keys)
         packs: dict[Key, Packed] = {}
         with self._ledger.lock:
+            before = namespace.copy()
+            alike = not self.workspace and not _entrywise(before, self._keys)
             for key, request in self._requests.items():
                 if alike and packs:
                     packs[key] = packs[self._keys[0]]
@@ -162,26 +164,17 @@ class Job:
         return self.destination if key is None else Labelled(self.destination, copies.label(key))
 
     def _wait(self, refs: list[Ref[Any]], count: int) -> bool:
-        """One second's worth, with the status line kept up to date."""
+        """For half a second at most, with the status line kept up to date."""
         if self.client.wait(refs, count, 0.5, lend=False):
             return True
-        elapsed = time.monotonic() - self._began
-        if (elapsed >= EXPLAIN_AFTER or self.options.background) and (
-            story := self.client.glance(refs[0].id)
-        ):
-            if story.state != "running":
-                self.line.say(self.client.front.tell(story))
-            else:
-                others = f" and {len(refs) - 1} more" * (len(refs) > 1)
-                state = (
-                    "Stopping"
-                    if self._stopped
-                    else "Running in the background"
-                    if self.options.background
-                    else "Running"
-                )
-                self._where = story.place
-                self.line.say(f"{state} on {story.place}{others} · {show_duration(int(elapsed))}")
+        elapsed, background = time.monotonic() - self._began, self.options.background
+        story = self.client.glance(refs[0].id) if elapsed >= EXPLAIN_AFTER or background else None
+        if story and story.state == "running":
+            self._where = story.place + f" and {len(refs) - 1} more" * (len(refs) > 1)
+            state = "Stopping" if self._stopped else "Running" + " in the background" * background
+            self.line.say(f"{state} on {self._where} · {show_duration(int(elapsed))}")
+        elif story:
+            self.line.say(self.client.front.tell(story))
         return False
 
     def wait(self) -> None:
@@ -201,6 +194,9 @@ class Job:
     def _stop(self, how: Any) -> None:
         # A node kills a task that does not stop, but leaves that choice to a workspace's notebook.
         self._kill_at = time.monotonic() + KILL_AFTER if how == "interrupt" and self.workspace else None
+        if how == "kill":
+            cost = f" Workspace {self.workspace.name!r} has ended with it." if self.workspace else ""
+            self._killed = f"Cell {self.name} was killed, as it did not stop when interrupted.{cost}"
         for key, ref in list(self._refs.items()):
             if ref._slot.value is None:
                 self._stopped.add(key)
@@ -218,11 +214,10 @@ class Job:
 
     def lost_an_input(self) -> bool:
         """Whether to pack and submit again, because a store lost its copy of something the notebook has."""
-        errors = [ref._slot.value.error for ref in self._refs.values() if ref._slot.value]
-        return set(errors) == {"ObjectLostError"} or all(map(self._failed_to_load, self._refs.values()))
+        return all(map(self._failed_to_load, self._refs.values()))
 
     def _failed_to_load(self, ref: Ref[Any]) -> bool:
-        if not (ref._slot.value and ref._slot.value.error == m.RAISED):
+        if not (ref._slot.value and ref._slot.value.error):
             return False
         try:
             ref.result()
@@ -244,11 +239,14 @@ class Job:
                 outcomes[key] = ref.result()
             except Exception as error:
                 failures[key] = error
+                if self._killed and key in self._stopped:
+                    failures[key] = CancelledError(self._killed)
                 if isinstance(error, ActorDiedError) and (process := self._process(key)):
                     process.has_ended()
-        pickler.import_quietly(name for name in self.source.reads.imports if "." in name)
         with self._ledger.lock:
             result, warnings = self._take_variables(outcomes)
+        imports = self.source.reads.imports
+        pickler.import_quietly(name for name in imports if name.partition(".")[0] in sys.modules)
         for warning in dict.fromkeys(warnings):
             self.destination.write("stderr", f"nbcluster: {warning}\n")
         stopped = self._stopped if self._by_user or len(self._stopped) < len(self._keys) else set()
@@ -258,9 +256,7 @@ class Job:
         result.value = result.updates.pop(f"_{self.count}", None)
         for key, outcome in outcomes.items():
             show = self._output_of(key).show
-            result.afterwards += [
-                lambda show=show, message=message: show(*message) for message in outcome.afterwards
-            ]  # type: ignore[misc]
+            result.afterwards += (partial(show, *message) for message in outcome.afterwards)
         return result
 
     def _take_variables(self, outcomes: dict[Key, Outcome]) -> tuple[Result, list[str]]:
@@ -287,6 +283,11 @@ class Job:
             *warnings,
             *(text for arrival in arrivals.values() for text in arrival.warnings),
         ]
+
+    def show_value(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        self.destination.show(
+            "execute_result", {"data": data, "metadata": metadata, "execution_count": self.count}
+        )
 
     def fetch_wanted(self, result: Result) -> None:
         """What `--out` names, once the results are in place."""

@@ -1,4 +1,6 @@
-"""What the notebook knows about copies of its variables: what the cluster has already, and what was fetched."""
+"""What the notebook knows about copies of its variables: what the cluster has already, and what was
+fetched.
+"""
 
 from __future__ import annotations
 
@@ -72,7 +74,9 @@ class Ledger:
         return namespace
 
     def payload(self, client: Client, parcel: Parcel) -> tuple[Pickled | Ref[Pickled], bytes | None]:
-        """What to send for an input, as it is now, and the outline to find its objects by, if one is needed."""
+        """What to send for an input, as it is now, and the outline to find its objects by, if one is
+        needed.
+        """
         pickled = parcel.pickled
         assert pickled
         if pickled.size <= INLINE_LIMIT:

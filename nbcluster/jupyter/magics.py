@@ -13,8 +13,8 @@ from nbcluster.jupyter.notebook import Notebook
 class ClusterMagics(Magics):
     notebook: Notebook
 
-    @no_var_expand  # type: ignore[untyped-decorator]
-    @cell_magic  # type: ignore[untyped-decorator]
+    @no_var_expand
+    @cell_magic
     def remote(self, line: str, cell: str) -> Any:
         """Run this cell in the cluster, as if it had run in the notebook.
 
@@ -60,8 +60,8 @@ class ClusterMagics(Magics):
             raise UsageError(str(error)) from None
         return self.notebook.run(job)
 
-    @no_var_expand  # type: ignore[untyped-decorator]
-    @line_magic  # type: ignore[untyped-decorator]
+    @no_var_expand
+    @line_magic
     def cluster(self, line: str) -> Any:
         """Look at the cluster, and control it. Alone, it shows the live panel.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nbcluster.errors import ClusterError, ClusterLostError
@@ -32,7 +33,7 @@ class Notebook:
         asked = options.parse(line, self.ledger.namespace)
         if unknown := [name for name in asked.also_in if name not in self.ledger.namespace]:
             raise ValueError(f"--in names {quoted(unknown)}, which the notebook does not have.")
-        code = source.prepare(self.shell, body, self.ledger.front.count)
+        code = source.prepare(self.shell, line, body, self.ledger.front.count)
         code.reads.names.update(asked.also_in)
         return self._job(asked, code, self.workspaces.for_cell(asked) if asked.workspace else None)
 
@@ -72,10 +73,7 @@ class Notebook:
                 for earlier in cells:
                     if job.workspace and earlier.job.workspace is job.workspace:
                         raise NotReady(earlier, "")
-                job.pack(
-                    ledger.namespace,
-                    lambda name, cells=cells: background.check(cells, ledger.namespace, name),
-                )  # type: ignore[misc]
+                job.pack(ledger.namespace, partial(background.check, cells, ledger.namespace))
                 break
             except NotReady as need:
                 earlier, name = need.earlier, need.name
@@ -95,7 +93,7 @@ class Notebook:
         if result.error:
             raise result.error
         if result.shown and result.value is None:
-            job.destination.show("display_data", {"data": result.shown[0], "metadata": result.shown[1]})
+            job.show_value(*result.shown)
         elif result.shown:
             # Its own formatting would show a stand-in, or need the packages that only the node has.
             hook = self.shell.displayhook
@@ -113,7 +111,7 @@ class Notebook:
         workspace, namespace = self.workspaces.adopt(name), self.ledger.namespace
         asked = replace(options.parse("", namespace), workspace=name, name=f"attaching {name}")
         job, before = (
-            self._job(asked, source.prepare(self.shell, "", self.ledger.front.count), workspace),
+            self._job(asked, source.prepare(self.shell, "", "", self.ledger.front.count), workspace),
             namespace.copy(),
         )
         job.adopts = True
@@ -149,7 +147,8 @@ class Notebook:
                 )
         except ClusterError as error:
             raise ClusterError(
-                f"The cluster was not stopped. {error} `%cluster stop --discard` or nbc.shutdown(discard=True) "
+                f"The cluster was not stopped. {error} `%cluster stop --discard` or "
+                "nbc.shutdown(discard=True) "
                 "stops it anyway."
             ) from None
         for each in list(self.ledger.background):

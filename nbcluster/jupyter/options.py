@@ -81,7 +81,8 @@ def parse(line: str, namespace: dict[str, Any]) -> CellOptions:
     )
     if loose:
         raise ValueError(
-            f"{str(loose[0])!r} is not a flag. Flags look like --gpus 1, and the code goes on the lines below."
+            f"{str(loose[0])!r} is not a flag. "
+            "Flags look like --gpus 1, and the code goes on the lines below."
         )
     for one, other in _CLASHES:
         if one in given and other in given:

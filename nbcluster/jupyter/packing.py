@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbcluster.cells import parcels, reads, tracking
+from nbcluster.cells import parcels, patches, reads, tracking
 from nbcluster.cells.changes import fingerprint
 from nbcluster.cells.orders import Input, Order, Resident, is_variable
 from nbcluster.cells.parcels import Parcel
@@ -37,7 +37,7 @@ def synced(parcel: Parcel) -> Synced | None:
     """For a parcel of one name."""
     (value,) = parcel.values.values()
     parts = {id(obj) for obj in parcel.tracked if tracking.kind_of(obj) not in (Kind.CLASS, Kind.FUNCTION)}
-    return parcel.pickled and Synced(value, parcels.digest(parcel.pickled), parts)
+    return Synced(value, parcels.digest(parcel.pickled), parts) if parcel.pickled else None
 
 
 def held_by(process: WorkspaceProcess, ledger: Ledger, view: Mapping[str, Any]) -> set[str]:
@@ -65,7 +65,10 @@ class Packer:
         process: WorkspaceProcess | None,
         check: Callable[[str], None],
     ) -> None:
-        """`view` is the namespace as this copy sees it. `check` raises for a name whose value is not ready."""
+        """`view` is the namespace as this copy sees it.
+
+        `check` raises for a name whose value is not ready.
+        """
         self._ledger, self._view, self._found = ledger, view, found
         self._process, self._check = process, check
         self._seen: set[str] = set()
@@ -90,8 +93,7 @@ class Packer:
         order.only_deleted = [name for name in self._found.deleted if name in self._view]
         order.modules = _submodules(self._mentions)
         for filename in self._mentions.files:
-            if len(cached := linecache.cache.get(filename, ())) == 4:
-                order.sources.setdefault(filename, "".join(cached[2]))
+            order.sources.setdefault(filename, "".join(linecache.getlines(filename)))
         order.retain = sorted(held_by(self._process, self._ledger, self._view)) if self._process else []
         return packed
 
@@ -139,7 +141,9 @@ class Packer:
             if name in self._found.needed:
                 raise problem
             self._unusable[name] = problem
-        elif isinstance(home, Away) and home not in self._homes:
+        elif not isinstance(home, Away):
+            self._unusable[name] = stand_in._refusal()
+        elif home not in self._homes:
             self._homes[home] = {
                 other: each._name
                 for other, each in self._view.items()
@@ -171,7 +175,8 @@ class Packer:
             elif copy.home.gpu:
                 self._ledger.copies.remove(copy)
                 self._ledger.front.notice(
-                    f"This cell gets the notebook's CPU copy of {quoted(sorted(names))}, as the one on the GPU "
+                    f"This cell gets the notebook's CPU copy of {quoted(sorted(names))}, as the one "
+                    "on the GPU "
                     "is out of date or gone. Move it to the GPU again."
                 )
 
@@ -188,11 +193,12 @@ class Packer:
         for name, value in self._view.items() if sent else ():
             if name in self._seen or name.startswith("_") or name == "Out":
                 continue
-            inside = any(id(value) in parcel.memo for parcel in sent)
-            if inside and tracking.kind_of(value) in (Kind.TABLE, Kind.OPAQUE):
+            replaced = tracking.kind_of(value) in patches.REPLACED
+            if replaced and any(id(value) in parcel.memo for parcel in sent):
                 found.append(name)
-            elif tensors and not tensors.isdisjoint(map(id, tracking.walk([value], None, 20_000))):
-                found.append(name)
+            else:
+                parts = map(id, tracking.walk([value], None, 20_000) if tensors else ())
+                found += [name] * (not tensors.isdisjoint(parts))
         return found
 
     def _add_inputs(self, client: Client, packed: Packed) -> None:

@@ -19,10 +19,10 @@ class Source:
     """It ends in `;`."""
 
 
-def prepare(shell: Any, body: str, count: int) -> Source:
+def prepare(shell: Any, line: str, body: str, count: int) -> Source:
     """Raises SyntaxError, so that nothing is started for a cell that cannot run."""
     blank = body[: len(body) - len(body.lstrip())].count("\n")
-    code = "\n" * (1 + blank) + shell.transform_cell(body)
+    code = f"# %%remote {line}".strip() + "\n" * (1 + blank) + shell.transform_cell(body)
     filename = shell.compile.cache(code, count, raw_code=code)
     flags = shell.compile.flags & ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     compile_cell(code, filename, flags)

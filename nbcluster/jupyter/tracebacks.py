@@ -23,7 +23,8 @@ def install(shell: Any) -> None:
     show = shell.showtraceback
 
     def showtraceback(exc_tuple: Any = None, *args: Any, **options: Any) -> Any:
-        kind, error, tb = exc_tuple or sys.exc_info()
+        raised: Any = exc_tuple or sys.exc_info()
+        kind, error, tb = raised
         ours = any(is_ours(frame) for frame, _ in traceback.walk_tb(tb))
         if ours and not args and not os.environ.get("NBCLUSTER_DEBUG"):
             tb = _cleaned(tb)
@@ -39,11 +40,10 @@ def install(shell: Any) -> None:
 def render(shell: Any, error: BaseException) -> list[str]:
     """As IPython would print it."""
     kind, tb = type(error), users_frames(error.__traceback__)
-    lines: list[str]
     if isinstance(error, SyntaxError):
         lines = shell.SyntaxTB.structured_traceback(kind, error, traceback.extract_tb(tb))
     elif tb is None and error.__cause__ is None:
         lines = shell.InteractiveTB.get_exception_only(kind, error)
     else:
         lines = shell.InteractiveTB.structured_traceback(kind, error, tb, tb_offset=0)
-    return lines
+    return list(lines)

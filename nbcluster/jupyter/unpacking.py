@@ -81,7 +81,7 @@ def _never_left(name: str, shipment: Shipment) -> Any:
 
 
 def write_back(packed: Packed, arrival: Arrival, index: int) -> None:
-    """Put one input's changes into the notebook's objects, and note the names that must be rebound instead."""
+    """Put one input's changes into the notebook's objects, and note the names to rebind instead."""
     changes, originals = arrival.changes[index], packed.inputs[index].values
     for original, patch in changes.patches:
         try:
@@ -103,7 +103,10 @@ def combine(
     before: dict[str, Any],
     entrywise: set[str],
 ) -> tuple[dict[str, Any], list[str]]:
-    """The updates of several copies as one, and warnings. Each copy had its own entry of the `entrywise` names."""
+    """The updates of several copies as one, and warnings.
+
+    Each copy had its own entry of the `entrywise` names.
+    """
     first = next(iter(outcomes))
     assigned = {name: None for arrival in arrivals.values() for name in arrival.bound}
     digests: dict[tuple[str, ...], list[bytes]] = {}
@@ -116,7 +119,8 @@ def combine(
             if own or key == first:
                 write_back(packs[key], arrival, index)
     warnings = [
-        f"The copies of this cell changed {quoted(filter(is_variable, names))} in different ways. The notebook has "
+        f"The copies of this cell changed {quoted(filter(is_variable, names))} in different ways. "
+        "The notebook has "
         "the first copy's. Assign to a new name to get them all."
         for names, seen in digests.items()
         if len(seen) < len(outcomes) or len(set(seen)) > 1

@@ -85,17 +85,15 @@ class Workspaces:
         """The one that a cell names. A new one has no processes until its first cell is submitted."""
         name, layout = options.workspace, options.layout
         old = self.by_name.get(name)
-        if old and not old.started and not self.is_busy(old):
-            old = None
-        if old and not (ending := old.ending()):
+        if old and (old.started or self.is_busy(old)) and not old.ending():
             if layout not in (_NOTHING_ASKED, old.layout) or options.detached > old.detached:
                 raise ValueError(
                     f"Workspace {name!r} was started with another request ({old.describe()}). Leave the "
                     f"request out, or run `%cluster close {name}` first."
                 )
             return old
-        if old:
-            self._ledger.front.notice(f"{ending} Starting workspace {name!r} again.")
+        if old and old.started:
+            self._ledger.front.notice(f"{old.ending()} Starting workspace {name!r} again.")
             self._rescue_and_end(old)
         if old and layout == _NOTHING_ASKED:
             layout = old.layout
@@ -165,7 +163,8 @@ class Workspaces:
                 self._fetch_from(workspace)
             except ClusterError as error:
                 raise ClusterError(
-                    f"Workspace {name!r} was not closed. {error} `%cluster close {name} --discard` closes it anyway."
+                    f"Workspace {name!r} was not closed. "
+                    f"{error} `%cluster close {name} --discard` closes it anyway."
                 ) from None
         workspace.end()
         self.by_name.pop(name, None)
@@ -178,10 +177,12 @@ class Workspaces:
                 continue
             for key, process in workspace.processes.items():
                 held = held_by(process, self._ledger, view_for(namespace, key, list(workspace.processes)))
+                # A collection is slow, but nothing else frees a model that is part of a cycle.
+                collect = bool(process.holds - held - process.synced.keys())
                 process.synced = {name: each for name, each in process.synced.items() if name in held}
                 if not (process.ending or process.holds <= held):
                     process.holds = held
-                    process.call("retain", "freeing variables", sorted(held))
+                    process.call("retain", "freeing variables", sorted(held), collect)
 
     def listing(self) -> Listing[WorkspaceInfo]:
         keeps: dict[str, list[str]] = {}
@@ -194,7 +195,7 @@ class Workspaces:
                 it.name, it.state, it.node or "", it.gpu_ids, it.simulated, it.request, it.detached,
                 listed(keeps.get(it.id, ())),
             )
-            for it in session.client().ask("actors", "", list[ActorInfo])
+            for it in (session.client().ask("actors", "", list[ActorInfo]) if session.active else ())
             if it.id in own or (it.kind == "workspace" and it.detached and it.state != "dead")
         ]  # fmt: skip
         return Listing(rows, "workspaces")

@@ -18,10 +18,12 @@ _copies: weakref.WeakSet[type] = weakref.WeakSet()
 refresh: ContextVar[bool] = ContextVar("nbcluster_refresh", default=False)
 
 
-def guard(reduced: Any) -> Any:
+def guard(cls: type, reduced: Any) -> Any:
     if reduced is NotImplemented or reduced[-1] is not internals._class_setstate:
         return reduced
-    make, arguments, state, *_ = reduced
+    make, (*arguments,), state, *_ = reduced
+    if make is internals._make_skeleton_class and "__slots__" in vars(cls):
+        arguments[3] = {**arguments[3], "__slots__": vars(cls)["__slots__"]}  # Too late once it is made.
     return _make, (make, *arguments), state, None, None, _fill
 
 

@@ -1,19 +1,21 @@
 """An exception on its way to another process: its own type, its causes, and only the user's frames."""
 
+import ast
+import itertools
 import os
 import pickle
+import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import nbcluster
 from nbcluster.errors import ClusterError
 from nbcluster.values import pickling
 from nbcluster.values.pickling import Pickled
 
-_OURS = os.path.dirname(nbcluster.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST = 16_000
 _DEEPEST = 300
 
@@ -42,13 +44,40 @@ def _is_plumbing(frame: types.FrameType) -> bool:
     return module.startswith(("asyncio.", "concurrent.futures.", "IPython.core.interactiveshell"))
 
 
+class Frame(NamedTuple):
+    file: str
+    function: str
+    module: str
+    first_line: int
+    place: tuple[int, int, int, int]
+    """The first and last line, and the first and last column, of what failed."""
+
+
+def _frames(tb: types.TracebackType | None) -> Iterator[Frame]:
+    while tb:
+        code, line = tb.tb_frame.f_code, max(1, tb.tb_lineno or 0)
+        positions: Any = getattr(code, "co_positions", tuple)()  # From Python 3.11.
+        place: Any = next(itertools.islice(positions, max(0, tb.tb_lasti) // 2, None), (None,))
+        if None in place or place[0] != line:
+            place = (line, line, 0, 0)
+        module = str(tb.tb_frame.f_globals.get("__name__"))
+        yield Frame(
+            code.co_filename,
+            getattr(code, "co_qualname", code.co_name),
+            module,
+            max(1, code.co_firstlineno),
+            place,
+        )
+        tb = tb.tb_next
+
+
 @dataclass
 class Raised:
     """One exception of a chain. It loads even where its class does not."""
 
     text: str
     error: Pickled | None
-    frames: list[tuple[str, str, int, str]]
+    frames: list[Frame]
     cause: "Raised | None" = None
     context: "Raised | None" = None
 
@@ -60,10 +89,7 @@ def describe(error: BaseException) -> str:
 
 
 def pack(error: BaseException, dumps: Callable[[Any], Pickled] = pickling.dumps, depth: int = 0) -> Raised:
-    frames = [
-        (frame.f_code.co_filename, frame.f_code.co_name, line or 0, str(frame.f_globals.get("__name__")))
-        for frame, line in traceback.walk_tb(users_frames(error.__traceback__))
-    ]
+    frames = list(_frames(users_frames(error.__traceback__)))
     if len(frames) > _DEEPEST:
         frames[_DEEPEST // 2 : -_DEEPEST // 2] = []
     text = "".join(traceback.format_exception_only(type(error), error)).strip()[:_LONGEST]
@@ -122,15 +148,31 @@ def unpack(raised: Raised) -> BaseException:
     return error.with_traceback(_traceback(raised.frames))
 
 
-def _traceback(frames: list[tuple[str, str, int, str]]) -> types.TracebackType | None:
-    from tblib import Traceback
-
-    chain = None
-    for file, function, line, module in reversed(frames):
-        code = {"co_filename": file, "co_name": function}
-        frame = {"f_globals": {"__name__": module}, "f_code": code, "f_lineno": line}
-        chain = {"tb_frame": frame, "tb_lineno": line, "tb_next": chain}
+def _traceback(frames: list[Frame]) -> types.TracebackType | None:
     # Made in a generator, whose frame forgets its caller: else these frames would keep every caller's
     # variables alive, actors included, until the next collection.
-    made = (Traceback.from_dict(each).as_traceback() for each in [chain] if each)
-    return next(made, None)
+    tb = None
+    for step in reversed(list(_stand_in(frame) for frame in frames)):  # noqa: C400
+        tb = types.TracebackType(tb, step.tb_frame, step.tb_lasti, step.tb_lineno)
+    return tb
+
+
+def _stand_in(frame: Frame) -> types.TracebackType:
+    """A real frame at that place.
+
+    IPython shows the right lines only if its code starts where the real code did.
+    """
+    line, last_line, column, last_column = frame.place
+    offset = min(frame.first_line, line) - 1
+    place: Any = {"lineno": line - offset, "end_lineno": last_line - offset}
+    place |= {"col_offset": column, "end_col_offset": last_column}
+    tree = ast.Module([ast.Raise(ast.Name("KeyError", ast.Load(), **place), None, **place)], [])
+    code = compile(tree, frame.file, "exec").replace(co_name=frame.function, co_firstlineno=offset + 1)
+    if sys.version_info >= (3, 11):
+        code = code.replace(co_qualname=frame.function)
+    try:
+        exec(code, {"__name__": frame.module})
+    except KeyError as error:
+        step = error.__traceback__ and error.__traceback__.tb_next
+    assert step
+    return step

@@ -22,7 +22,7 @@ class Importer:
         self._here = Surroundings()
         self._home = os.getcwd()
         self._added: list[str] = []
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)  # type: ignore[arg-type]
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None

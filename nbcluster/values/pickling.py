@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+import types
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -62,7 +63,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type):
-            return classes.guard(super().reducer_override(obj))
+            return classes.guard(obj, super().reducer_override(obj))
+        if type(obj) is types.CodeType:  # cloudpickle drops its file's name, which tracebacks need.
+            return _rebuild_code, (self.dispatch_table[types.CodeType](obj)[1], obj.co_filename)
         if isinstance(obj, BaseException):
             return _reduce_exception(obj)
         if (torch := sys.modules.get("torch")) and type(obj) in tensors.plain_types(torch):
@@ -82,17 +85,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return Pickled(self._file.getvalue(), self.buffers, self.refs)
 
 
+def _rebuild_code(parts: tuple[Any, ...], filename: str) -> types.CodeType:
+    return types.CodeType(*parts).replace(co_filename=filename)
+
+
 def _reduce_exception(error: BaseException) -> Any:
     """Rebuild without the class's own constructor, which often does not take `args`."""
-    kind = type(error)
+    kind: Any = type(error)
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     if (
         kind is builtin
         or kind.__reduce__ is not builtin.__reduce__
         or kind.__reduce_ex__ is not object.__reduce_ex__
-    ):  # type: ignore[comparison-overlap]
+    ):
         return NotImplemented
-    _, args, *state = error.__reduce__()
+    _, args, *state = kind.__reduce__(error)
     return rebuild_exception, (kind, args), *state
 
 

@@ -18,9 +18,11 @@ from nbcluster.worker.runner import Noted
 
 
 def _shell() -> Any:
-    from nbcluster.worker import shell  # The notebook imports this module too, only to name its functions.
+    with process.runner.interrupts.shielded():  # Half an import would spoil this worker for later cells.
+        # Imported late, as the notebook imports this module too, only to name its functions.
+        from nbcluster.worker import shell
 
-    return shell.start(process.runner.wire)
+        return shell.start(process.runner.wire)
 
 
 def run_once(order: Order, *payloads: Pickled) -> Noted:
@@ -46,9 +48,10 @@ class Workspace:
     def run(self, order: Order, *payloads: Pickled) -> Noted:
         return _run(order, payloads, workspace=True)
 
-    def retain(self, names: list[str]) -> None:
+    def retain(self, names: list[str], collect: bool) -> None:
         visit.retain(self._namespace, self._shell.furniture, names)
-        gc.collect()
+        if collect:
+            gc.collect()
 
     def export(self, names: list[str]) -> Pickled:
         if gone := [name for name in names if name not in self._namespace]:

@@ -77,7 +77,10 @@ class Runner:
             self.run(template, run)
 
     def wait_for_room(self) -> None:
-        """A job that is read has started, as far as the node can tell. So none is read before it can start."""
+        """A job that is read has started, as far as the node can tell.
+
+        So none is read before it can start.
+        """
         if self._lanes:
             self._lanes.wait_for_room()
 
@@ -151,8 +154,8 @@ class Runner:
             if large := [ref for ref in values.values() if isinstance(ref, refs.Ref)]:
                 client.wait(large, len(large), None, lend=False)
             for place, dep in holes.items():
-                value = values[dep]
-                value = value._slot.value if isinstance(value, refs.Ref) else value
+                given = values[dep]
+                value = given._slot.value if isinstance(given, refs.Ref) else given
                 assert value
                 (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
         if template.request.time_limit or self._limited:

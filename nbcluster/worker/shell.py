@@ -1,6 +1,7 @@
 """A worker's IPython shell: magics, `display`, figures and widgets, all sent on to the notebook."""
 
 import builtins
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from nbcluster._imports import when_imported
 from nbcluster.worker.streams import Wire
 
 Message = tuple[str, dict[str, Any]]
@@ -67,11 +69,10 @@ class ZMQInteractiveShell(InteractiveShell):
         raise SystemExit
 
     def show_widgets(self, wanted: bool) -> None:
-        """`tqdm.auto` looks for this section of the configuration."""
-        if wanted:
-            self.config.setdefault("IPKernelApp", Config())
-        else:
-            self.config.pop("IPKernelApp", None)
+        """`tqdm.auto` looks for this section of the configuration, or for this module, by its version."""
+        if wanted and "IPKernelApp" not in self.config:
+            self.config["IPKernelApp"] = Config()
+            when_imported("tqdm", lambda _: importlib.import_module("ipykernel.zmqshell"))
 
     @contextmanager
     def holding_displays(self, held: list[Message]) -> Iterator[None]:
@@ -89,9 +90,10 @@ def start(wire: Wire) -> ZMQInteractiveShell:
     comm.create_comm = _Comm
     config = Config()
     config.HistoryManager.enabled = False
-    config.InteractiveShell.display_pub_class = _Publisher
-    shell = ZMQInteractiveShell.instance(config=config, user_module=sys.modules["__main__"])
-    shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)
+    shell = ZMQInteractiveShell.instance(
+        config=config, user_module=sys.modules["__main__"], display_pub_class=_Publisher
+    )
+    shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)  # type: ignore[no-untyped-call]
     shell.furniture = dict(shell.user_ns)
     vars(builtins)["get_ipython"] = shell.get_ipython
     if hasattr(pandas := sys.modules.get("pandas"), "set_option"):

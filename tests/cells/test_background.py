@@ -1,0 +1,95 @@
+import pytest
+
+GATE = "import os, time\ndef gate(name):\n    while not os.path.exists(name): time.sleep(0.02)"
+
+
+@pytest.fixture
+def release(kernel, tmp_path):
+    """`release('a')` lets cells past `gate('a')`."""
+    kernel.run(GATE.replace("exists(name)", f"exists('{tmp_path}/' + name)"))
+    return lambda name: (tmp_path / name).touch()
+
+
+def test_cells_run_side_by_side_and_print_under_themselves(kernel, release):
+    cells = [
+        kernel.run(f"%%remote -b\nprint('{n} in')\ngate('go')\nprint('{n} out')\n{n} = 1\n'{n}!'")
+        for n in "ab"
+    ]
+    kernel.until(lambda: all(cell.stdout for cell in cells))
+    reader = kernel.start("a + b")
+    kernel.until(lambda: reader.status_lines)
+    assert "computing `a` in the background" in reader.status_lines[0]
+    release("go")
+    assert kernel.finish(reader).value == "2"
+    kernel.until(lambda: all(cell.value and "out" in cell.stdout for cell in cells))
+    assert [(cell.stdout, cell.value) for cell in cells] == [(f"{n} in\n{n} out\n", f"'{n}!'") for n in "ab"]
+    assert reader.stdout == ""
+
+
+def test_a_cell_sees_its_inputs_as_they_were_and_a_rebound_name_keeps_the_users_value(kernel, release):
+    kernel.run("items, untouched = [1], 'old'")
+    kernel.run("%%remote -b\ngate('go')\nmine = total = sum(items)\nif not total: untouched = 'new'")
+    kernel.run("items.append(10)\nmine = 'user'")
+    release("go")
+    assert kernel.value("total, mine, items, untouched") == "(1, 'user', [1, 10], 'old')"
+
+
+def test_remote_cells_queue_behind_a_pending_result(kernel, release):
+    kernel.run("step, results = 1, {}")
+    kernel.run("%%remote -b\ngate('go')\nx = 1\nresults['first'] = x")
+    kernel.run("%%remote -b\nx = x + step\nresults['second'] = x")
+    kernel.run("step = 100")
+    assert "is queued" in kernel.value("%cluster why x")
+    release("go")
+    assert kernel.value("%%remote\nx, results") == "(2, {'first': 1, 'second': 2})"
+
+
+def test_a_reader_waits_for_a_change_in_place(kernel, release):
+    kernel.run(
+        "class Model:\n    def fit(self):\n        gate('go')\n        self.done = True\nmodel = Model()"
+    )
+    kernel.run("%%remote -b\nmodel.fit()")
+    reader = kernel.start("model.done")
+    kernel.until(lambda: reader.status_lines)
+    release("go")
+    assert kernel.finish(reader).value == "True"
+
+
+def test_a_failure_shows_under_the_cell_that_failed_and_stops_its_readers(kernel, release):
+    cell = kernel.run("%%remote -b\nbefore = 1\ngate('go')\nafter = 1 / 0")
+    queued = kernel.run("%%remote -b\nlater = after")
+    reader = kernel.start("print(after)")
+    kernel.until(lambda: reader.status_lines)
+    release("go")
+    assert "failed before assigning" in kernel.finish(reader).error
+    assert kernel.until(lambda: cell.error) == "ZeroDivisionError: division by zero"
+    assert "----> 4 after = 1 / 0" in cell.traceback
+    assert "failed before assigning" in kernel.until(lambda: queued.error)
+    assert kernel.value("before, 'after' in dir()") == "(1, False)"
+
+
+def test_interrupting_a_reader_leaves_the_background_cell_running(kernel, release):
+    kernel.run("%%remote -b\ngate('go')\nx = 1")
+    reader = kernel.start("print('ran', x)")
+    kernel.until(lambda: reader.status_lines)
+    kernel.interrupt()
+    assert kernel.finish(reader).error.startswith("KeyboardInterrupt")
+    assert "still running in the background" in kernel.attempt("%cluster stop").error
+    release("go")
+    assert (kernel.value("x"), reader.stdout) == ("1", "")
+
+
+def test_cancel_stops_a_cell_and_gives_its_names_back(kernel, release):
+    kernel.run("x = 'old'")
+    cell = kernel.run("%%remote -b --name sweep\nprint('in')\ngate('never')\nx = 1")
+    kernel.until(lambda: cell.stdout)
+    kernel.run("%cluster cancel sweep")
+    kernel.until(lambda: cell.status_lines and cell.status_lines[-1].startswith("Cancelled"))
+    assert kernel.value("x") == "'old'"
+
+
+def test_cells_of_one_workspace_run_in_order(kernel, release):
+    kernel.run("%%remote -w w -b\ngate('go')\nsteps = (n for n in range(9))")
+    kernel.run("%%remote -w w -b\nfirst = next(steps)")
+    release("go")
+    assert kernel.value("%%remote -w w\nnext(steps), first") == "(1, 0)"

@@ -1,0 +1,65 @@
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.support.differential import check
+
+STATEMENTS = (
+    "{a} = {n}",
+    "{a} = [{n}]",
+    "{a} = {b}",
+    "{a} = [{b}, {c}]",
+    "{a} = ({b}, [])",
+    "{a} = {{'k': {b}}}",
+    "{a} = Box({b})",
+    "{a}, {b} = {b}, {a}",
+    "{a} = first({b})",
+    "{a} = lambda: {b}",
+    "def {a}(kept=[{b}]): return kept",
+    "change({a}, {b})",
+    "change({a}, [{n}])",
+    "change(first({a}), {n})",
+    "if {n} % 2: {a} = [{b}]",
+    "for {a} in [{b}, {c}][:{n}]: pass",
+    "try: {a} = {b}\nexcept NameError: {c} = []",
+    "del {a}",
+    "assign_p({a})",
+    "Box.shared = {n}",
+    "print({a} is {b} if isinstance({a}, (list, dict, Box)) else None, Box.shared)",
+    "print(type(first({a})).__name__)",
+    "raise ValueError({n})",
+)
+PRELUDE = """
+class Box:
+    shared = 0
+    def __init__(self, item):
+        self.item = item
+def first(x):
+    if callable(x):
+        return x()
+    return x.item if isinstance(x, Box) else x['k'] if isinstance(x, dict) else x[-1] if x and isinstance(x, (list, tuple)) else x
+def change(x, item):
+    if isinstance(x, list): x.append(item)
+    elif isinstance(x, dict): x['k'] = item
+    elif isinstance(x, Box): x.item = item
+def assign_p(value):
+    global p
+    p = value
+p, q, r, s = [], {'k': 0}, Box([]), 0
+"""  # noqa: E501
+names = st.sampled_from("pqrs")
+statements = st.builds(
+    str.format, st.sampled_from(STATEMENTS), a=names, b=names, c=names, n=st.integers(0, 3)
+)
+headers = st.sampled_from(["", "%%remote\n", "%%remote\n", "%%remote -w w\n", "%%remote -w w\n"])
+generated = st.lists(
+    st.tuples(headers, st.lists(statements, min_size=1, max_size=4).map("\n".join)), min_size=3, max_size=8
+)
+
+
+@settings(
+    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+@given(generated)
+def test_generated_cells_give_the_same_outputs_and_variables_wherever_they_run(kernel, cells):
+    places = ["", *(header for header, _ in cells)]
+    check(kernel, [PRELUDE, *(code for _, code in cells)], {"mixed": places.__getitem__})

@@ -1,0 +1,129 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.waiting import is_running, until
+
+
+def test_a_workspace_keeps_its_process_its_gpu_and_its_state(kernel):
+    kernel.run(
+        "%%remote -w fit --gpus 1\nimport os, random\nrandom.seed(1)\npid = os.getpid()\nf = open('log', 'w')"
+    )
+    assert kernel.value("nbc.resources().free['gpus']") == "1.0"
+    cell = (
+        "%%remote --workspace fit\n"
+        "os.getpid() == pid, round(random.random(), 3), f.closed, len(nbc.context().gpu_ids)"
+    )
+    assert kernel.value(cell) == "(True, 0.134, False, 1)"
+    assert "simulated" in kernel.value("%cluster workspaces")
+    assert "another request (1 GPU)" in kernel.attempt("%%remote -w fit --gpus 2\n1").error
+    assert "`f` cannot leave workspace 'fit'" in kernel.attempt("%cluster close fit").error
+    kernel.run("%cluster close fit --discard")
+    assert kernel.value("nbc.resources().free['gpus']") == "2.0"
+    assert "That workspace was closed" in kernel.attempt("f").error
+
+
+def test_notebook_edits_reach_values_that_never_leave(kernel):
+    kernel.run("settings, factor, seen = {'step': 1}, 1, []")
+    kernel.run(
+        "%%remote -w w\nimport threading\n"
+        "class Trainer:\n"
+        "    def __init__(self, settings, seen): self.settings, self.seen, self.lock = settings, "
+        "seen, threading.Lock()\n"
+        "    def step(self): self.seen.append(self.settings['step'] * factor)\n"
+        "trainer = Trainer(settings, seen)"
+    )
+    kernel.run("settings['step'], factor = 2, 10")
+    kernel.run("%%remote -w w\ntrainer.step()")
+    assert kernel.value("seen") == "[20]"
+
+
+def test_a_kept_value_reaches_other_places_and_close_fetches_it(kernel):
+    kernel.run("%%remote -w a\nimport numpy as np\nbig = np.ones(9_000_000)\naddress = id(big)")
+    assert (
+        kernel.value("%%remote\nint(big.sum())") == kernel.value("%%remote -w b\nint(big.sum())") == "9000000"
+    )
+    assert kernel.value("float(big[0])") == "1.0"
+    assert kernel.value("%%remote -w a\nbig[0] = 2\nid(big) == address") == "True"
+    kernel.run("%cluster close a")
+    assert kernel.value("float(big[0])") == "2.0"
+
+
+def test_finding_that_a_value_is_too_large_does_not_pickle_all_of_it(kernel):
+    kernel.run(
+        "%%remote -w w\nimport os\n"
+        "class Chunk:\n"
+        "    def __reduce__(self):\n"
+        "        os.environ['PICKLED'] = os.environ.get('PICKLED', '') + 'x'\n"
+        "        return bytes, (bytes(10_000_000),)\n"
+        "chunks = [Chunk() for _ in range(100)]"
+    )
+    assert kernel.value("%%remote -w w\nlen(os.environ['PICKLED'])") == "7"
+
+
+def test_rebinding_a_name_frees_the_value_in_the_workspace(kernel):
+    kernel.run("%%remote -w w\nimport tempfile\nscratch = tempfile.NamedTemporaryFile()\npath = scratch.name")
+    assert kernel.value("import os\nos.path.exists(path)") == "True"
+    kernel.run("scratch = None")
+    kernel.until(lambda: kernel.value("os.path.exists(path)") == "False")
+
+
+def test_when_a_workspace_dies_its_variables_say_so_and_the_rest_live_on(kernel):
+    kernel.run("%%remote -w w --gpus 1\nimport numpy as np, os\nbig, small = np.ones(9_000_000), [1]")
+    assert "exited with code 3" in kernel.attempt("%%remote -w w\nos._exit(3)").error
+    for use in ("big.sum()", "%%remote\nbig.sum()", "%%remote -w w\nbig.sum()"):
+        assert kernel.attempt(use).error.startswith("ObjectLostError: `big` lived only in workspace 'w'")
+    assert kernel.value("%%remote -w w\nsmall, len(nbc.context().gpu_ids)") == "([1], 1)"
+
+
+def test_an_interrupt_leaves_the_workspace_alive(kernel):
+    kernel.run("%%remote -w w\nsteps = (n for n in range(9))")
+    cell = kernel.start("%%remote -w w\nimport time\nnext(steps)\nprint('in')\ntime.sleep(600)")
+    kernel.until(lambda: cell.stdout)
+    kernel.interrupt()
+    assert kernel.finish(cell).error.startswith("KeyboardInterrupt")
+    assert kernel.value("%%remote -w w\nnext(steps)") == "1"
+
+
+def test_detached_needs_a_standing_cluster(kernel):
+    assert "needs a standing cluster" in kernel.attempt("%%remote -w w --detached\n1").error
+
+
+@pytest.fixture
+def standing(tmp_path):
+    file = str(tmp_path / "lab.json")
+    command = [sys.executable, "-m", "nbcluster"]
+    subprocess.run([*command, "head", "--cluster-file", file, "--daemon"], check=True)
+    try:
+        subprocess.run([*command, "node", file, "--cpus", "1", "--daemon"], check=True)
+        yield {"NBCLUSTER_CLUSTER": file}
+    finally:
+        subprocess.run([*command, "stop", file], check=True)
+
+
+def test_a_detached_workspace_outlives_its_kernel_and_replays_what_it_printed(standing, new_kernel, tmp_path):
+    first = new_kernel(env=standing)
+    first.run("class Model:\n    def size(self): return len(self.weights) * scale\nscale = 2")
+    first.run(
+        "%%remote -w w --detached\nimport numpy as np, os, time\n"
+        "model = Model()\nmodel.weights = np.ones(9_000_000)\nsteps = (n for n in range(9))"
+    )
+    running = first.run(
+        "%%remote -w w -b\nprint('started')\n"
+        "while not os.path.exists('go'): time.sleep(0.05)\nprint('missed')\nloss = 0.5"
+    )
+    first.until(lambda: running.stdout)
+    first.manager.signal_kernel(9)
+    until(lambda: not is_running(first.pid))
+
+    second = new_kernel(env=standing)
+    second.until(lambda: "w " in second.value("%cluster workspaces"))
+    assert "%cluster attach w" in second.attempt("%%remote -w w --detached\n1").error
+    second.run("import time\ntime.sleep(3)  # For the head to see that the first kernel has ended.")
+    (tmp_path / "go").touch()
+    assert "missed" in second.run("%cluster attach w").stdout
+    assert second.value("loss, model.size(), isinstance(model, Model)") == "(0.5, 18000000, True)"
+    assert second.value("%%remote -w w\nnext(steps)") == "0"
+    second.run("%cluster close w --discard")
+    assert second.value("%cluster workspaces") == "No workspaces."
