@@ -67,7 +67,7 @@ class Process:
 
 @dataclass(slots=True, eq=False)
 class Tally:
-    """Progress of all work that has one owner, origin and name."""
+    """Progress of all work that has one owner, origin, name and kind."""
 
     id: str
     owner: Owner
@@ -329,7 +329,7 @@ class State:
     touched: dict[Lease, None] = field(default_factory=dict)
     called: dict[Actor, None] = field(default_factory=dict)
 
-    tallies: dict[tuple[str, str, str], Tally] = field(default_factory=dict)
+    tallies: dict[tuple[str, str, str, str], Tally] = field(default_factory=dict)
     history: deque[Task] = field(default_factory=lambda: deque(maxlen=HISTORY))
     stretches: deque[Stretch] = field(default_factory=lambda: deque(maxlen=SPANS))
     ended_actors: deque[Actor] = field(default_factory=lambda: deque(maxlen=200))

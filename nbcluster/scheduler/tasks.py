@@ -13,7 +13,7 @@ _TALLIES = 300
 def define(state: State, process: Process, template: m.Template) -> None:
     owner = process.owner
     depth = process.lease.shape.depth + 1 if process.lease else int(bool(process.node))
-    key = (owner.id, template.origin, template.name)
+    key = (owner.id, template.origin, template.name, template.kind)
     tally = state.tallies.get(key)
     if tally is None:
         tally = Tally(f"all-{state.next()}", owner, template.name, template.kind, template.origin)
@@ -32,7 +32,8 @@ def create(state: State, task_id: str, plan: Plan, args: m.Value, deps: tuple[st
     plan.entry.holds += 1
     tally = plan.tally
     if not tally.unsettled:
-        tally = plan.tally = state.tallies.setdefault((plan.owner.id, tally.origin, tally.name), tally)
+        key = (plan.owner.id, tally.origin, tally.name, tally.kind)
+        tally = plan.tally = state.tallies.setdefault(key, tally)
     tally.unsettled += 1
     tally.latest = task
     if args.refs:

@@ -1,10 +1,24 @@
 """Interrupting user code, and only user code of the task that was meant."""
 
+import _thread
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _signal_again() -> None:
+    time.sleep(0.05)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 class Interrupts:
@@ -14,6 +28,8 @@ class Interrupts:
         self.wanted: dict[str, None] = {}
         self.cancellers: dict[str, Callable[[], object]] = {}
         """For calls that run on an event loop."""
+        self.spares_imports = True
+        """A package whose import was cut short stays broken, and a task's worker goes on to other work."""
         self._shields = 0
         self._raised_in = ""
         signal.signal(signal.SIGINT, self._handle)
@@ -30,8 +46,10 @@ class Interrupts:
         elif self.running == task:
             os.killpg(0, signal.SIGINT)  # Its subprocesses too, as in a notebook.
 
-    def _handle(self, *_: object) -> None:
-        if not self._shields:
+    def _handle(self, _: int, frame: FrameType | None) -> None:
+        if self.spares_imports and self.running in self.wanted and _is_importing(frame):
+            _thread.start_new_thread(_signal_again, ())  # `threading` takes locks that may be held here.
+        elif not self._shields:
             self.check()
 
     def check(self) -> None:

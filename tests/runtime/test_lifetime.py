@@ -1,9 +1,11 @@
 """The embedded cluster: it starts on first use, stays private, and leaves nothing behind."""
 
 import os
+import re
 import signal
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -148,3 +150,9 @@ def test_killing_a_node_ends_its_workers_and_their_subprocesses(cluster, gate):
     until(lambda: not any(map(is_running, below)))
     with pytest.raises(nbc.WorkerLostError, match="lost with node local"):
         ref.result(timeout=60)
+
+
+def test_the_examples_in_the_manual_run(run_script):
+    page = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(examples) >= 4 and run_script("\n".join(examples)) == ""

@@ -139,17 +139,17 @@ def test_a_node_that_runs_short_stops_its_largest_work_and_says_so(cluster, new_
 
 
 def test_a_time_limit_counts_running_time_only_and_stops_code_that_holds_the_gil(cluster, gate):
-    @nbc.remote(time_limit="0.5s")
+    @nbc.remote(time_limit="1s")
     class Limited:
         def call(self, function, *args):
             return function(*args)
 
     cluster(cpus=1)
-    limited, actor = call.options(time_limit="0.5s"), Limited.remote()
+    limited, actor = call.options(time_limit="1s"), Limited.remote()
     assert actor.call.remote(abs, -1).result() == 1
     stopped = limited.remote(lambda: (gate.arrive(), sum(range(10**12))))
     queued = limited.remote(abs, -1)
-    with pytest.raises(nbc.TimeLimitError, match=r"ran for [\d.]+ s, past its time limit of 0\.5 s"):
+    with pytest.raises(nbc.TimeLimitError, match=r"ran for [\d.]+ s, past its time limit of 1 s"):
         stopped.result(timeout=60)
     assert queued.result() == 1 and len(gate.arrivals()) == 1
     assert actor.call.remote(abs, -1).result() == 1

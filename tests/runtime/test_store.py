@@ -1,5 +1,6 @@
 """Large values: shared, copied on write, kept while held, and spilled."""
 
+import contextlib
 import os
 import pickle
 import subprocess
@@ -17,6 +18,8 @@ from tests.support.needs import need
 from tests.support.waiting import until
 
 MB = 2**20
+SMALLEST = 2
+"""MiB. The store also holds the source of the local modules, which is smaller than that."""
 
 
 @nbc.remote
@@ -42,11 +45,15 @@ def in_memory():
                 sizes[link.stat().st_ino] = link.stat().st_size // MB
         except FileNotFoundError:
             pass
-    return sorted(sizes.values())
+    return sorted(size for size in sizes.values() if size >= SMALLEST)
 
 
 def on_disk(folder):
-    return len(list(folder.glob("*/*")))
+    count = 0
+    for file in folder.glob("*/*"):
+        with contextlib.suppress(FileNotFoundError):
+            count += file.stat().st_size >= SMALLEST * MB
+    return count
 
 
 def array(megabytes, value=1):

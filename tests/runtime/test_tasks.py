@@ -4,12 +4,12 @@ import asyncio
 import ctypes
 import dataclasses
 import functools
+import io
 import os
 import random
 import subprocess
 import sys
 import threading
-import time
 import traceback
 import warnings
 
@@ -144,8 +144,13 @@ def test_get_raises_the_first_error_without_waiting_for_later_refs(gate):
 def test_a_timeout_says_what_the_task_does_and_leaves_it_running(gate):
     ref = call.remote(gate.pause, "late")
     gate.reached()
-    with pytest.raises(TimeoutError, match="has been running on local"):
-        nbc.get(ref, timeout=0.05)
+
+    def complaint():
+        with pytest.raises(TimeoutError) as caught:
+            nbc.get(ref, timeout=0.05)
+        return str(caught.value)
+
+    until(lambda: "has been running on local" in complaint())  # A head that is slow to say is not waited for.
     with pytest.raises(TimeoutError):
         ref.result(timeout=0)
     assert not ref.done()
@@ -199,10 +204,16 @@ def test_map_finishes_every_item_before_it_raises(gate):
         assert [type(each) for each in results] == [ZeroDivisionError, float, float, TypeError]
 
 
-def test_a_slow_map_shows_progress(capsys, monkeypatch):
+def test_a_slow_map_shows_progress(gate, monkeypatch):
+    class Terminal(io.StringIO):
+        def write(self, text):
+            if "pause" in text and "0/1" in text:
+                gate.open()
+            return len(text)
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
     monkeypatch.setattr("nbcluster.api.functions.EXPLAIN_AFTER", 0.01)
-    assert nbc.remote(time.sleep).map([0.3]) == [None]
-    assert "sleep" in (shown := capsys.readouterr().err) and "0/1" in shown
+    assert nbc.remote(gate.pause, time_limit=60).map(["seen"]) == ["seen"]
 
 
 def test_dropping_a_ref_does_not_cancel_its_task(gate):

@@ -108,3 +108,12 @@ def test_tasks_that_reserve_no_cpu_do_not_start_a_process_each(gate):
     gate.open()
     assert len(nbc.get(refs)) == len(gate.arrivals()) and len(set(gate.arrivals())) <= CROWD
     until(lambda: len(nbc.workers()) <= 3)
+
+
+def test_why_names_the_output_that_keeps_an_actor_alive(new_kernel):
+    kernel = new_kernel()
+    kernel.run(
+        "nbc.init(cpus=1, simulate_gpus=1, gpu_ids=[])\nTrainer = nbc.remote(type('Trainer', (), {}), gpus=1)"
+    )
+    kernel.run("Trainer.remote()")
+    assert "`Out[3]`" in kernel.run("print(nbc.why(Trainer.remote()))").stdout
