@@ -19,6 +19,7 @@ from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
 from nbcluster.values import pickling
 from nbcluster.values.surroundings import Surroundings, Watcher
 
+_WARN_AFTER = 10
 _TICK = 0.25
 _BURST_GAP = 20e-6
 _BACKLOG = 64 * 1024 * 1024
@@ -43,6 +44,7 @@ class Connection(Client):
         self._check = check
         self._outbox: deque[m.Message] = deque()
         self._awake = self._closing = self._warned = False
+        self._network_down_at = _WARN_AFTER
         self._uplink = Uplink(address, keys, "client", self.id)
         self._uplink.connect(timeout, check)
         self._loop = Loop()
@@ -119,7 +121,8 @@ class Connection(Client):
         uplink = self._uplink
         self._check()
         uplink.heartbeat()
-        if uplink.silent < 10:
+        if uplink.silent < _WARN_AFTER:
+            self._network_down_at = _WARN_AFTER
             if self._warned:
                 self.front.notice("The head answers again. Nothing was lost.")
             if self.lost:
@@ -128,7 +131,9 @@ class Connection(Client):
             return
         if not self._warned:
             self._warned = True
-            self.front.notice(f"The head at {uplink.address} has been silent for 10 s. Still trying.")
+            self.front.notice(
+                f"The head at {uplink.address} has been silent for {_WARN_AFTER} s. Still trying."
+            )
         if not uplink.address.startswith("tcp://"):
             if uplink.silent > HEAD_SILENCE:
                 self.set_lost(
@@ -136,7 +141,12 @@ class Connection(Client):
                 )
         elif uplink.given_up:
             raise ClusterLostError(f"its head at {uplink.address} was silent for {uplink.silent} s")
-        elif uplink.silent >= HEAD_SILENCE and not self.lost and not uplink.network_is_down():
+        elif self.lost:
+            return
+        elif uplink.network_is_down():
+            self._network_down_at = uplink.silent
+        elif uplink.silent >= self._network_down_at + HEAD_SILENCE - _WARN_AFTER:
+            # Not at once: a network that has just come back takes a probe before ZeroMQ has reconnected.
             self.set_lost(
                 f"The head at {uplink.address} does not answer. If only a tunnel broke, open it again within "
                 f"{uplink.grace - uplink.silent:.0f} s and nothing is lost. If the head has ended, start it "

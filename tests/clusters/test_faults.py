@@ -175,7 +175,10 @@ def a_notebook_loses_its_link_for_a_minute(lab, ready):
     kernel.run("later = nbc.remote(len).remote(big)")
     waiting = kernel.start("%%remote\nword = 'late'\nword")
     time.sleep(60)
+    server.heal()
+    server.block("tcp flags & psh == psh")  # It returns by halves: at first it connects, but carries no data.
     office.heal()
+    time.sleep(2)
     server.heal()
     assert kernel.finish(waiting).value == "'late'"
     assert "has been silent" in waiting.stderr

@@ -61,6 +61,7 @@ def test_why_gives_the_pending_reason_and_a_killed_kernel_leaves_no_job(slurm):
     until(lambda: not slurm.jobs())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [

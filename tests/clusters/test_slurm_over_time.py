@@ -93,7 +93,12 @@ def test_a_standing_head_runs_the_configured_pools(slurm):
     kernel.run("nbc.shutdown(); nbc.connect('lab'); nbc.add_nodes('slurm'); nbc.wait_for_nodes(2)")
     assert kernel.get("sorted(node.pool for node in nbc.nodes())") == ["shared", "slurm"]
 
-    kernel.run("nbc.shutdown()")  # A notebook takes its own pool with it, and no other.
+    # A notebook takes its own pool with it, but not the values that others have there.
+    other = slurm.notebook({"NBCLUSTER_CLUSTER": "lab"})
+    other.run("(borrowed,) = [node for node in nbc.nodes() if node.pool == 'slurm']")
+    other.run("big = nbc.remote(lambda: bytes(3_000_000)).options(node=borrowed).remote(); nbc.wait([big])")
+    kernel.run("nbc.shutdown()")
     until(lambda: slurm.jobs("%j") == ["nbcluster-shared"])
+    assert other.get("len(big.result())") == 3_000_000
     assert [pool["name"] for pool in lab.status(slurm.login)["pools"]] == ["shared"]
     assert lab.command("stop", "lab", on=slurm.login).returncode == 0
