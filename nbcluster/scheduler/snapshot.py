@@ -11,7 +11,7 @@ from nbcluster.protocol import views
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_ids
 from nbcluster.protocol.request import describe
 from nbcluster.scheduler import listings
-from nbcluster.scheduler.capacity import Grant
+from nbcluster.scheduler.capacity import Grant, Shares
 from nbcluster.scheduler.state import (
     ENDED,
     Actor,
@@ -145,9 +145,10 @@ def _node(node: Node, asker: Process) -> views.NodeView:
                 if holder.kind == "workspace" and (cell := lease.current) and cell.id != work.id:
                     inside[holder][_cut(cell.plan.template.name)] = None
 
-    def rank(holder: _Holder) -> tuple[bool, bool, bool, _Holder]:
+    def rank(holder: _Holder) -> tuple[bool, bool, bool, Shares, _Holder]:
         grant = grants[holder][0]
-        return not grant.gpus, not grant.slots, not grant.cpus, holder
+        first = min(each.slots[:1] for each in grants[holder])
+        return not grant.gpus, not grant.slots, not grant.cpus, first, holder
 
     info, usage = listings.node_info(node), node.usage
     declared = dict(islice(info.resources.items(), DECLARED))

@@ -55,6 +55,9 @@ class ScriptedCluster(Client):
         if not self.silent:
             self._handle("notebook", [message])
 
+    def receive(self, messages):
+        super().receive([each for each in messages if not isinstance(each, m.Notice)])
+
     def snapshot(self, node_filter=""):
         return self.ask("snapshot", node_filter, Snapshot)
 

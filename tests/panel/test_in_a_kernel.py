@@ -121,7 +121,7 @@ print("ipywidgets" in sys.modules)
 
 
 def test_a_saved_notebook_gets_text_and_no_html(page):
-    (result,) = page.kernel.run("%cluster").contents("execute_result")
+    (result,) = page.kernel.run("%cluster").contents("execute_result", "display_data")
     assert set(result["data"]) == {"text/plain", VIEW}
     assert result["data"]["text/plain"].startswith(
         "Private cluster: 1 node, 0 of 2 CPUs and 0 of 2 simulated"
@@ -157,12 +157,19 @@ def test_it_comes_back_after_all_widgets_were_closed(page):
 
 
 def test_close_ends_a_workspace_and_keeps_its_variables(page):
-    page.kernel.run("%%remote --workspace lab --no-out\npass")
     page.kernel.run("%%remote --workspace lab --out other\nkept, other = 'only here', 1")
     panel = page.show("%cluster")
     page.click(panel, "Close")
     page.kernel.until(lambda: "lab workspace" not in page.text(panel))
     assert page.kernel.value("kept") == "'only here'"
+
+
+def test_a_close_that_is_refused_says_why(page):
+    page.kernel.run("%%remote --workspace busy --background\nwhile True: time.sleep(0.05)")
+    panel = page.show("%cluster")
+    page.click(panel, "Close")
+    page.wait(panel, "Workspace 'busy' was not closed.")
+    page.kernel.run("%cluster close busy --discard")
 
 
 def test_an_actors_card_follows_it_and_does_not_keep_it_alive(page):
@@ -229,4 +236,4 @@ def test_it_follows_the_cluster_through_a_stop_a_start_and_a_loss(new_kernel):
     )
     page.wait(panel, "Disconnected The cluster is gone")
     page.wait(card, "Disconnected")
-    assert "The cluster is gone" in page.kernel.value("%cluster")
+    assert "The cluster is gone" in page.kernel.value("nbc.panel()")

@@ -83,6 +83,12 @@ def test_a_workspace_shows_the_cell_in_it_and_not_its_finished_chores(scripted):
     assert [row.name for row in scripted.snapshot().work] == ["In[2]"]
 
 
+def test_a_cell_of_ranks_has_a_row_apart_from_its_group_of_the_same_name(scripted):
+    gang = scripted.submit("In[1]", kind="group", bundles=[{"cpus": 1}] * 2)
+    scripted.submit("In[1]", 2, "cell", group=gang)
+    assert [(row.kind, row.progress) for row in scripted.snapshot().work] == [("cell", Progress(running=2))]
+
+
 def test_the_timeline_follows_work_and_then_stands_still(scripted):
     scripted.submit("fit", 2, seconds=3, cpus=4)
     scripted.advance(4)

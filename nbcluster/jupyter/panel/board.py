@@ -74,7 +74,7 @@ class Board:
                 try:
                     self._draw(reading.read(self._filter.value))
                 except Exception as error:
-                    self._draw(reading.Reading("slow", f"The panel could not be drawn: {error!r}"))
+                    self._draw(reading.Reading("failed", f"The panel could not be drawn: {error!r}"))
             return self.is_open
 
     def _draw(self, now: reading.Reading) -> None:

@@ -59,7 +59,7 @@ def show(kind: str, thing: Any) -> dict[str, Any]:
             _cards.clear()
         key = face.key or object()
         before = _cards.pop(key, None)
-        card = _cards[key] = _Card(before.widget if before else _kit.html(), face, Look())
+        card = _cards[key] = _Card(before.widget if before else _kit.html("holder"), face, Look())
         card.refresh()
         for old in [each for each in _cards.values() if not each.look.final][:-MOST_LIVE]:
             old.show(Look(text="This card is no longer kept up to date. Show it again.", final=True))

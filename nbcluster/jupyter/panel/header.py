@@ -30,7 +30,7 @@ def figures(snapshot: Snapshot) -> Html:
         note = dotted(f"{number(free['gpus'])} free", "simulated" * snapshot.simulated)
         tiles.append(_figure("GPUs", taken["gpus"], total["gpus"], None, note))
     if total["cpus"]:
-        note = f"{snapshot.cpus_used:,.1f} in use"
+        note = f"{snapshot.cpus_used:,.{int(snapshot.cpus_used < 100)}f} in use"
         tiles.append(_figure("CPUs", taken["cpus"], total["cpus"], snapshot.cpus_used, note))
         tiles.append(
             tag(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -101,7 +102,7 @@ class Rows:
     rows are ordered by CSS, and a row that goes leaves its slot for the next.
     """
 
-    def __init__(self, kit: Kit, classes: str, clicked: Callable[[str], None] | None = None) -> None:
+    def __init__(self, kit: Kit, classes: str, clicked: Callable[[str], None] = lambda key: None) -> None:
         self._kit, self._clicked = kit, clicked
         self._slots: dict[str, _Slot] = {}
         self._spare: list[_Slot] = []
@@ -130,11 +131,15 @@ class Rows:
         if added:
             self.box.children += tuple(added)
 
+    def _click(self, key: str, button: Any) -> None:
+        button.blur()  # `panel.css` takes a button that keeps the focus for one whose click still waits.
+        self._clicked(key)
+
     def _set_button(self, slot: _Slot, row: Row | None) -> None:
         """A button serves one row only, so a click that had to wait cannot hit the slot's next row."""
         if row and slot.button is None:
             slot.button = self._kit.make(ipywidgets.Button, description=row.button, tooltip=row.tooltip)
-            slot.button.on_click(lambda _: self._clicked and self._clicked(row.key))
+            slot.button.on_click(partial(self._click, row.key))
             slot.box.children += (slot.button,)
         elif row:
             slot.button.description = row.button

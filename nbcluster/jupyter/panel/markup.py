@@ -26,18 +26,21 @@ Content = Union[str, None, Iterable["Content"]]  # noqa: UP007
 
 
 def join(content: Content) -> Html:
-    if isinstance(content, Html):
-        return content
+    return Html(_flat(content))
+
+
+def _flat(content: Content) -> str:
     if isinstance(content, str):
-        return Html(escape(content))
-    return Html("".join(map(join, content or ())))
+        return content if type(content) is Html else escape(content)
+    return "".join(map(_flat, content)) if content else ""
 
 
 def tag(selector: str, *content: Content, **attributes: str) -> Html:
     """`tag("b.name.dim", text)` is `<b class="nbc-name nbc-dim">`. A selector must never hold users' text."""
     name, opening = _opening(selector)
-    extra = "".join(f' {key.replace("_", "-")}="{escape(text)}"' for key, text in attributes.items() if text)
-    return Html(f"<{opening}{extra}>{join(content)}</{name}>")
+    for key, text in attributes.items():
+        opening += f' {key.replace("_", "-")}="{escape(text)}"'
+    return Html(f"<{opening}>{_flat(content)}</{name}>")
 
 
 @cache

@@ -1,6 +1,7 @@
 """Each node: what it really uses beside what is reserved, and who holds its cores and GPUs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
 
 from nbcluster.jupyter.panel.colours import Colours
 from nbcluster.jupyter.panel.header import bar, number, size
@@ -75,7 +76,7 @@ def _meters(view: NodeView) -> Iterator[Html]:
     def meter(label: str, figure: str, whole: str, note: str, drawn: Html) -> Html:
         rest = tag("span.dim", dotted(whole and f" of {whole}", note))
         line = tag(".line", tag("span.label", label), figure, rest)
-        return tag(".meter", line, drawn, _history(view.history.get(label.lower(), ())))
+        return tag(".meter", line, drawn, _history(tuple(view.history.get(label.lower(), ()))))
 
     total, held, used = view.info.cpus, view.reserved["cpus"], round(view.cpus_used, 1)
     yield meter("CPU", f"{used:.1f}", number(total), f"{number(held)} reserved", bar(total, held, used))
@@ -87,7 +88,8 @@ def _meters(view: NodeView) -> Iterator[Html]:
     yield meter("Store", size(used), show_size(total) if total else "", note, bar(total, 0, used))
 
 
-def _history(samples: Sequence[int]) -> Html:
+@lru_cache(maxsize=32)
+def _history(samples: tuple[int, ...]) -> Html:
     """The last minute, in steps of a pixel, so that an idle node's stands still."""
     heights = [20 - round(sample / 5) for sample in samples] or [20, 20]
     last = len(heights) - 1
@@ -152,7 +154,7 @@ def _gpu(gpu: GpuInfo, view: NodeView, colours: Colours) -> Html:
 
     busy, memory = [], [tag(".dim", "simulated" if gpu.simulated else "memory not reported")]
     if gpu.utilization is not None:
-        busy = [_history(view.history.get(f"gpu{gpu.index}", ())), tag("span", f"{gpu.utilization}%")]
+        busy = [_history(tuple(view.history.get(f"gpu{gpu.index}", ()))), tag("span", f"{gpu.utilization}%")]
     if gpu.memory and gpu.used is not None:
         ours = max(0, gpu.used - gpu.others)
         memory = [bar(gpu.memory, 0, ours, others)]

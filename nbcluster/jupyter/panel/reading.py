@@ -13,7 +13,7 @@ PATIENCE = 3.0
 
 @dataclass(frozen=True)
 class Reading:
-    state: Literal["live", "starting", "stopped", "slow", "disconnected"]
+    state: Literal["live", "starting", "stopped", "slow", "disconnected", "failed"]
     message: str = ""
     title: str = "Cluster"
     snapshot: Snapshot | None = None

@@ -1,7 +1,6 @@
 """The panel as text, for terminals and saved notebooks.
 
-It leaves out all that is measured (use, times, process ids), so the same cluster doing the same work
-always reads the same, and nbval can compare it.
+It leaves out measured use, durations and process ids, so that nbval can compare it between runs.
 """
 
 from collections.abc import Iterator

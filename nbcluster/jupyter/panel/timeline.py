@@ -1,5 +1,6 @@
 """What each worker has lately run."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
 from nbcluster.jupyter.panel.colours import Colours
@@ -26,10 +27,7 @@ def timeline(snapshot: Snapshot, colours: Colours) -> Html:
         label = tag(".worker", tag("span", lane.node * (lane.node != above)), tag("span.dim", str(lane.pid)))
         seen = [span for span in reversed(lane.spans) if span.end > start]
         blocks = [_block(span, start, length, colours) for span in seen]
-        # A run of short blocks shares one name, so that none is known by its colour alone.
-        runs = [list(run) for _, run in groupby(seen, key=lambda span: span.name)]
-        names = [tag("span", run[0].name, style=_place(run[0], run[-1], start, length)) for run in runs]
-        rows.append(tag(".lane", label, tag(".track", blocks, names)))
+        rows.append(tag(".lane", label, tag(".track", blocks, _names(seen, start, length))))
         above = lane.node
     marks = [f"\N{MINUS SIGN}{length * quarter / 4:.3g} s" for quarter in (4, 3, 2, 1)]
     marks.append("now" if any(span.running for span in spans) else "last activity")
@@ -38,9 +36,22 @@ def timeline(snapshot: Snapshot, colours: Colours) -> Html:
     return join([rows, axis, tag(".note", f"Not shown: {plural(more, 'more worker')}.") if more else None])
 
 
-def _place(first: Span, last: Span, start: float, length: float) -> str:
-    left = 100 * max(0, first.start - start) / length
-    return f"left:{left:.2f}%;width:{max(0, 100 * (last.end - start) / length - left):.2f}%"
+def _place(since: float, until: float, start: float, length: float) -> str:
+    left = 100 * max(0, since - start) / length
+    return f"left:{left:.2f}%;width:{max(0, 100 * (until - start) / length - left):.2f}%"
+
+
+def _names(spans: list[Span], start: float, length: float) -> Iterator[Html]:
+    """So that no block is known by its colour alone, each run of one name has it inside, or else after."""
+    runs = [list(run) for _, run in groupby(spans, key=lambda span: span.name)]
+    limits = [*(run[0].start for run in runs[1:]), start + length]
+    for run, limit in zip(runs, limits, strict=False):
+        name, since, until = run[0].name, max(start, run[0].start), run[-1].end
+        needed = length * (len(name) + 1) / 100  # A letter takes about a hundredth of the track.
+        if until - since < min(needed, limit - until):
+            since, until = until, limit
+        if until - since >= min(needed, length / 20):
+            yield tag("span", name, style=_place(since, until, start, length))
 
 
 def _block(span: Span, start: float, length: float, colours: Colours) -> Html:
@@ -48,6 +59,6 @@ def _block(span: Span, start: float, length: float, colours: Colours) -> Html:
     failed = ("failed" if span.count == 1 else "some failed") * span.failed
     return tag(
         f"i.{colours.of(span.name, span.kind)}{'.broken' * span.failed}",
-        style=_place(span, span, start, length),
+        style=_place(span.start, span.end, start, length),
         title=dotted(name, show_duration(span.end - span.start), failed, "running" * span.running),
     )

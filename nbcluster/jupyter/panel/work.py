@@ -83,7 +83,7 @@ def footnote(snapshot: Snapshot) -> Html:
         return tag(".empty", sentences(advice))
     notes = []
     if count := snapshot.more.get("work"):
-        notes.append(f"`%cluster tasks` lists the work of {plural(count, 'more row')}.")
+        notes.append(f"Not shown: {plural(count, 'more row')} of work. `%cluster tasks` lists it all.")
     if count := snapshot.more.get("residents"):
         notes.append(f"`%cluster actors` and `%cluster groups` list {count:,} more.")
     return join(tag(".note", sentences(" ".join(notes))) if notes else None)
