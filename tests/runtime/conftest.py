@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from tests.support.gates import Gate
+from tests.support.needs import need
 
 
 @pytest.fixture
@@ -59,3 +60,13 @@ def run_script(script):
         return out
 
     return run
+
+
+@pytest.fixture
+def with_small_tmpfs():
+    """A command prefix that gives a program its own view of a folder, as a tmpfs of some size."""
+    need("unshare", "mount")
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    mount = 'mount -t tmpfs -o "size=$1" tmpfs "$2" && shift 2 && exec "$@"'
+    return lambda folder, size: ["unshare", "-rm", "sh", "-c", mount, "sh", size, str(folder)]

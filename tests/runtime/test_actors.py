@@ -229,6 +229,11 @@ def test_a_restart_loses_the_state_and_the_running_call_but_no_other():
             ref.result()
 
 
+def test_with_retries_the_running_call_survives_a_restart():
+    log = Log.options(restarts=1, retries=1).remote()
+    assert log.call.remote(lambda: nbc.context().attempt or os._exit(1)).result() == 1
+
+
 def test_cancelling_a_call_keeps_the_actor(gate):
     log = Log.remote()
     running, queued = log.call.remote(gate.pause), log.add.remote("cancelled")

@@ -198,6 +198,20 @@ def test_cancel_reaches_subprocesses_and_nested_tasks(gate):
     until(lambda: not any(map(is_running, pids)) and nbc.resources().free["cpus"] == 2)
 
 
+def test_interrupting_a_map_cancels_what_is_left(gate, request):
+    def interrupt():
+        gate.reached(2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        nbc.remote(gate.pause).map(range(50), progress=False)
+    until(lambda: nbc.resources().free["cpus"] == 2)
+    assert len(gate.arrivals()) == 2
+
+
 def test_code_that_ignores_a_cancel_holds_its_gpu_until_it_is_killed(gate):
     def stubborn():
         signal.signal(signal.SIGINT, signal.SIG_IGN)

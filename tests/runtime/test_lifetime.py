@@ -82,6 +82,7 @@ def test_interrupting_the_owners_process_group_spares_the_cluster(run_script):
     source = """
         import os, signal, time
         os.setpgid(0, 0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         nbc.init(cpus=1)
         ref = nbc.put("kept")
         worker = nbc.remote(os.getpid).remote().result()

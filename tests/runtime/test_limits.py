@@ -138,6 +138,35 @@ def test_a_node_that_runs_short_stops_its_largest_work_and_says_so(cluster, new_
     assert small.result() == "kept"
 
 
+def test_a_control_group_sets_the_defaults_and_is_kept_from_filling(run_script, with_small_tmpfs):
+    """The program sees control group files of its own making, in both versions' places."""
+    source = """
+        import pathlib, time
+
+        def write(v1, v2, text):
+            for path in (pathlib.Path("/sys/fs/cgroup", name) for name in (v1, v2)):
+                path.parent.mkdir(exist_ok=True)
+                path.with_name("next").write_text(text)
+                path.with_name("next").replace(path)
+
+        @nbc.remote
+        def fill():
+            held = b"x" * 150_000_000
+            write("memory/memory.usage_in_bytes", "memory.current", "990000000")
+            time.sleep(600)
+
+        write("memory/memory.limit_in_bytes", "memory.max", "1000000000")
+        write("cpu/cpu.max", "cpu.max", "100000 100000")
+        print(nbc.nodes()[0].cpus, nbc.nodes()[0].memory)
+        try:
+            fill.remote().result(timeout=60)
+        except nbc.MemoryLimitError as error:
+            print(error)
+    """
+    out = run_script(source, prefix=with_small_tmpfs("/sys/fs/cgroup", "1m"))
+    assert out.startswith("1.0 1000000000\n") and "ran short of memory (10 MB of 1 GB was left)" in out
+
+
 def test_a_time_limit_counts_running_time_only_and_stops_code_that_holds_the_gil(cluster, gate):
     @nbc.remote(time_limit="1s")
     class Limited:

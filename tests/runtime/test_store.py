@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,6 @@ import pytest
 import nbcluster as nbc
 from nbcluster import system
 from nbcluster.store.shelf import Shelf
-from tests.support.needs import need
 from tests.support.waiting import until
 
 MB = 2**20
@@ -198,16 +196,6 @@ def test_a_shelf_spills_on_descriptors_as_well_as_bytes(tmp_path):
     assert [shelf.read(name, 0) for name in "abcd"] == [b"a", b"b", b"c", b"d"]
     shelf.close()
     assert not list(tmp_path.iterdir())
-
-
-@pytest.fixture
-def with_small_tmpfs():
-    """A command prefix that gives a program its own view of a folder, as a tmpfs of some size."""
-    need("unshare", "mount")
-    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
-        pytest.skip("needs user namespaces")
-    mount = 'mount -t tmpfs -o "size=$1" tmpfs "$2" && shift 2 && exec "$@"'
-    return lambda folder, size: ["unshare", "-rm", "sh", "-c", mount, "sh", size, str(folder)]
 
 
 def test_values_larger_than_dev_shm_work(run_script, with_small_tmpfs):

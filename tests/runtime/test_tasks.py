@@ -131,7 +131,10 @@ def test_an_exception_keeps_its_type_cause_and_only_the_users_frames():
     with pytest.raises(Rejected, match="7: no") as caught:
         add.remote(call.remote(reject)).result()
     assert caught.value.code == 7 and isinstance(caught.value.__cause__, KeyError)
-    assert [frame.name for frame in traceback.extract_tb(caught.tb)][-2:] == ["call", "reject"]
+    assert [frame.name.rpartition(".")[2] for frame in traceback.extract_tb(caught.tb)][-2:] == [
+        "call",
+        "reject",
+    ]
     assert "runner.py" not in "".join(traceback.format_tb(caught.tb))
 
 
