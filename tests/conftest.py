@@ -85,7 +85,7 @@ def kernel(_module_kernel):
     yield _module_kernel
     _module_kernel.run(
         "%cluster cancel\n"
-        "for row in get_ipython().run_line_magic('cluster', 'workspaces'):\n"
-        "    %cluster close {row.name} --discard\n"
+        "from nbcluster.jupyter import workspaces\n"
+        "for name in list(workspaces.current[0].by_name): workspaces.close(name, discard=True)\n"
         "%reset -f"
     )

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from IPython.display import display
+
 from nbcluster.api import config, looking, machines, session
 from nbcluster.api.tables import Text
 from nbcluster.cells.stand_ins import RemoteVariable
@@ -13,6 +15,7 @@ from nbcluster.jupyter import fetching, flags
 from nbcluster.jupyter.background import Background
 from nbcluster.jupyter.notebook import Notebook
 from nbcluster.protocol.amounts import listed, parse_count, plural
+from nbcluster.protocol.messages import Promise
 from nbcluster.protocol.request import as_flag
 
 
@@ -64,6 +67,8 @@ def _status(notebook: Notebook) -> Text:
             simulated = name == "gpus" and any(gpu.simulated for node in nodes for gpu in node.gpus)
             noun = {"cpus": "CPUs", "gpus": "GPUs"}.get(name, name) + " (simulated)" * simulated
             lines.append(f"{noun}: {resources.free[name]:g} of {total:g} free")
+    for pool in active.client.ask("pools", "", list[Promise]):
+        lines.append(f"Pool {pool.pool}: {pool.error or pool.failure or pool.status or 'idle'}")
     if workspaces := notebook.workspaces.by_name:
         lines.append(f"Workspaces: {listed(workspaces)}")
     if cells := notebook.ledger.background:
@@ -185,7 +190,7 @@ def run(notebook: Notebook, line: str) -> Any:
     if not words:
         from nbcluster.jupyter.panel import panel
 
-        return panel()
+        return display(panel())  # Shown at once, so that later lines of the cell can be watched.
     name = words[0].flag or str(words[0].value)
     if name not in COMMANDS:
         close = difflib.get_close_matches(name, COMMANDS, n=1)

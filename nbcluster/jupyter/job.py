@@ -243,6 +243,8 @@ class Job:
                     failures[key] = CancelledError(self._killed)
                 if isinstance(error, ActorDiedError) and (process := self._process(key)):
                     process.has_ended()
+        if self.workspace and outcomes:
+            self.workspace.has_run = True
         with self._ledger.lock:
             result, warnings = self._take_variables(outcomes)
         imports = self.source.reads.imports

@@ -32,6 +32,8 @@ class Workspace:
         self.requests = copies.requests(self.client, layout)
         self.processes = {key: WorkspaceProcess(name, copies.label(key)) for key in self.requests}
         self.started = False
+        self.has_run = False
+        """Whether a cell has ever run under this name. One that could not even start is forgotten."""
         self._gang: PlacementGroup | None = None
 
     def start(self, requests: dict[Key, Request], gang: PlacementGroup | None) -> None:
@@ -108,6 +110,7 @@ class Workspaces:
                 f"A detached workspace called {name!r} exists already. Use `%cluster attach {name}`."
             )
         workspace = self.by_name[name] = Workspace(name, layout, detached)
+        workspace.has_run = bool(old and old.has_run)
         return workspace
 
     def _rescue_and_end(self, workspace: Workspace) -> None:
@@ -135,7 +138,8 @@ class Workspaces:
         client = session.client()
         actor, interface = actors.find(client, "workspace", name)
         workspace = Workspace(name, Layout(msgspec.convert(json.loads(interface)["request"], Request)), True)
-        workspace.processes[None].actor, workspace.started = actor, True
+        workspace.processes[None].actor = actor
+        workspace.started = workspace.has_run = True
         client.ask("listen to", f"{actor.id} {client.front.origin(client.id).tag}", type(None))
         return workspace
 
@@ -173,14 +177,17 @@ class Workspaces:
         """Free what workspaces hold for names that have been rebound."""
         namespace = self._ledger.namespace
         for workspace in list(self.by_name.values()):
-            if not workspace.started or workspace.client.lost or self.is_busy(workspace):
+            if workspace.client.lost or self.is_busy(workspace):
+                continue
+            if not workspace.has_run and (not workspace.started or workspace.ending()):
+                self.close(workspace.name, discard=True)
                 continue
             for key, process in workspace.processes.items():
                 held = held_by(process, self._ledger, view_for(namespace, key, list(workspace.processes)))
                 # A collection is slow, but nothing else frees a model that is part of a cycle.
                 collect = bool(process.holds - held - process.synced.keys())
                 process.synced = {name: each for name, each in process.synced.items() if name in held}
-                if not (process.ending or process.holds <= held):
+                if process.actor and not (process.ending or process.holds <= held):
                     process.holds = held
                     process.call("retain", "freeing variables", sorted(held), collect)
 
@@ -195,7 +202,7 @@ class Workspaces:
                 it.name, it.state, it.node or "", it.gpu_ids, it.simulated, it.request, it.detached,
                 listed(keeps.get(it.id, ())),
             )
-            for it in (session.client().ask("actors", "", list[ActorInfo]) if session.active else ())
+            for it in session.client().ask("actors", "", list[ActorInfo])
             if it.id in own or (it.kind == "workspace" and it.detached and it.state != "dead")
         ]  # fmt: skip
         return Listing(rows, "workspaces")

@@ -86,6 +86,12 @@ def test_an_interrupt_leaves_the_workspace_alive(kernel):
     assert kernel.value("%%remote -w w\nnext(steps)") == "1"
 
 
+def test_a_workspace_that_could_not_start_is_forgotten(kernel):
+    assert kernel.attempt("%%remote -w w --gpus 9\n1").error.startswith("UnschedulableError")
+    assert kernel.value("%cluster workspaces") == "No workspaces."
+    assert kernel.run("%%remote -w w\n1").stderr == ""
+
+
 def test_detached_needs_a_standing_cluster(kernel):
     assert "needs a standing cluster" in kernel.attempt("%%remote -w w --detached\n1").error
 

@@ -1,0 +1,45 @@
+# Each target first installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo lab test test-slow lint bench chaos screenshot notebooks
+
+demo: $(VENV)/has-demo
+	@$(BIN)/python -m tests.support.run_notebook notebooks/quickstart.ipynb
+
+lab: $(VENV)/has-demo $(VENV)/has-lab
+	$(BIN)/jupyter lab notebooks/quickstart.ipynb $(ARGS)
+
+# More processes than a small machine has cores, as many tests only wait.
+test: $(VENV)/has-test
+	$(BIN)/pytest -n 3 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test $(VENV)/has-browser $(VENV)/has-bench
+	$(BIN)/pytest -n 4 -m slow $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench
+	tests/bin/loopback-only $(BIN)/python -m tests.benchmarks $(ARGS)
+
+chaos: $(VENV)/has-test
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+screenshot: $(VENV)/has-test $(VENV)/has-browser
+	$(BIN)/python -m tests.panel.screenshot
+
+notebooks: $(VENV)/has-demo
+	$(BIN)/python -m tests.support.run_notebook --save $(or $(ARGS),notebooks/*.ipynb)
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(VENV)/bin/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
