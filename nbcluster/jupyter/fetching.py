@@ -67,10 +67,10 @@ class Fetcher(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> ast.AST:
         ledger, shell = self._ledger, self._ledger.front.shell
         try:
-            if (ledger.background or any(True for _ in stand_ins(ledger.namespace))) and not _is_inspector(
-                shell
-            ):
-                fetch_for(ledger, reads.find(node, shell.transform_cell))
+            if ledger.background or any(True for _ in stand_ins(ledger.namespace)):
+                found = reads.find(node, shell.transform_cell)
+                if not _is_inspector(shell, found):
+                    fetch_for(ledger, found)
         except (Exception, KeyboardInterrupt) as error:
             # IPython drops a transformer that raises anything else, and runs the cell regardless.
             name, text = type(error).__name__, str(error) or "The cell was not run."
@@ -80,10 +80,11 @@ class Fetcher(ast.NodeTransformer):
         return node
 
 
-def _is_inspector(shell: Any) -> bool:
-    """Front ends run code of their own to list variables, and mark it as not the user's."""
+def _is_inspector(shell: Any, found: Reads) -> bool:
+    """Front ends run code of their own to list variables: silently, or through functions so named."""
     request = shell.kernel.get_parent().get("content", {}) if getattr(shell, "kernel", None) else {}
-    return bool(request.get("silent")) or not request.get("store_history", True)
+    theirs = any(name.startswith(("_VSCODE_", "_jupyterlab_")) for name in found.names | found.assigned)
+    return theirs or bool(request.get("silent"))
 
 
 def fetch_names(ledger: Ledger, names: Iterable[str]) -> None:

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from nbcluster.transport import pair
 
 _LARGEST_DISPLAY = 32 * 1024 * 1024
 _PARTIAL_LINE = 0.1
+_FLOOD = 200
 
 
 class Wire:
@@ -27,6 +29,7 @@ class Wire:
         self._lock = threading.RLock()
         self._kind = pair.STDOUT
         self._timer: threading.Timer | None = None
+        self._counted_from, self._lines = 0.0, 0
         self.unsent = b""
 
     def address(self, tag: str) -> None:
@@ -45,12 +48,21 @@ class Wire:
                 self._kind = kind
             self.unsent += data
             # Whole lines go together, so that those of two workers are not mixed.
-            if b"\n" in data or b"\r" in data or len(self.unsent) > 4000:
+            ends_line = b"\n" in data or b"\r" in data
+            if len(self.unsent) > 4000 or (ends_line and (len(self.unsent) > 3000 or not self._is_flood())):
                 self.flush()
             elif self._timer is None:
                 self._timer = threading.Timer(_PARTIAL_LINE, self._flush_late)
                 self._timer.daemon = True
                 self._timer.start()
+
+    def _is_flood(self) -> bool:
+        """Counts a line. In a flood, a write for each would slow the code down several times."""
+        now = time.monotonic()
+        if now > self._counted_from + _PARTIAL_LINE:
+            self._counted_from, self._lines = now, 0
+        self._lines += 1
+        return self._lines > _FLOOD
 
     def _flush_late(self) -> None:
         self._timer = None

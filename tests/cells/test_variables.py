@@ -113,6 +113,7 @@ def test_a_large_result_stays_until_a_local_cell_reads_it(kernel):
     assert "ndarray (9000000,), 72 MB" in kernel.value("repr(globals()['big'])")
     kernel.run("def total(): return int(big.sum())\n%whos\nbig?")
     kernel.client.complete("big.su")
+    kernel.client.execute("getattr(big, 'shape', None)", silent=True)
     assert kind(kernel, "big") == "RemoteVariable"
     assert kernel.value("total()") == "18000000"
     assert kind(kernel, "big") == "ndarray"
