@@ -12,6 +12,7 @@ from nbcluster.scheduler.state import (
     Lease,
     Owner,
     Plan,
+    Printed,
     Stage,
     State,
     Task,
@@ -157,7 +158,7 @@ def end(state: State, actor: Actor, reason: str, error: str = "", cause: m.Value
         calls.append(maker)
     actor.ready.clear()
     actor.held_back.clear()
-    actor.missed.clear()
+    actor.printed.clear()
     for task in calls:
         if task.stage not in ENDED:
             objects.settle(state, task, actor.death)
@@ -177,9 +178,9 @@ def unreferenced(state: State, actor: Actor) -> None:
     del state.actors[actor.id]
 
 
-def keep_output(actor: Actor, output: m.Output) -> None:
-    """Keep the end of what a detached workspace prints while no notebook listens."""
-    actor.missed.append(output)
-    actor.missed_size += len(output.text) + 100
-    while actor.missed_size > 1_000_000 and len(actor.missed) > 1:
-        actor.missed_size -= len(actor.missed.popleft().text) + 100
+def keep_output(actor: Actor, printed: Printed) -> None:
+    """Keep the end of what a detached workspace prints, as its notebook may turn out to have gone."""
+    actor.printed.append(printed)
+    actor.printed_size += len(printed.output.text) + 100
+    while actor.printed_size > 1_000_000 and len(actor.printed) > 1:
+        actor.printed_size -= len(actor.printed.popleft().output.text) + 100

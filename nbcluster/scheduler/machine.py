@@ -26,7 +26,7 @@ from nbcluster.scheduler import (
     starvation,
     tasks,
 )
-from nbcluster.scheduler.state import ENDED, Node, Process, Stage, State, Task
+from nbcluster.scheduler.state import ENDED, Node, Printed, Process, Stage, State, Task
 from nbcluster.scheduler.vetting import OBJECTIONS
 
 TICK = 0.1
@@ -69,6 +69,7 @@ class Scheduler:
             elif process:
                 members.client_left(state, process)
         elif process:
+            process.heard = now
             for message in event:
                 _from_process(state, process, message)
                 if state.unblocked or state.settled or state.bereft:
@@ -281,13 +282,13 @@ def _returned(state: State, node: Node, message: m.Returned) -> None:
 
 def _output(state: State, node: Node, message: m.Output) -> None:
     reader = maker_of(message.tag)
-    if reader in state.processes:
-        state.tell(reader, message)
-    elif (actor := state.actors.get(message.actor)) and actor.plan.request.detached:
-        if maker_of(actor.listener) in state.processes:
-            state.tell(maker_of(actor.listener), m.Output(actor.listener, message.kind, message.text))
-        else:
-            actors.keep_output(actor, message)
+    state.tell(reader, message)
+    if (actor := state.actors.get(message.actor)) and actor.plan.request.detached:
+        listener = maker_of(actor.listener)
+        if listener != reader and listener in state.processes:
+            state.tell(listener, m.Output(actor.listener, message.kind, message.text))
+            reader = listener
+        actors.keep_output(actor, Printed(message, state.now, state.processes.get(reader)))
 
 
 def _relay(state: State, node: Node, message: m.Relay) -> None:

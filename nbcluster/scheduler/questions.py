@@ -28,10 +28,11 @@ def _listen_to(state: State, asker: Process, subject: str) -> None:
     actor_id, _, tag = subject.partition(" ")
     actor = state.actors[actor_id]
     actor.listener = tag
-    for output in actor.missed:
-        state.tell(asker.id, m.Output(tag, output.kind, output.text))
-    actor.missed.clear()
-    actor.missed_size = 0
+    for each in actor.printed:
+        if not each.was_seen:
+            state.tell(asker.id, m.Output(tag, each.output.kind, each.output.text))
+    actor.printed.clear()
+    actor.printed_size = 0
 
 
 def _members(state: State, asker: Process, group_id: str) -> list[str]:

@@ -63,6 +63,7 @@ class Process:
     node: Node | None = None
     lease: Lease | None = None
     holds: set[str] = field(default_factory=set)
+    heard: float = 0.0
 
 
 @dataclass(slots=True, eq=False)
@@ -194,6 +195,18 @@ class Lease:
 
 
 @dataclass(slots=True, eq=False)
+class Printed:
+    output: m.Output
+    at: float
+    sent_to: Process | None
+
+    @property
+    def was_seen(self) -> bool:
+        """A notebook's end is noticed late, so only a later word from it shows that it was there."""
+        return self.sent_to is not None and self.sent_to.heard > self.at
+
+
+@dataclass(slots=True, eq=False)
 class Actor:
     id: str
     plan: Plan
@@ -208,8 +221,8 @@ class Actor:
     held_back: dict[str, deque[Task]] = field(default_factory=dict)
     """By caller: a call that lacks an input, and that caller's later calls."""
     death: m.Value = NOTHING
-    missed: deque[m.Output] = field(default_factory=deque)
-    missed_size: int = 0
+    printed: deque[Printed] = field(default_factory=deque)
+    printed_size: int = 0
     listener: str = ""
     """The tag that takes the output of a detached workspace whose first notebook has gone."""
 

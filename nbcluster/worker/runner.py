@@ -66,6 +66,7 @@ class Runner:
         self.wire.address(template.tag)
         if template.kind in ("actor", "workspace"):
             self.restarts, self._limited = run.attempt, bool(template.request.time_limit)
+            self.interrupts.spares_imports = False  # Its state is worth more than a clean import.
         if template.kind == "actor" and (template.request.asynchronous or template.request.concurrency > 1):
             from nbcluster.worker import lanes
 

@@ -120,15 +120,16 @@ def test_a_detached_workspace_outlives_its_kernel_and_replays_what_it_printed(st
         "while not os.path.exists('go'): time.sleep(0.05)\nprint('missed')\nloss = 0.5"
     )
     first.until(lambda: running.stdout)
+    first.run("%cluster status")
     first.manager.signal_kernel(9)
     until(lambda: not is_running(first.pid))
 
+    (tmp_path / "go").touch()  # Before the head can have noticed.
+
     second = new_kernel(env=standing)
-    second.until(lambda: "w " in second.value("%cluster workspaces"))
+    assert "alive" in second.value("%cluster workspaces")
     assert "%cluster attach w" in second.attempt("%%remote -w w --detached\n1").error
-    second.run("import time\ntime.sleep(3)  # For the head to see that the first kernel has ended.")
-    (tmp_path / "go").touch()
-    assert "missed" in second.run("%cluster attach w").stdout
+    assert second.run("%cluster attach w").stdout.startswith("missed\n")
     assert second.value("loss, model.size(), isinstance(model, Model)") == "(0.5, 18000000, True)"
     assert second.value("%%remote -w w\nnext(steps)") == "0"
     second.run("%cluster close w --discard")
