@@ -49,8 +49,6 @@ def level_the_field(home):
     for name in ("NBCLUSTER_CLUSTER", "NBCLUSTER_CONFIG", "PYTHONDONTWRITEBYTECODE"):
         os.environ.pop(name, None)
     os.environ.update(dict.fromkeys(("JUPYTER_CONFIG_DIR", "IPYTHONDIR", "XDG_STATE_HOME"), home))
-    if (busy := psutil.cpu_percent(1)) > 20:
-        print(f"Other programs keep this machine {busy:.0f}% busy. Expect noise.", file=sys.stderr)
 
 
 def run_table(arguments):
@@ -83,7 +81,10 @@ def main():
         level_the_field(home)
         for part, run in zip(PARTS, (run_table, run_scale, run_panel), strict=True):
             if part in arguments.parts:
+                busy = psutil.cpu_percent(1)
                 text, holds = run(arguments)
+                if (busy := max(busy, psutil.cpu_percent(1))) > 30:
+                    text += f"\n**Other programs kept the machine up to {busy:.0f}% busy, so expect noise.**"
                 print(f"\n{text}\n", flush=True)
                 missed |= not holds
                 if arguments.write:

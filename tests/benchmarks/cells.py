@@ -1,11 +1,12 @@
 """The rows that need a notebook: a real kernel, timed from a cell's request until the kernel is idle."""
 
+import itertools
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from tests.benchmarks.sampling import check, repeat
+from tests.benchmarks.sampling import check
 from tests.benchmarks.workloads import FLOATS, WORKERS
 from tests.support.kernel import Kernel
 
@@ -46,33 +47,32 @@ def _milliseconds(kernel, magic, cells, expected):
     return 1000 * seconds
 
 
-def cell(kernel, magic):
-    def sample(number):
-        return _milliseconds(kernel, magic, [f"{magic.line}\nanswer = {number} + 1"], number + 1)
-
-    sample(-1)
-    return repeat(sample, 50, 300)
+def cell(kernel, magic, number):
+    return _milliseconds(kernel, magic, [f"{magic.line}\nanswer = {number} + 1"], number + 1)
 
 
-def rerun(kernel, magic):
-    def sample(number):
-        code = f"{magic.line}\nanswer = int(array.sum()) + {number}"
-        return _milliseconds(kernel, magic, [magic.send_array, code], FLOATS + number)
-
-    kernel.run(f"import numpy\narray = numpy.ones({FLOATS})")
-    sample(-1)
-    return repeat(sample)
+def rerun(kernel, magic, number):
+    if number < 0:
+        kernel.run(f"import numpy\narray = numpy.ones({FLOATS})")
+    code = f"{magic.line}\nanswer = int(array.sum()) + {number}"
+    return _milliseconds(kernel, magic, [magic.send_array, code], FLOATS + number)
 
 
-ROWS = {"cell": cell, "rerun": rerun}
+ROWS = {"cell": (cell, 200), "rerun": (rerun, 3)}
 
 
-def measure(name, rows):
-    if name not in MAGICS or not rows & set(ROWS):
-        return {}
-    with tempfile.TemporaryDirectory() as folder, closing(Kernel(folder)) as kernel:
-        try:
+def measure(systems, rows):
+    """Yields `(row, system, figure)`. The kernels take turns, so that the machine's drift falls on both."""
+    rows, kernels = [row for row in ROWS if row in rows], {}
+    with ExitStack() as stack:
+        for name in (name for name in MAGICS if name in systems and rows):
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            kernel = kernels[name] = stack.enter_context(closing(Kernel(folder)))
+            stack.callback(kernel.attempt, MAGICS[name].stop)
             kernel.run(MAGICS[name].start)
-            return {key: row(kernel, MAGICS[name]) for key, row in ROWS.items() if key in rows}
-        finally:
-            kernel.attempt(MAGICS[name].stop)
+        for row in rows:
+            sample, repeats = ROWS[row]
+            for number, name in itertools.product(range(-1, repeats), kernels):
+                figure = sample(kernels[name], MAGICS[name], number)
+                if number >= 0:  # The first run only warms up.
+                    yield row, name, figure

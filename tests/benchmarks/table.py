@@ -1,5 +1,6 @@
 """What is compared with the peers, and by how much nbcluster must lead."""
 
+import itertools
 import json
 import statistics
 import subprocess
@@ -45,19 +46,18 @@ ROWS = {
 
 def measure(systems, rows):
     """`{row: {system: median}}`."""
-    medians = defaultdict(dict)
-    for system in systems:
-        print(f"Measuring {SYSTEMS[system]}", file=sys.stderr)
-        samples = cells.measure(system, set(rows))
-        if plain := [row for row in rows if row not in cells.ROWS]:
-            # These come first, so that they also leave bytecode and a warm disk cache for the other rows.
-            starts = [_in_new_process(system, ["start"]) for _ in range(STARTS - 1) if "start" in rows]
-            samples |= _in_new_process(system, plain)
-            for start in starts:
-                samples["start"] += start["start"]
-        for row, figures in samples.items():
-            medians[row][system] = statistics.median(figures)
-    return {row: medians[row] for row in ROWS if row in medians}
+    samples = {row: defaultdict(list) for row in rows}
+    for row, system, figure in cells.measure(systems, rows):
+        samples[row][system].append(figure)
+    # The starts come first, as they also leave bytecode and a warm disk cache for the other rows.
+    passes = [["start"]] * (STARTS - 1) * ("start" in rows) + [[row for row in rows if row not in cells.ROWS]]
+    for chosen, system in itertools.product(filter(None, passes), systems):
+        print(f"Measuring {SYSTEMS[system]}: {', '.join(chosen)}", file=sys.stderr)
+        for row, figures in _in_new_process(system, chosen).items():
+            samples[row][system] += figures
+    return {
+        row: {system: statistics.median(figures) for system, figures in samples[row].items()} for row in rows
+    }
 
 
 def _in_new_process(system, rows):

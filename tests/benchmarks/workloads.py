@@ -117,7 +117,8 @@ def idle():
     processes = [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
 
     def cpu_seconds():
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
+        # Each process's own clock, as `clock_getcpuclockid` numbers it. `cpu_times` moves in steps of 10 ms.
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
     before = cpu_seconds()
     time.sleep(IDLE_SECONDS)

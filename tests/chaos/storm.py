@@ -76,10 +76,10 @@ class Storm:
         return condition()
 
     def _lack_of_reply(self):
-        """An interrupt that lands in ipykernel's own code drops the cell, with no error and no reply."""
+        """An interrupt that lands in ipykernel's own code drops the cell, or tears its reply apart."""
         try:
             self.kernel.client.get_shell_msg(timeout=2)
-        except queue.Empty:
+        except (queue.Empty, ValueError):
             return "KeyboardInterrupt"
 
     def round(self, faults):
@@ -88,6 +88,7 @@ class Storm:
             self._blow()
             number = dice.randrange(10**6)
             self._tell(dice.choice(cells.STORIES)(number) if dice.random() < 0.5 else [f"act({number})"])
+        self._tell(["pass"])  # The last interrupt may be still to land.
         self._wait_for_every_node()
         self.kernel.run("audit()", timeout=2 * work.PATIENCE)
         self._check_that_all_came_back()
