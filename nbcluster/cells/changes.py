@@ -1,10 +1,12 @@
 """Finding what a cell changed in an input, by comparing hashes that are both made in the worker.
 
 A round trip changes a value's pickle, so the notebook's hash is of no use here. Some reads change it too,
-so "changed" means "possibly changed".
+so "changed" means "possibly changed". Each tracked object is judged alone, so that the rest are left as
+the notebook has them.
 """
 
 import io
+import pickle
 import types
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,9 +17,9 @@ from nbcluster.cells import patches
 from nbcluster.cells.orders import Changes
 from nbcluster.cells.pickler import CellPickler, Namespace
 from nbcluster.cells.tracking import Kind, kind_of
-from nbcluster.values.pickling import ATOMS
+from nbcluster.values.pickling import is_flat
 
-_JUDGED_ALONE = (Kind.ARRAY, Kind.TENSOR, Kind.TABLE, Kind.CLASS)
+_JUDGED_WHOLE = (Kind.ARRAY, Kind.TENSOR, Kind.TABLE)
 
 
 class _HashingFile(io.BytesIO):
@@ -30,30 +32,55 @@ class _HashingFile(io.BytesIO):
 
 
 class _Hasher(CellPickler):
-    apart: Mapping[int, int]
+    def __init__(self, namespace: Namespace) -> None:
+        self._sink = _HashingFile()
+        super().__init__(namespace, self._sink)
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self.apart:
-            return int, (self.apart[id(obj)],)
+        if obj is str:
+            return NotImplemented
         if type(obj) is types.CodeType:
             return str, (f"{obj.co_name} {obj.co_firstlineno} {obj.co_code.hex()}",)
-        if isinstance(obj, type) and obj.__module__ == "__main__":
-            return str, (obj.__qualname__,)
+        if isinstance(obj, type):
+            return str, (f"{obj.__module__}.{obj.__qualname__}",)
         return super().reducer_override(obj)
 
+    def hash(self, value: Any) -> bytes | None:
+        try:
+            self.dump(value)
+            for buffer in self.buffers:
+                self._sink.write(buffer)
+            return self._sink.summary.digest()
+        except Exception:
+            return None
+        finally:
+            self.memo: Any = {}
+            self.buffers.clear()
+            self._sink.summary.reset()
 
-def fingerprint(value: Any, namespace: Namespace, apart: Mapping[int, int] | None = None) -> bytes | None:
-    """None if it cannot be pickled. The objects in `apart` count by their number alone."""
-    file = _HashingFile()
-    hasher = _Hasher(namespace, file)
-    hasher.apart = apart or {}
-    try:
-        hasher.add(value)
-    except Exception:
-        return None
-    for buffer in hasher.buffers:
-        file.write(buffer)
-    return file.summary.digest()
+
+class _ShallowHasher(_Hasher):
+    """The objects in `numbers` count by their number alone."""
+
+    def __init__(self, namespace: Namespace, numbers: Mapping[int, int]) -> None:
+        super().__init__(namespace)
+        self._number_of = numbers.get
+
+    def persistent_id(self, obj: Any) -> int | None:
+        return self._number_of(id(obj))
+
+
+def fingerprint(value: Any, namespace: Namespace) -> bytes | None:
+    """None if it cannot be pickled."""
+    return _Hasher(namespace).hash(value)
+
+
+def mark(obj: Any, namespace: Namespace) -> tuple[Any, bytes | None]:
+    """For an array, tensor or table: the form that it must keep to be written into, and a hash."""
+    if kind_of(obj) is Kind.ARRAY:
+        data = obj.ravel("K").view("u1") if obj.itemsize else b""
+        return (obj.shape, obj.dtype), xxhash.xxh3_128_digest(data)
+    return None, fingerprint(obj, namespace)
 
 
 class Watched:
@@ -61,55 +88,75 @@ class Watched:
 
     def __init__(self, values: dict[str, Any], tracked: list[Any], namespace: Namespace) -> None:
         self.values, self.tracked, self._namespace = values, tracked, namespace
-        self._apart = {id(obj): n for n, obj in enumerate(tracked) if kind_of(obj) in _JUDGED_ALONE}
-        self._marks = {n: self._mark(tracked[n]) for n in self._apart.values()}
-        self._structure = self._hash_structure()
         self.replaced: set[int] = set()
         """After `compare`: the tracked objects that go back as new ones."""
         self.digest = b""
+        self._classes: dict[int, dict[str, Any]] = {}
+        self._marks: dict[int, tuple[Any, bytes | None]] = {}
+        self._opaque: list[int] = []
+        self._holders: list[int] = []
+        for number, obj in enumerate(tracked):
+            kind = kind_of(obj)
+            if kind is Kind.CLASS:
+                self._classes[number] = dict(vars(obj))
+            elif kind in _JUDGED_WHOLE:
+                self._marks[number] = mark(obj, namespace)
+            else:
+                (self._opaque if kind is Kind.OPAQUE else self._holders).append(number)
+        self._opaque_hash = self._hash_opaque()
+        *self._holder_hashes, self._values_hash = self._hash_holders()
 
-    def _hash_structure(self) -> bytes | None:
-        if all(type(value) in ATOMS or id(value) in self._apart for value in self.values.values()):
-            if len(self._apart) == len(self.tracked):
-                return b""
-        return fingerprint((self.values, self.tracked), self._namespace, self._apart)
+    def _hasher(self, without: Collection[int] = ()) -> _ShallowHasher:
+        """A replaced object has another number, so that whatever holds it counts as changed."""
+        tracked = ((n, obj) for n, obj in enumerate(self.tracked) if n not in without)
+        return _ShallowHasher(
+            self._namespace, {id(obj): ~n if n in self.replaced else n for n, obj in tracked}
+        )
 
-    def _mark(self, obj: Any) -> Any:
-        kind = kind_of(obj)
-        if kind is Kind.CLASS:
-            return dict(vars(obj))
-        if kind is Kind.ARRAY:
-            data = obj.ravel("K").view("u1") if obj.itemsize else b""
-            return (obj.shape, obj.dtype), xxhash.xxh3_128_digest(data)
-        return None, fingerprint(obj, self._namespace)
+    def _hash_opaque(self) -> bytes | None:
+        """All as one, since there is no telling what they share inside."""
+        opaque = [self.tracked[number] for number in self._opaque]
+        return self._hasher(set(self._opaque)).hash(opaque) if opaque else b""
+
+    def _hash_holders(self) -> list[bytes | None]:
+        """The last is for the variables themselves."""
+        shallow = self._hasher().hash
+        holders = (self.tracked[number] for number in self._holders)
+        return [
+            *(_hash_flat(obj) if is_flat(obj) else shallow(patches.make(obj)) for obj in holders),
+            shallow([value for value in self.values.values() if not is_flat(value)]),
+        ]
 
     def compare(self, still_bound: Collection[str]) -> Changes | None:
         found: dict[int, Any] = {}
-        summary = xxhash.xxh3_128()
+        hashes: list[tuple[int | None, bytes | None]] = []
+        for number, attributes in self._classes.items():
+            if any(patch := patches.class_changes(self.tracked[number], attributes)):
+                found[number] = patch
         for number, before in self._marks.items():
             obj = self.tracked[number]
-            if isinstance(obj, type):
-                if any(patch := patches.class_changes(obj, before)):
-                    found[number] = patch
-            elif (mark := self._mark(obj)) != before:
-                summary.update(mark[1] or b"")
-                if kind_of(obj) in patches.REPLACED or mark[0] != before[0]:
+            if (now := mark(obj, self._namespace)) != before:
+                hashes.append((number, now[1]))
+                if kind_of(obj) in patches.REPLACED or now[0] != before[0]:
                     self.replaced.add(number)
                 else:
                     found[number] = patches.make(obj)
-        structure = self._hash_structure()
-        if structure is None or structure != self._structure or self.replaced:
-            summary.update(structure or b"")
-            for number, obj in enumerate(self.tracked):
-                if number in self._marks:
-                    continue
-                if kind_of(obj) in patches.REPLACED:
-                    self.replaced.add(number)
-                else:
-                    found[number] = patches.make(obj)
-        elif not found:
+        if (digest := self._hash_opaque()) != self._opaque_hash or digest is None:
+            hashes.append((None, digest))
+            self.replaced.update(self._opaque)
+        *holder_hashes, values_hash = self._hash_holders()
+        for number, old, digest in zip(self._holders, self._holder_hashes, holder_hashes, strict=True):
+            if digest != old or digest is None:
+                hashes.append((number, digest))
+                found[number] = patches.make(self.tracked[number])
+        rebound = values_hash != self._values_hash
+        if not (found or self.replaced or rebound):
             return None
-        self.digest = summary.digest()
+        self.digest = xxhash.xxh3_128_digest(repr((hashes, values_hash)).encode())
         # What is held goes before its holder, as in a pickle: a `__setstate__` may look inside.
         ordered = [(self.tracked[number], found[number]) for number in sorted(found, reverse=True)]
         return Changes(ordered, {name: self.values[name] for name in self.values if name in still_bound})
+
+
+def _hash_flat(container: Any) -> bytes:
+    return xxhash.xxh3_128_digest(pickle.dumps(container, 5))

@@ -38,6 +38,8 @@ class Resident:
     payload: int | None
     borrowed: str = ""
     """The input that lists the notebook's objects which these values hold."""
+    fetched: bool = False
+    """The notebook has a copy, which it may keep if the cell changes nothing."""
 
 
 @dataclass
@@ -91,6 +93,10 @@ class Shipment:
     needs: list[str] = field(default_factory=list)
     """The names that must go wherever it is used."""
     unpicklable: str = ""
+    holders: list[str] = field(default_factory=list)
+    """The names of its containers and instances, which a function that is handed them may change."""
+    spent: bool = False
+    """Nothing is lost with it, as with a closed file."""
 
 
 @dataclass

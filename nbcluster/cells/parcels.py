@@ -15,10 +15,15 @@ from nbcluster.cells import tracking
 from nbcluster.cells.pickler import Borrowing, CellPickler, Mentions, ModuleAttribute, Namespace, Token
 from nbcluster.cells.tracking import Kind
 from nbcluster.values import culprit, tensors
-from nbcluster.values.pickling import ATOMS, Pickled
+from nbcluster.values.pickling import Pickled, is_flat
 from nbcluster.values.surroundings import is_installation
 
 _NAMED_CONSTANTS = (Kind.FUNCTION, Kind.WRAPPER)
+_BOUND_TO_PROCESS = {
+    "DistributedDataParallel": "it belongs to a process group",
+    "TemporaryDirectory": "its folder is removed when the cell ends",
+}
+"""Results that can be pickled, but are of no use anywhere else."""
 MOST_UNPICKLED = 100_000
 """How many objects of a value that cannot be pickled whole are looked at, to find what it shares."""
 
@@ -39,6 +44,9 @@ class Parcel:
     borrowed: list[Token] = field(default_factory=list)
     classes: list[type] = field(default_factory=list)
     mentions: Mentions = field(default_factory=Mentions)
+
+    def outline(self) -> bytes | None:
+        return tracking.outline(self.tracked, self.memo)
 
 
 class _TooLarge(Exception):
@@ -61,8 +69,8 @@ class _Trial(CellPickler):
     skipped = 0
 
     def reducer_override(self, obj: Any) -> Any:
-        if tensors.is_bound_to_process(obj):
-            raise TypeError("it belongs to a process group")
+        if reason := _BOUND_TO_PROCESS.get(type(obj).__name__):
+            raise TypeError(reason)
         on_gpu = tensors.on_gpu(obj)
         if on_gpu or tracking.kind_of(obj) in (Kind.ARRAY, Kind.TENSOR):
             size = getattr(obj, "nbytes", 0)
@@ -89,25 +97,20 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _is_flat(value: Any) -> bool:
-    if type(value) is dict:
-        return ATOMS.issuperset(map(type, value)) and ATOMS.issuperset(map(type, value.values()))
-    return type(value) in ATOMS or (type(value) in (list, set, tuple) and ATOMS.issuperset(map(type, value)))
-
-
 def _as_sent(name: str, value: Any, namespace: Namespace) -> Any:
     """What `from module import name` gave stays that module's, if the module is an installed one."""
-    if type(value).__module__ in ("builtins", "__main__") or tracking.kind_of(value) in (
-        Kind.ARRAY,
-        Kind.CLASS,
-    ):
+    maker = type(value).__module__
+    if maker in ("builtins", "__main__") or tracking.kind_of(value) in (Kind.ARRAY, Kind.CLASS):
         return value
     for module_name, module in sys.modules.copy().items():
         attributes = vars(module) if type(module) is types.ModuleType else {}
-        if attributes.get(name) is value and attributes is not namespace:
+        theirs = name
+        if module_name == maker:  # Under any name, as after `rc = plt.rcParams`.
+            theirs = next((key for key, each in attributes.items() if each is value and key[0] != "_"), name)
+        if attributes.get(theirs) is value and attributes is not namespace:
             path = attributes.get("__file__")
             if module_name in sys.builtin_module_names or (path and is_installation(path)):
-                return ModuleAttribute(module_name, name)
+                return ModuleAttribute(module_name, theirs)
     return value
 
 
@@ -135,10 +138,10 @@ def pack(
     with _collector_paused():
         try:
             pickler.add(sent)
-            if all(map(_is_flat, sent.values())):
+            if all(map(is_flat, sent.values())):
                 parcel.memo = {id(value): value for value in sent.values() if id(value) not in (tokens or ())}
             else:
-                parcel.memo = pickler.memo.copy()
+                parcel.memo = {key: obj for key, (_, obj) in pickler.memo.copy().items()}
             parcel.tracked = tracking.walk(sent.values(), parcel.memo)
             pickler.add(parcel.tracked)
         except _TooLarge:

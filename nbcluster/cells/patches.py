@@ -6,7 +6,7 @@ from typing import Any
 
 from nbcluster.cells import pickler
 from nbcluster.cells.tracking import Kind, kind_of
-from nbcluster.values import tensors
+from nbcluster.values import decorated, tensors
 
 REPLACED = (Kind.TABLE, Kind.OPAQUE)
 """The kinds that have no patch."""
@@ -58,7 +58,9 @@ def make(obj: Any) -> Any:
         return obj.view()
     if kind is Kind.TENSOR:
         return obj.detach(), obj.requires_grad, tensors.state_of(obj)
-    return pickler.function_state(obj) if kind is Kind.FUNCTION else pickler.cell_state(obj)
+    if kind is Kind.FUNCTION:
+        return dict(obj.registry) if decorated.is_dispatcher(obj) else pickler.function_state(obj)
+    return pickler.cell_state(obj)
 
 
 def apply(obj: Any, patch: Any) -> None:
@@ -73,7 +75,7 @@ def apply(obj: Any, patch: Any) -> None:
     elif kind is Kind.TENSOR:
         _set_tensor(obj, *patch)
     elif kind is Kind.FUNCTION:
-        pickler.set_function_state(obj, patch)
+        (decorated.register if decorated.is_dispatcher(obj) else pickler.set_function_state)(obj, patch)
     elif kind is Kind.CELL:
         pickler.set_cell_state(obj, patch)
     else:

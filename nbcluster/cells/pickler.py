@@ -59,11 +59,18 @@ class CellPickler(pickling.Pickler):
         elif isinstance(obj, type):
             if obj.__module__ == "__main__":
                 self.classes.append(obj)
+                self._mention(obj)
         elif tensors.on_gpu(obj):
             self.gpu = True
         return super().reducer_override(obj)
 
+    def _mention(self, code: type | types.FunctionType) -> None:
+        """The cell's own `pickle.dump` or `torch.save` looks it up by name."""
+        if self._namespace.get(code.__name__) is code:
+            self.mentions.names.add(code.__name__)
+
     def _reduce_function(self, function: types.FunctionType) -> Any:
+        self._mention(function)
         code, closure = function.__code__, function.__closure__
         names, words = names_in(code)
         self.mentions.names |= names
@@ -120,11 +127,7 @@ class ModuleAttribute:
         self._place = module, name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _module_attribute, self._place
-
-
-def _module_attribute(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
+        return pickling.module_attribute, self._place
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,6 +1,7 @@
 """Which of the notebook's names a cell may read. Too many costs time; too few changes what the cell does."""
 
 import ast
+import dis
 import re
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,7 @@ _CODE_MAGICS = ("time", "timeit", "prun", "capture", "debug", "lprun", "memit", 
 _OUR_MAGICS = ("remote", "cluster")
 _LETS_ERRORS_OUT = ("open", "no_grad", "inference_mode", "autocast", "Pool", "TemporaryDirectory", "tqdm")
 _ONLY_LOOKS = ("print", "display", "len", "repr")
+_LOOKS_UP_NAMES = frozenset({"globals", "locals", "vars", "dir"})
 PANDAS_EXPRESSIONS = frozenset({"query", "eval"})
 
 
@@ -36,6 +38,10 @@ class Reads:
     """Globals of the code that the cell defines, which may run after the cell."""
     attributes: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
+    imported: set[str] = field(default_factory=set)
+    """The names that imports bind."""
+    quoted: set[str] = field(default_factory=set)
+    """Strings that may be names, in a cell that looks names up, as `"x" in globals()` does."""
 
     @property
     def needed(self) -> set[str]:
@@ -59,9 +65,17 @@ def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     names = set(global_names(code))
     if words & PANDAS_EXPRESSIONS:
         names.update(name for text in texts for name in at_names(text))
+    if "globals" in names:
+        names.update(filter(str.isidentifier, texts))
     if "get_ipython" in names:
         names.update(name for text in texts for name in _expanded(text))
     return frozenset(names), words
+
+
+def globals_assigned_in(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_GLOBAL"}
+    return own.union(*map(globals_assigned_in, inner))
 
 
 def _expanded(text: str) -> list[str]:
@@ -80,6 +94,8 @@ def find(tree: ast.AST, transform: Callable[[str], str]) -> Reads:
     finder.visit(tree)
     if finder.found.attributes & PANDAS_EXPRESSIONS:
         finder.found.names |= finder.at_names
+    if finder.found.names & _LOOKS_UP_NAMES:
+        finder.found.quoted = finder.words
     finder.found.surely_assigned = finder.sure
     return finder.found
 
@@ -91,6 +107,7 @@ class _Finder(ast.NodeVisitor):
         self.found = Reads()
         self.sure: set[str] = set()
         self.at_names: set[str] = set()
+        self.words: set[str] = set()
         self._transform = transform
         self._when_used: dict[str, set[str]] = {}
         """For each function and class of the cell, the globals that using it may read."""
@@ -129,7 +146,9 @@ class _Finder(ast.NodeVisitor):
             self.found.deleted.add(node.id)
 
     def visit_Constant(self, node: ast.Constant) -> None:
-        if isinstance(node.value, str) and "@" in node.value:
+        if isinstance(node.value, str):
+            if node.value.isidentifier() and node.value not in self.sure:
+                self.words.add(node.value)
             self.at_names.update(set(at_names(node.value)) - self.sure)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
@@ -174,13 +193,17 @@ class _Finder(ast.NodeVisitor):
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
             self.found.imports.add(alias.name)
-            self._assign(alias.asname or alias.name.partition(".")[0])
+            self._import(alias.asname or alias.name.partition(".")[0])
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         self.found.imports.add(node.module or "")
         for alias in node.names:
             if alias.name != "*":
-                self._assign(alias.asname or alias.name)
+                self._import(alias.asname or alias.name)
+
+    def _import(self, name: str) -> None:
+        self.found.imported.add(name)
+        self._assign(name)
 
     def visit_If(self, node: ast.If) -> None:
         self.visit(node.test)

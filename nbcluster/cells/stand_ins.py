@@ -24,6 +24,10 @@ class Home:
         """`limited` applies `fetch_limit`."""
         raise self.problem(name) or NotImplementedError
 
+    def fallback(self, stand_in: "RemoteVariable") -> Any:
+        """What its name may yet be bound to again."""
+        return stand_in
+
 
 class RemoteVariable:
     """Stands in the notebook for a value that stayed in the cluster: a large, GPU or unpicklable one.

@@ -6,7 +6,7 @@ import functools
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import xxhash
@@ -34,8 +34,8 @@ class Kind(enum.Enum):
 
 
 _CONTAINERS = (list, dict, set, deque, bytearray, OrderedDict, defaultdict, Counter)
-_WRAPPERS = (tuple, types.MethodType, functools.partial)
-_CONSTANTS = (types.ModuleType, types.BuiltinFunctionType, types.CodeType, enum.Enum, property)
+_WRAPPERS = (tuple, frozenset, types.MethodType, types.BuiltinFunctionType, functools.partial)
+_CONSTANTS = (types.ModuleType, types.CodeType, enum.Enum, property)
 _BY_NAME = (
     "torch.dtype",
     "numpy.ufunc",
@@ -73,7 +73,7 @@ def _kind_of_type(kind: Any) -> Kind:
         return Kind.CLASS
     if kind in (types.FunctionType, types.CellType):
         return Kind.FUNCTION if kind is types.FunctionType else Kind.CELL
-    if name == "numpy.ndarray":
+    if name in ("numpy.ndarray", "numpy.memmap"):
         return Kind.ARRAY
     if kind in tensors.plain_types(sys.modules.get("torch")):
         return Kind.TENSOR
@@ -97,6 +97,10 @@ def kind_of(obj: Any) -> Kind:
     return kind
 
 
+def is_holder(obj: Any) -> bool:
+    return kind_of(obj) in (Kind.CONTAINER, Kind.INSTANCE)
+
+
 def _attributes(obj: Any) -> list[tuple[str, Any]]:
     found = dict(getattr(obj, "__dict__", ()))
     if hasattr(type(obj), "__slots__"):
@@ -106,10 +110,9 @@ def _attributes(obj: Any) -> list[tuple[str, Any]]:
 
 
 def _items(obj: Any) -> Iterable[Any]:
-    """Not a set's, whose order differs between processes."""
     if isinstance(obj, dict):
         return [*dict.keys(obj), *dict.values(obj)]
-    return obj if isinstance(obj, list | tuple | deque) else ()
+    return obj if isinstance(obj, list | tuple | set | deque) else ()
 
 
 def _parts(obj: Any, kind: Kind) -> Iterable[Any]:
@@ -120,7 +123,7 @@ def _parts(obj: Any, kind: Kind) -> Iterable[Any]:
     if kind is Kind.WRAPPER:
         if isinstance(obj, functools.partial):
             return [obj.func, *obj.args, *obj.keywords.values()]
-        return obj if isinstance(obj, tuple) else [obj.__self__]
+        return obj if isinstance(obj, tuple | frozenset) else [obj.__self__]
     if kind is Kind.FUNCTION:
         defaults = [*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()]
         return [*defaults, *vars(obj).values(), *(obj.__closure__ or ())]
@@ -155,8 +158,13 @@ def walk(roots: Iterable[Any], within: Container[int] | None, most: int = sys.ma
     return found
 
 
-def outline(tracked: list[Any]) -> bytes:
-    """Equal for two walks only if they line up, object by object."""
+def outline(tracked: list[Any], memo: Mapping[int, Any]) -> bytes | None:
+    """Equal for two walks only if they line up, object by object.
+
+    None if they went through a set of mutable objects, whose order differs between processes.
+    """
+    if any(isinstance(obj, set | frozenset) and len(obj) > 1 and walk(obj, memo) for obj in memo.values()):
+        return None
     summary, numbers = xxhash.xxh3_128(), {id(obj): number for number, obj in enumerate(tracked)}
     for obj in tracked:
         kind = kind_of(obj)

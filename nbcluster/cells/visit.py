@@ -1,5 +1,7 @@
 """A cell's variables in the worker: putting them in place, and packing what the cell made of them."""
 
+import contextlib
+import io
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -19,6 +21,7 @@ from nbcluster.values.pickling import Pickled
 
 CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 _MISSING = object()
+_PYTHONS = ("__annotations__", "__warningregistry__")
 
 
 def describe(value: Any) -> str:
@@ -61,7 +64,7 @@ class Visit:
             self._watched = [Watched(values, tracked, namespace) for values, tracked in loaded]
             # What a workspace holds is not hashed, as that would copy it off the GPU. It counts as changed.
             self._residents = [
-                (values, None if each.payload is None else fingerprint(values, namespace))
+                (values, fingerprint(values, namespace) if each.payload is not None or each.fetched else None)
                 for each, values in zip(order.residents, residents, strict=True)
             ]
 
@@ -85,14 +88,15 @@ class Visit:
         else:
             values, tracked = self._load(given.names, payloads[given.payload], (), 2)
         if given.outline is not None:
-            tracked = parcels.pack(values, namespace).tracked
-            if tracking.outline(tracked) != given.outline:
+            parcel = parcels.pack(values, namespace)
+            tracked = parcel.tracked
+            if parcel.outline() != given.outline:
                 self._unaligned.update(values)
                 return values, []
         elif given.edited:
             # Into the object that is here already, which values that never leave may hold.
             (name,), old = given.names, edited[given.names[0]]
-            if type(old) is type(values[name]) and tracking.kind_of(old) in (Kind.CONTAINER, Kind.INSTANCE):
+            if type(old) is type(values[name]) and tracking.is_holder(old):
                 if tracked and tracked[0] is values[name]:
                     patches.apply(old, patches.make(values[name]))
                     values[name] = tracked[0] = old
@@ -101,6 +105,8 @@ class Visit:
     def depart(self, outcome: Outcome, put: Callable[[Pickled], Any]) -> None:
         order, namespace, before = self._order, self._namespace, self._before
         if order.limit is None:
+            namespace.update(before)
+            retain(namespace, self._furniture, list(before))
             return
         outcome.deleted = [name for name in before if name not in namespace and name not in self._furniture]
         results = {
@@ -109,9 +115,13 @@ class Visit:
             if before.get(name, _MISSING) is not value
             or name in order.always_bound
             or name in self._unaligned
-            if isinstance(name, str) and not (name.startswith("__") and name.endswith("__"))
+            if isinstance(name, str)
+            and not (name.startswith("__") and (name in self._furniture or name in _PYTHONS))
         }
         for name, value in results.items():
+            if isinstance(value, io.TextIOWrapper | io.BufferedWriter):
+                with contextlib.suppress(OSError, ValueError):
+                    value.flush()
             if isinstance(value, type) and value.__module__ == "__main__":
                 classes.set_token(value, f"{order.id} {name}")
         untouched = {name for name in before if name in namespace and name not in results}
@@ -129,6 +139,9 @@ class Visit:
         for parcel in unpicklable:
             shipment = self._label([parcel])
             shipment.stays, shipment.unpicklable = True, parcels.why_unpicklable(parcel, namespace)
+            shipment.spent = all(
+                isinstance(each, io.IOBase) and each.closed for each in parcel.values.values()
+            )
             held = (other for group in groups for other in group if other.memo.keys() & parcel.memo.keys())
             shipment.needs += (name for other in held for name in other.values if is_variable(name))
             outcome.shipments.append(shipment)
@@ -191,6 +204,7 @@ class Visit:
         for parcel in group:
             size = "" if parcel.error else f", {'over ' * (not parcel.whole)}{show_size(parcel.size)}"
             shipment.about |= {name: describe(value) + size for name, value in parcel.values.items()}
+            shipment.holders += (name for name, value in parcel.values.items() if tracking.is_holder(value))
             shipment.needs += (*parcel.mentions.names, *(cls.__name__ for cls in parcel.classes))
             if self._workspace:
                 lenders = {index for index, _ in parcel.borrowed}

@@ -8,19 +8,23 @@ import time
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
-from nbcluster.cells import tracking
+from nbcluster.cells import reach, tracking
+from nbcluster.cells.reads import Reads
 from nbcluster.cells.stand_ins import Home, RemoteVariable
 from nbcluster.cells.tracking import Kind
+from nbcluster.cells.visit import CODE
 from nbcluster.errors import ClusterError, ClusterLostError
 from nbcluster.jupyter import tracebacks
 from nbcluster.jupyter.destination import StatusLine
+from nbcluster.jupyter.homes import Away, Kept, WorkspaceProcess
+from nbcluster.jupyter.ledger import Ledger, stand_ins
 from nbcluster.jupyter.unpacking import DELETED
 
 if TYPE_CHECKING:
     from nbcluster.jupyter.job import Job, Result
-    from nbcluster.jupyter.ledger import Ledger
+    from nbcluster.jupyter.workspaces import Workspace
 
-_CHANGEABLE = set(Kind) - {Kind.CONSTANT, Kind.FUNCTION, Kind.CLASS}
+_CHANGEABLE = (Kind.ARRAY, Kind.TENSOR, Kind.TABLE, Kind.OPAQUE)
 
 
 class NotReady(Exception):
@@ -49,66 +53,85 @@ class Background(Home):
         self.done = threading.Event()
         self.failed = self.cancelled = False
         self.assigned: set[str] = set()
-        self._earlier = list(ledger.background)
-        self._view = ledger.namespace.copy()
+        self.expected: dict[str, Any] = {}
+        """The bindings that its results may replace."""
+        self._earlier: list[Background] = []
+        self._view: dict[str, Any] = {}
         self._previous: dict[str, Any] = {}
-        self._expected: dict[str, Any] = {}
         self._updates: dict[str, Any] = {}
         self._changes: dict[str, Any] = {}
-        """The inputs that it seems to change in place."""
+        """The variables that it seems to change, other than by assigning them."""
+        self._sources: set[WorkspaceProcess] = set()
+        """The workspaces that hold its inputs."""
         self._packed = self._submitted = False
 
     def start(self, submitted: bool = False) -> None:
-        """Inputs that are ready are read at once.
-
-        Otherwise the cell is queued, with the bindings as they are.
-        """
-        found, namespace = self.job.source.reads, self._ledger.namespace
-        self._packed = self._submitted = submitted
-        if not submitted:
-            with contextlib.suppress(NotReady):
-                self._pack()
-        with self._ledger.lock:
-            for name in (found.changed | found.handed_over) & found.names & namespace.keys():
-                kinds = _CHANGEABLE if name in found.changed else {Kind.CONTAINER, Kind.INSTANCE}
-                value = namespace[name]
-                if tracking.kind_of(value) in kinds or (
-                    name in found.changed and type(value) is RemoteVariable
-                ):
-                    self._changes[name] = value
-            for name in () if self.job.options.no_out else found.assigned:
-                self._previous[name] = namespace.get(name, DELETED)
-                namespace[name] = RemoteVariable(name, self, "a result")
-            self._expected = namespace.copy()
-            self._ledger.background.append(self)
+        """Inputs that are ready are read at once. Otherwise it is queued, with the bindings as they are."""
+        found, ledger, namespace = self.job.source.reads, self._ledger, self._ledger.namespace
+        with ledger.lock:
+            self._earlier, self._view = list(ledger.background), namespace.copy()
+            self._packed = self._submitted = submitted
+            if not submitted:
+                with contextlib.suppress(NotReady):
+                    self._pack()
+            self._foresee(namespace)
+            if not self.job.options.no_out:
+                again = {name for name in found.imported if isinstance(namespace.get(name), CODE)}
+                for name in found.assigned - again:
+                    self._previous[name] = namespace.get(name, DELETED)
+                    namespace[name] = RemoteVariable(name, self, "a result")
+            self.expected = namespace.copy()
+            ledger.background.append(self)
         threading.Thread(target=self._run, name="nbcluster-background", daemon=True).start()
+
+    def _foresee(self, view: dict[str, Any]) -> None:
+        found = self.job.source.reads
+        reads, rebinds = reach.names(found.names, view, self._ledger.namespace)
+        homes = (each._home for name, each in stand_ins(view) if name in reads)
+        self._sources = {home.process for home in homes if isinstance(home, Kept)}
+        if not self.job.options.no_out:
+            self._changes = {name: view.get(name) for name in rebinds | _changed(found, view)}
 
     def may_produce(self, name: str, value: Any) -> bool:
         """Whether a reader of this name, which is bound to this value, should wait."""
         if type(value) is RemoteVariable and value._home is self:
             return True
-        return name in self._changes and self._changes[name] is value and not self.job.options.no_out
+        return name in self._changes and self._changes[name] is value
+
+    def needs(self, workspace: Workspace | None) -> bool:
+        """Whether it runs there, or has yet to take an input from there."""
+        if workspace is None:
+            return False
+        takes = not self._packed and not self._sources.isdisjoint(workspace.processes.values())
+        return takes or workspace is self.job.workspace
+
+    def fallback(self, stand_in: RemoteVariable) -> Any:
+        value = self._previous.get(stand_in._name, DELETED)
+        return value._home.fallback(value) if type(value) is RemoteVariable else value
 
     def _pack(self) -> None:
         for earlier in self._earlier:
-            if earlier.job.workspace and earlier.job.workspace is self.job.workspace:
+            if earlier.needs(self.job.workspace):
                 raise NotReady(earlier, "")
         self.job.pack(self._view, lambda name: check(self._earlier, self._view, name))
         self._packed = True
 
     def _queue(self) -> None:
         while not self._packed:
-            for earlier in [each for each in self._earlier if each.done.is_set()]:
-                self._earlier.remove(earlier)
-                earlier.hand_over(self._view)
-                earlier.hand_over(self._expected)
+            self._earlier = [each for each in self._earlier if not each.done.is_set()]
             try:
                 self._pack()
             except NotReady as need:
                 need.earlier.wait(need.name, self.job.line, lambda: self.cancelled)
 
-    def hand_over(self, namespace: dict[str, Any]) -> None:
-        commit(self._updates, namespace, self._expected)
+    def _hand_over(self) -> None:
+        """To the notebook, and to the cells that are queued behind this one."""
+        commit(self._updates, self._ledger.namespace, self.expected)
+        for later in self._ledger.background:
+            if self in later._earlier and not later._packed:
+                for names in (later._view, later.expected):
+                    commit(self._updates, names, self.expected)
+                later._foresee(later._view)
 
     def _run(self) -> None:
         job, result, error = self.job, None, None
@@ -145,7 +168,7 @@ class Background(Home):
                 updates = result.updates if result else {}
                 self.failed, self.assigned = error is not None, set(updates)
                 self._updates = {name: _settled(value) for name, value in self._previous.items()} | updates
-                self.hand_over(ledger.namespace)
+                self._hand_over()
             if result:
                 job.fetch_wanted(result)
         except Exception as caught:
@@ -161,10 +184,8 @@ class Background(Home):
             )
             with ledger.lock:
                 ledger.background.remove(self)
-            self._view, self._earlier, self._previous = {}, [], {}
-            self._expected = {
-                name: self._expected[name] for name in self._updates.keys() & self._expected.keys()
-            }
+            # Its stand-ins are among these, and a cycle would keep its results in the cluster.
+            self._view, self._earlier, self._previous, self._changes, self.expected = {}, [], {}, {}, {}
             self.done.set()
 
     def _show(self, result: Result | None, error: BaseException | None) -> None:
@@ -194,8 +215,7 @@ class Background(Home):
             line.say(f"Waiting for {self.job.label}, which is {what} in the background.")
         if self.failed and name in self.job.source.reads.assigned - self.assigned:
             raise ClusterError(
-                f"This cell was not run: it reads `{name}`, and {self.job.label} failed before "
-                "assigning that."
+                f"This cell was not run: it reads `{name}`, and {self.job.label} failed before assigning it."
             )
 
     def fetch(self, name: str, limited: bool = True) -> Any:
@@ -205,6 +225,21 @@ class Background(Home):
         if value is DELETED:
             raise NameError(f"name {name!r} is not defined: {self.job.label} did not assign it")
         return value._home.fetch(value._name, limited) if type(value) is RemoteVariable else value
+
+
+def _changed(found: Reads, namespace: dict[str, Any]) -> set[str]:
+    """The variables that a cell seems to change in place. Data that is only handed over is not among them."""
+    names, homes = set(), set()
+    for name in (found.changed | found.handed_over) & found.names & namespace.keys():
+        value = namespace[name]
+        if type(value) is not RemoteVariable:
+            if tracking.is_holder(value) or (
+                name in found.changed and tracking.kind_of(value) in _CHANGEABLE
+            ):
+                names.add(name)
+        elif isinstance(value._home, Away) and (name in found.changed or value._name in value._home.holders):
+            homes.add(value._home)
+    return names | {name for name, each in stand_ins(namespace) if each._home in homes}
 
 
 def _settled(value: Any) -> Any:

@@ -1,14 +1,12 @@
 """Fetching what a local cell reads before it runs, and what would be lost before something ends."""
 
 import ast
-import functools
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbcluster.cells import reads, tracking
+from nbcluster.cells import reach, reads
 from nbcluster.cells.reads import Reads
 from nbcluster.cells.stand_ins import Home, RemoteVariable
 from nbcluster.errors import ClusterError
@@ -16,29 +14,6 @@ from nbcluster.jupyter import background
 from nbcluster.jupyter.homes import Away
 from nbcluster.jupyter.keepers import HISTORY_NAME
 from nbcluster.jupyter.ledger import Ledger, stand_ins
-
-_MOST_LOOKED_AT = 2_000
-
-
-def _functions(value: Any) -> Iterator[types.FunctionType]:
-    """The code that using a value may run: functions in it, and the methods of the notebook's classes."""
-    todo = [value, *tracking.walk([value], None, _MOST_LOOKED_AT)]
-    for obj in todo:
-        if isinstance(obj, types.FunctionType):
-            yield obj
-        elif isinstance(obj, type):
-            members = (
-                each for base in obj.__mro__ if base.__module__ == "__main__" for each in vars(base).values()
-            )
-            todo += (member for member in members if not isinstance(member, type))
-        elif isinstance(obj, property):
-            todo += [obj.fget, obj.fset]
-        elif isinstance(obj, functools.cached_property):
-            todo.append(obj.func)
-        elif isinstance(obj, types.MethodType | staticmethod | classmethod):
-            todo.append(obj.__func__)
-        elif callable(obj) and "__wrapped__" in getattr(obj, "__dict__", ()):
-            todo.append(obj.__wrapped__)
 
 
 def fetch_for(ledger: Ledger, found: Reads) -> None:
@@ -53,9 +28,8 @@ def fetch_for(ledger: Ledger, found: Reads) -> None:
                     raise problem
                 continue
             value = value._home.fetch(value._name)
-        for function in _functions(value):
-            if function.__globals__ is namespace:
-                todo += sorted(reads.names_in(function.__code__)[0].difference(todo))
+        for code in reach.code_in(value, namespace):
+            todo += sorted(reads.names_in(code)[0].difference(todo))
 
 
 class Fetcher(ast.NodeTransformer):
@@ -103,7 +77,8 @@ def rescue(ledger: Ledger, doomed: Callable[[Home], bool]) -> None:
         if isinstance(home, Away) and doomed(home) and home not in tried and not HISTORY_NAME.fullmatch(name):
             tried.add(home)
             try:
-                home.fetch(each._name)
+                if not home.spent:
+                    home.fetch(each._name)
             except ClusterError:
                 if not home.is_lost():
                     raise

@@ -89,6 +89,7 @@ class Away(Home):
         super().__init__()
         self.client, self._ledger = client, ledger
         self.about, self.gpu, self.needs = shipment.about, shipment.gpu, set(shipment.needs)
+        self.holders, self.spent = shipment.holders, shipment.spent
         self.borrowed = []
 
     def stand_in(self, name: str) -> RemoteVariable:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from nbcluster.api import calls, session
 from nbcluster.api.groups import PlacementGroup
 from nbcluster.cells import pickler
+from nbcluster.cells.merging import Base
 from nbcluster.cells.orders import LARGE, Order, Outcome
 from nbcluster.cells.stand_ins import Gathered
 from nbcluster.client.client import EXPLAIN_AFTER
@@ -130,6 +131,8 @@ class Job:
                     self._ledger, view_for(before, key, self._keys), found, self._process(key), check
                 )
                 packs[key] = packer.pack(self.client, copy.deepcopy(order), request.wants_gpu)
+                if options.background or self._ledger.background:
+                    packs[key].base = Base(obj for each in packs[key].inputs for obj in each.tracked)
                 if self.adopts:
                     packs[key].order.retain = None
         self._before, self._packs = before, packs

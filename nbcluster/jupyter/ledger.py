@@ -1,6 +1,4 @@
-"""What the notebook knows about copies of its variables: what the cluster has already, and what was
-fetched.
-"""
+"""What the notebook knows about copies of its variables: what was sent, and what was fetched."""
 
 from __future__ import annotations
 
@@ -9,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nbcluster.cells import parcels, tracking
+from nbcluster.cells import parcels
 from nbcluster.cells.changes import fingerprint
 from nbcluster.cells.parcels import Parcel
 from nbcluster.cells.pickler import Namespace
@@ -74,9 +72,7 @@ class Ledger:
         return namespace
 
     def payload(self, client: Client, parcel: Parcel) -> tuple[Pickled | Ref[Pickled], bytes | None]:
-        """What to send for an input, as it is now, and the outline to find its objects by, if one is
-        needed.
-        """
+        """What to send for an input as it is now, and the outline to find its objects by, if any."""
         pickled = parcel.pickled
         assert pickled
         if pickled.size <= INLINE_LIMIT:
@@ -99,7 +95,8 @@ class Ledger:
         namespace = self.namespace
         with self.lock:
             gathered = [value._entries for value in namespace.copy().values() if type(value) is Gathered]
-            for holder in (namespace, namespace.get("_oh", {}), *gathered):
+            expected = [each.expected for each in self.background]  # A fetch is not the user's rebinding.
+            for holder in (namespace, namespace.get("_oh", {}), *gathered, *expected):
                 for key, each in holder.copy().items():
                     if type(each) is RemoteVariable and each._home is home and each._name in values:
                         holder[key] = values[each._name]
@@ -111,11 +108,8 @@ class Ledger:
                 self.copies.append(Copy(home, values, fingerprint(values, namespace)))
             elif isinstance(home, Stored) and not home.borrowed:
                 parcel = parcels.pack(values, namespace)
-                if parcel.pickled and parcel.size > INLINE_LIMIT:
-                    ids, outline = (
-                        {name: id(value) for name, value in values.items()},
-                        tracking.outline(parcel.tracked),
-                    )
+                if parcel.pickled and parcel.size > INLINE_LIMIT and (outline := parcel.outline()):
+                    ids = {name: id(value) for name, value in values.items()}
                     self._sent[parcels.digest(parcel.pickled)] = Sent(home.ref, ids, outline)
 
     def prune(self) -> None:

@@ -71,7 +71,7 @@ class Notebook:
             cells = list(ledger.background)
             try:
                 for earlier in cells:
-                    if job.workspace and earlier.job.workspace is job.workspace:
+                    if earlier.needs(job.workspace):
                         raise NotReady(earlier, "")
                 job.pack(ledger.namespace, partial(background.check, cells, ledger.namespace))
                 break
@@ -148,8 +148,7 @@ class Notebook:
         except ClusterError as error:
             raise ClusterError(
                 f"The cluster was not stopped. {error} `%cluster stop --discard` or "
-                "nbc.shutdown(discard=True) "
-                "stops it anyway."
+                "nbc.shutdown(discard=True) stops it anyway."
             ) from None
         for each in list(self.ledger.background):
             each.cancelled = True

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbcluster.cells import parcels, patches, reads, tracking
 from nbcluster.cells.changes import fingerprint
+from nbcluster.cells.merging import Base
 from nbcluster.cells.orders import Input, Order, Resident, is_variable
 from nbcluster.cells.parcels import Parcel
 from nbcluster.cells.pickler import Mentions
@@ -31,6 +32,8 @@ class Packed:
     homes: list[Away] = field(default_factory=list)
     synced: dict[str, Synced] = field(default_factory=dict)
     """What the workspace will have, once the order has arrived."""
+    base: Base | None = None
+    """Given if something else may change the inputs before the cell ends."""
 
 
 def synced(parcel: Parcel) -> Synced | None:
@@ -42,6 +45,10 @@ def synced(parcel: Parcel) -> Synced | None:
 
 def held_by(process: WorkspaceProcess, ledger: Ledger, view: Mapping[str, Any]) -> set[str]:
     """The names in a workspace whose binding in the notebook has not changed."""
+    view = {
+        name: each._home.fallback(each) if type(each) is RemoteVariable else each
+        for name, each in view.items()
+    }
     names = {name for name, known in process.synced.items() if name in view and view[name] is known.value}
     for name, value in view.items():
         if type(value) is RemoteVariable and value._name == name and _is_in(value._home, process):
@@ -74,18 +81,20 @@ class Packer:
         self._seen: set[str] = set()
         self._parcels: dict[str, Parcel] = {}
         self._homes: dict[Away, dict[str, str]] = {}
+        self._fetched: set[Away] = set()
         self._unusable: dict[str, ClusterError] = {}
         self._mentions = Mentions(words=set(found.attributes))
 
     def pack(self, client: Client, order: Order, for_gpu: bool) -> Packed:
         self._collect(self._found.names)
         self._prefer_originals()
+        self._collect(self._found.quoted, optional=True)
         self._collect(self._sharers(for_gpu), optional=True)
         packed = Packed(order, homes=list(self._homes))
         self._add_inputs(client, packed)
         for home, names in self._homes.items():
             if _is_in(home, self._process) and all(name == theirs for name, theirs in names.items()):
-                order.residents.append(Resident(names, None))
+                order.residents.append(Resident(names, None, fetched=home in self._fetched and not home.gpu))
             else:
                 order.residents.append(Resident(names, len(packed.payloads), f"<borrowed {id(home)}>"))
                 packed.payloads.append(home.payload(list(dict.fromkeys(names.values()))))
@@ -170,14 +179,14 @@ class Packer:
                 for name in names:
                     self._view[name] = copy.home.stand_in(name)
                     self._parcels.pop(name, None)
+                self._fetched.add(copy.home)
                 self._seen -= names
                 self._collect(names)
             elif copy.home.gpu:
                 self._ledger.copies.remove(copy)
                 self._ledger.front.notice(
                     f"This cell gets the notebook's CPU copy of {quoted(sorted(names))}, as the one "
-                    "on the GPU "
-                    "is out of date or gone. Move it to the GPU again."
+                    "on the GPU is out of date or gone. Move it to the GPU again."
                 )
 
     def _sharers(self, for_gpu: bool) -> list[str]:
@@ -217,8 +226,9 @@ class Packer:
                 else parcels.pack(parcels.values_of(group), self._ledger.namespace)
             )
             names = list(parcel.values)
-            if all(is_same(name) and known[name].digest == packed.synced[name].digest for name in names):
-                packed.order.inputs.append(Input(names, None, tracking.outline(parcel.tracked)))
+            has_it = all(is_same(name) and known[name].digest == packed.synced[name].digest for name in names)
+            if has_it and (outline := parcel.outline()):
+                packed.order.inputs.append(Input(names, None, outline))
             else:
                 payload, outline = self._ledger.payload(client, parcel)
                 edited = len(names) == 1 and is_same(names[0])

@@ -1,9 +1,12 @@
 """Turning what came back from a cell's copies into changes to the notebook's variables."""
 
+import types
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbcluster.cells import parcels, patches, pickler, stand_ins
+from nbcluster.cells.changes import fingerprint
 from nbcluster.cells.orders import Changes, Outcome, Shipment, changes_name, is_variable
 from nbcluster.cells.stand_ins import Gathered
 from nbcluster.cells.visit import CODE
@@ -83,11 +86,17 @@ def _never_left(name: str, shipment: Shipment) -> Any:
 def write_back(packed: Packed, arrival: Arrival, index: int) -> None:
     """Put one input's changes into the notebook's objects, and note the names to rebind instead."""
     changes, originals = arrival.changes[index], packed.inputs[index].values
+    names = quoted(filter(is_variable, originals))
     for original, patch in changes.patches:
         try:
+            patch, clash = packed.base.merge(original, patch) if packed.base else (patch, False)
             patches.apply(original, patch)
+            if clash:
+                arrival.warnings.append(
+                    f"Another cell changed the same part of {names} while this one ran. That change is "
+                    "lost, and this cell's is kept. Give each cell its own variable or key."
+                )
         except Exception as error:
-            names = quoted(filter(is_variable, originals))
             arrival.warnings.append(
                 f"A change to {names} could not be written back: {type(error).__name__}: {error}"
             )
@@ -108,7 +117,7 @@ def combine(
     Each copy had its own entry of the `entrywise` names.
     """
     first = next(iter(outcomes))
-    assigned = {name: None for arrival in arrivals.values() for name in arrival.bound}
+    assigned = {name for arrival in arrivals.values() for name in arrival.bound}
     digests: dict[tuple[str, ...], list[bytes]] = {}
     for key, arrival in arrivals.items():
         for index in arrival.changes:
@@ -120,22 +129,38 @@ def combine(
                 write_back(packs[key], arrival, index)
     warnings = [
         f"The copies of this cell changed {quoted(filter(is_variable, names))} in different ways. "
-        "The notebook has "
-        "the first copy's. Assign to a new name to get them all."
+        "The notebook has the first copy's. Assign to a new name to get them all."
         for names, seen in digests.items()
         if len(seen) < len(outcomes) or len(set(seen)) > 1
     ]
     updates = {}
     for name in dict.fromkeys(name for arrival in arrivals.values() for name in arrival.bound):
-        had = before[name]._entries if name in entrywise else {}
+        had = _entries_before(before.get(name, DELETED), arrivals) if name in assigned | entrywise else {}
         values = {key: arrival.bound.get(name, had.get(key, DELETED)) for key, arrival in arrivals.items()}
         values = {key: value for key, value in (had | values).items() if value is not DELETED}
         plain = name not in entrywise and name not in assigned
         if not values or plain or all(isinstance(value, CODE) for value in values.values()):
             updates[name] = next(iter(values.values()), DELETED)
+            if _are_different_functions(values.values()):
+                warnings.append(
+                    f"`{name}` holds different values in the copies of this cell, and the notebook has the "
+                    "first copy's. Put the function in a list to get them all."
+                )
         else:
             updates[name] = Gathered(values)
     return updates, warnings
+
+
+def _entries_before(value: Any, keys: Collection[Key]) -> dict[Key, Any]:
+    """What a copy that does not assign a name goes on having."""
+    if type(value) is Gathered:
+        return {key: each for key, each in value._entries.items() if key in keys}
+    return {} if isinstance(value, CODE) else dict.fromkeys(keys, value)
+
+
+def _are_different_functions(values: Iterable[Any]) -> bool:
+    functions = (each for each in values if isinstance(each, types.FunctionType))
+    return len({fingerprint(each, each.__globals__) for each in functions}) > 1
 
 
 def note_workspace(

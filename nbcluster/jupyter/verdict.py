@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +52,11 @@ def error_of(
         lines.append(f"The cell failed on {where}{f' too, with {text}' if number else ', as shown below.'}")
     if halted := [key for key in stopped - errors.keys() if not by_user]:
         lines.append(f"It was stopped on {listed(map(label, sorted(halted, key=lambda key: key or 0)))}.")
-    missing = str(error).partition("'")[2].partition("'")[0] if isinstance(error, NameError) else ""
+    # The second is what `pickle.load` says of a class that it cannot find.
+    unknown = isinstance(error, NameError) or re.match(
+        r"Can't get attribute '\w+' on <module '__main__'", str(error)
+    )
+    missing = next(iter(re.findall(r"'(\w+)'", str(error))), "") if unknown else ""
     if missing in namespace and missing not in job.source.reads.deleted:
         lines.append(
             f"The notebook has `{missing}`, but the cell's code does not name it. Add --in {missing}."

@@ -125,7 +125,7 @@ class Workspaces:
         workspace.end()
 
     def is_busy(self, workspace: Workspace) -> bool:
-        return any(each.job.workspace is workspace for each in self._ledger.background)
+        return any(each.needs(workspace) for each in self._ledger.background)
 
     def _detached(self) -> list[str]:
         known = session.client().ask("actors", "", list[ActorInfo])

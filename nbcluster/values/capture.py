@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from nbcluster.values import classes
+from nbcluster.values import classes, pickling
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, types.ModuleType})
 _MISSING = object()
@@ -65,7 +65,7 @@ class Capture:
 
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)
-        if kind in _IMMUTABLE or value is _MISSING or id(value) in self._seen:
+        if kind in _IMMUTABLE or value is _MISSING or id(value) in self._seen or pickling.exporter_of(value):
             return
         self._seen.add(id(value))
         if kind in (tuple, frozenset):

@@ -5,6 +5,8 @@ ones, whose globals are frozen. Here a known class is left alone, unless it is i
 brings a newer one.
 """
 
+import enum
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +24,8 @@ def guard(cls: type, reduced: Any) -> Any:
     if reduced is NotImplemented or reduced[-1] is not internals._class_setstate:
         return reduced
     make, (*arguments,), state, *_ = reduced
-    if make is internals._make_skeleton_class and "__slots__" in vars(cls):
+    sets_its_own = issubclass(cls, tuple) and "__orig_bases__" in vars(cls)  # As `typing.NamedTuple` does.
+    if make is internals._make_skeleton_class and "__slots__" in vars(cls) and not sets_its_own:
         arguments[3] = {**arguments[3], "__slots__": vars(cls)["__slots__"]}  # Too late once it is made.
     return _make, (make, *arguments), state, None, None, _fill
 
@@ -37,9 +40,18 @@ def _make(make: Callable[..., type], *arguments: Any) -> type:
 
 def _fill(cls: type, state: Any) -> None:
     if cls in _empty or (refresh.get() and cls in _copies):
+        if cls not in _empty:
+            _forget(cls, vars(cls).keys() - state[0].keys())
         internals._class_setstate(cls, state)
         _empty.discard(cls)
         _copies.add(cls)
+
+
+def _forget(cls: type, names: set[str]) -> None:
+    """Attributes that the original no longer has. The pickle leaves out those that Python itself makes."""
+    for name in () if issubclass(cls, enum.Enum) else names:
+        if not name.startswith(("__", "_abc_")) and type(vars(cls)[name]) is not types.MemberDescriptorType:
+            delattr(cls, name)
 
 
 @contextmanager

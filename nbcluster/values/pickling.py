@@ -1,5 +1,6 @@
 """Pickling with large buffers kept apart, and with the Refs inside noted."""
 
+import importlib
 import io
 import pickle
 import sys
@@ -66,6 +67,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return classes.guard(obj, super().reducer_override(obj))
         if type(obj) is types.CodeType:  # cloudpickle drops its file's name, which tracebacks need.
             return _rebuild_code, (self.dispatch_table[types.CodeType](obj)[1], obj.co_filename)
+        if module := exporter_of(obj):
+            return module_attribute, (module, obj.__name__)
         if isinstance(obj, BaseException):
             return _reduce_exception(obj)
         if (torch := sys.modules.get("torch")) and type(obj) in tensors.plain_types(torch):
@@ -83,6 +86,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def result(self) -> Pickled:
         return Pickled(self._file.getvalue(), self.buffers, self.refs)
+
+
+def exporter_of(obj: Any) -> str:
+    """The module that offers this bound method as a function, as `random` does `shuffle`; else empty.
+
+    A copy of it would draw from a generator of its own, which `seed` does not reach.
+    """
+    if type(obj) not in (types.MethodType, types.BuiltinFunctionType):
+        return ""
+    module = type(obj.__self__).__module__
+    offered = getattr(sys.modules.get(module), "__dict__", {}).get(getattr(obj, "__name__", ""))
+    return module if offered is obj and module not in ("builtins", "__main__") else ""
+
+
+def module_attribute(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 def _rebuild_code(parts: tuple[Any, ...], filename: str) -> types.CodeType:
@@ -112,6 +131,13 @@ def rebuild_exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseE
 
 def all_atoms(values: Iterable[Any]) -> bool:
     return ATOMS.issuperset(map(type, values))
+
+
+def is_flat(value: Any) -> bool:
+    """Whether it is an atom, or a built-in container of atoms."""
+    if type(value) is dict:
+        return all_atoms(value) and all_atoms(value.values())
+    return type(value) in ATOMS or (type(value) in (list, set, tuple) and all_atoms(value))
 
 
 def dumps(value: Any, what: str = "The value", name: str = "value") -> Pickled:

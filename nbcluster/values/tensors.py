@@ -20,11 +20,6 @@ def on_gpu(obj: Any) -> bool:
     return hasattr(type(obj), "__cuda_array_interface__") and bool(getattr(obj, "is_cuda", True))
 
 
-def is_bound_to_process(obj: Any) -> bool:
-    """It can be pickled, but not loaded anywhere else, and would take the model inside it down with it."""
-    return type(obj).__name__ == "DistributedDataParallel"
-
-
 def reduce(tensor: Any) -> Any:
     import torch
 

@@ -93,3 +93,83 @@ def test_cells_of_one_workspace_run_in_order(kernel, release):
     kernel.run("%%remote -w w -b\nfirst = next(steps)")
     release("go")
     assert kernel.value("%%remote -w w\nnext(steps), first") == "(1, 0)"
+
+
+def test_cells_that_fill_the_same_objects_keep_each_others_results(kernel, release):
+    kernel.run(
+        "import numpy as np, types\n"
+        "results, history, seen, scores = {'old': (0,)}, [], set(), np.full(3, np.nan)\n"
+        "best = types.SimpleNamespace()\n"
+        "def train(n):\n"
+        "    gate(str(n))\n"
+        "    results[n] = scores[n] = n\n"
+        "    history.append(n), seen.add(n), setattr(best, f'run{n}', n)"
+    )
+    cells = [kernel.run(f"%%remote -b\nrun{n} = train({n})") for n in (0, 1)]
+    kernel.run("results['old'] = (5,)\nhistory.append('local')")
+    for n in (1, 0):
+        release(str(n))
+        kernel.run(f"run{n}")
+    assert kernel.run("print(results, history, seen, scores, best)").stdout == (
+        "{'old': (5,), 1: 1, 0: 0} ['local', 1, 0] {0, 1} [ 0.  1. nan] namespace(run1=1, run0=0)\n"
+    )
+    assert [cell.stderr for cell in cells] == ["", ""]
+
+
+def test_a_change_that_undoes_another_says_so(kernel, release):
+    kernel.run("counts = {'runs': 0}\ndef train():\n    gate('go')\n    counts['runs'] += 1")
+    cell = kernel.run("%%remote -b\nx = train()")
+    kernel.run("counts['runs'] += 1")
+    release("go")
+    kernel.run("x")
+    assert "Another cell changed the same part of `counts`" in kernel.until(lambda: cell.stderr)
+
+
+def test_a_global_that_a_function_assigns_is_waited_for_and_an_import_is_not(kernel, release):
+    kernel.run("best = 0\ndef train():\n    global best\n    gate('go')\n    best += 1")
+    for _ in range(2):
+        kernel.run("%%remote -b\nimport os\ntrain()")
+    assert kernel.value("os.sep") == "'/'"
+    reader = kernel.start("best")
+    kernel.until(lambda: reader.status_lines)
+    release("go")
+    assert kernel.finish(reader).value == "2"
+
+
+def test_a_change_to_a_value_in_the_cluster_is_waited_for_under_all_its_names(kernel, release):
+    kernel.run("def train(model):\n    gate('go')\n    model['steps'] += 1")
+    kernel.run("%%remote --out n\nmodel, n = {'steps': 0}, 1\noptimizer = [model]")
+    for _ in range(2):
+        kernel.run("%%remote -b\ntrain(model)")
+    reader = kernel.start("optimizer")
+    kernel.until(lambda: reader.status_lines)
+    release("go")
+    assert kernel.finish(reader).value == "[{'steps': 2}]"
+
+
+def test_a_fetch_meanwhile_does_not_lose_a_result(kernel, release):
+    kernel.run("def train(model):\n    gate('go')\n    model['steps'] += 1")
+    kernel.run("%%remote --out n\nmodel, n = {'steps': 0}, 1")
+    kernel.run("%%remote -b\nloss = train(model)")
+    assert kernel.value("model") == "{'steps': 0}"
+    release("go")
+    assert kernel.value("loss, model") == "(None, {'steps': 1})"
+
+
+def test_a_workspace_keeps_a_value_that_a_background_cell_fails_to_replace(kernel, release):
+    kernel.run("%%remote -w w --out n\nmodel, n = [1], 1")
+    cell = kernel.run("%%remote -b\ngate('go')\nmodel = 1 / 0")
+    kernel.run("%%remote -w w\nn = 2")
+    release("go")
+    kernel.until(lambda: cell.status_lines and cell.status_lines[-1].startswith("Failed"))
+    assert kernel.value("model") == "[1]"
+
+
+def test_a_queued_cell_gets_a_workspaces_value_as_it_was(kernel, release):
+    kernel.run("%%remote -w w --out n\nmodel, n = [1], 1")
+    kernel.run("%%remote -b\ngate('go')\nx = 2")
+    kernel.run("%%remote -b\nboth = model + [x]")
+    later = kernel.start("%%remote -w w\nmodel = ['later']")
+    kernel.until(lambda: later.status_lines)
+    release("go")
+    assert (kernel.finish(later).error, kernel.value("both")) == (None, "[1, 2]")

@@ -49,6 +49,18 @@ def test_an_input_that_copies_change_takes_the_first_ones_value_with_a_warning_i
     assert kernel.value("same, different") == "([1], [0])"
 
 
+def test_a_copy_that_does_not_assign_a_name_keeps_its_old_value(kernel):
+    kernel.run("best = 'old'")
+    for _ in range(2):
+        kernel.run("%%remote --ranks 2\nif nbc.context().rank: best = fresh = 'new'")
+        assert kernel.value("best, fresh") == "(Gathered({0: 'old', 1: 'new'}), Gathered({1: 'new'}))"
+
+
+def test_functions_that_differ_between_copies_come_with_a_warning(kernel):
+    cell = kernel.run("%%remote --ranks 2\ndef same(): pass\ndef own(rank=nbc.context().rank): return rank")
+    assert ("`own`" in cell.stderr, "`same`" in cell.stderr, kernel.value("own()")) == (True, False, "0")
+
+
 def test_ranks_have_torchruns_variables_and_see_their_nodes_gpus(kernel):
     names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"]
     kernel.run(

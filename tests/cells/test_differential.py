@@ -23,6 +23,7 @@ MODES = {
     ("name", "errors"),
     [
         ("language", 2),
+        ("objects", 0),
         ("arrays", 1),
         ("tables", 1),
         ("plots", 1),

@@ -51,6 +51,42 @@ def test_in_sends_what_only_eval_reads_and_its_absence_is_explained(kernel):
     assert kernel.value("%%remote --in a, b\neval('a + b')") == "3"
 
 
+def test_a_class_that_only_a_file_names_is_explained(kernel):
+    kernel.run("import pickle\nclass Model: pass\nsaved = pickle.dumps(Model())")
+    assert "Add --in Model" in kernel.attempt("%%remote\npickle.loads(saved)").stderr
+
+
+def test_what_a_module_owns_is_the_workers_own_under_any_name(kernel):
+    kernel.run("from os import environ as env\nfrom sys import stdout\nimport os")
+    cell = kernel.run("%%remote\nprint(env is os.environ, file=stdout)")
+    assert cell.stdout == "True\n"
+
+
+def test_what_the_cell_did_not_change_is_left_alone(kernel):
+    kernel.run(
+        "class Cached:\n"
+        "    def __getstate__(self): return {'n': 1}\n"
+        "    def __setstate__(self, state): self.cache = None\n"
+        "parts = [Cached()]\nparts[0].cache = 'warm'"
+    )
+    kernel.run("%%remote\nparts.append(1)")
+    assert kernel.value("parts[0].cache, parts[1]") == "('warm', 1)"
+
+
+def test_a_write_to_a_memory_map_reaches_its_file(kernel):
+    kernel.run("import numpy as np\nmapped = np.memmap('data.bin', 'u1', 'w+', shape=3)")
+    kernel.run("%%remote\nmapped[1] = 7\nmapped.flush()")
+    assert kernel.value("open('data.bin', 'rb').read()") == r"b'\x00\x07\x00'"
+
+
+def test_a_file_left_open_is_flushed_and_a_temporary_folder_says_that_it_is_gone(kernel):
+    kernel.run(
+        "%%remote\nimport tempfile\ntmp = tempfile.TemporaryDirectory()\nf = open('a', 'w')\nf.write('x')"
+    )
+    assert kernel.value("open('a').read()") == "'x'"
+    assert "its folder is removed when the cell ends" in kernel.attempt("tmp.name").error
+
+
 def test_out_fetches_what_it_names_and_leaves_the_rest(kernel):
     kernel.run("%%remote --out big\nimport numpy as np\nbig, small = np.ones(9_000_000), [1]")
     assert (kind(kernel, "big"), kind(kernel, "small")) == ("ndarray", "RemoteVariable")
@@ -112,6 +148,7 @@ def test_a_large_result_stays_until_a_local_cell_reads_it(kernel):
     kernel.run("%%remote\nbig += 1")
     assert "ndarray (9000000,), 72 MB" in kernel.value("repr(globals()['big'])")
     kernel.run("def total(): return int(big.sum())\n%whos\nbig?")
+    kernel.run("%pwd")
     kernel.client.complete("big.su")
     kernel.client.execute("getattr(big, 'shape', None)", silent=True)
     assert kind(kernel, "big") == "RemoteVariable"
@@ -163,6 +200,16 @@ def test_an_unchanged_large_input_is_sent_once_and_freed_with_its_name(kernel):
     kernel.until(lambda: first not in segments(kernel))
     kernel.run("data = None")
     kernel.until(lambda: not segments(kernel))
+
+
+def test_a_background_result_is_freed_with_its_name(kernel):
+    kernel.run("import gc\ngc.disable()")
+    kernel.run(LARGE.replace("%%remote", "%%remote -b"))
+    kernel.run("%%remote\nsize = big.size")
+    assert segments(kernel)
+    kernel.run("del big")
+    kernel.until(lambda: not segments(kernel))
+    kernel.run("gc.enable()")
 
 
 def test_a_fetched_value_is_not_sent_back_and_rebinding_frees_it(kernel):

@@ -50,6 +50,25 @@ def test_a_kept_value_reaches_other_places_and_close_fetches_it(kernel):
     assert kernel.value("float(big[0])") == "2.0"
 
 
+def test_a_cell_that_only_reads_a_fetched_value_leaves_the_notebook_its_copy(kernel):
+    kernel.run("%%remote -w w --out n\nkept, n = [1], 1")
+    kernel.run("holder = [kept]")
+    assert kernel.value("%%remote -w w\nsum(kept)") == "1"
+    assert kernel.value("holder[0] is kept") == "True"
+
+
+def test_no_out_leaves_a_workspaces_names_as_they_were(kernel):
+    kernel.run("%%remote -w w --out n\nrebound, deleted, n = [1], [2], 1")
+    kernel.run("%%remote -w w --no-out\nrebound = 'new'\ndel deleted")
+    assert kernel.value("rebound, deleted") == "([1], [2])"
+
+
+def test_a_closed_file_does_not_keep_a_workspace_open(kernel):
+    kernel.run("%%remote -w w\nwith open('log', 'w') as f:\n    f.write('x')")
+    kernel.run("%cluster close w")
+    assert kernel.value("%cluster workspaces") == "No workspaces."
+
+
 def test_finding_that_a_value_is_too_large_does_not_pickle_all_of_it(kernel):
     kernel.run(
         "%%remote -w w\nimport os\n"
