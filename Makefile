@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Without bytecode, each of the many processes would compile its libraries again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test test-slow lint bench chaos screenshot notebooks
 

@@ -26,6 +26,7 @@ def work(who):
         time.sleep(0.02)
     with open({str(order)!r}, "a") as file:
         file.write(who)
+    time.sleep(0.03)  # Shorter tasks go several to a turn.
 """
     ann.run(f"{work}refs = [work.remote('a') for _ in range(30)]; nbc.tasks();")
     bob.run(f"{work}refs = [work.remote('b') for _ in range(5)]; nbc.tasks();")
