@@ -36,12 +36,12 @@ class Shelf:
             if segment in self._in_memory or segment in self._on_disk:
                 os.close(fd)
                 return
-            self._in_memory[segment] = fd, size
+            if size > self.budget:  # It goes first, so that it pushes nothing else out.
+                self._in_memory = {segment: (fd, size), **self._in_memory}
+            else:
+                self._in_memory[segment] = fd, size
             self.stored += size
         try:
-            if size > self.budget:
-                with self._spilling:
-                    self._spill(segment)
             self.shrink(self.budget)
         except OSError as error:
             self.forget(segment)
@@ -52,10 +52,13 @@ class Shelf:
             ) from None
 
     def shrink(self, budget: int) -> None:
-        while self.stored > budget or len(self._in_memory) > self._most_open:
+        def is_full() -> bool:
+            return self.stored > budget or len(self._in_memory) > self._most_open
+
+        while is_full():
             with self._spilling:
-                with self._lock:
-                    oldest = next(iter(self._in_memory), None)
+                with self._lock:  # Another thread may have made room meanwhile.
+                    oldest = next(iter(self._in_memory), None) if is_full() else None
                 if oldest is None:
                     return
                 self._spill(oldest)

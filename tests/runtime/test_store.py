@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -196,6 +197,16 @@ def test_a_shelf_spills_on_descriptors_as_well_as_bytes(tmp_path):
     assert [shelf.read(name, 0) for name in "abcd"] == [b"a", b"b", b"c", b"d"]
     shelf.close()
     assert not list(tmp_path.iterdir())
+
+
+def test_values_that_arrive_together_spill_no_more_than_they_must(tmp_path):
+    shelf = Shelf(str(tmp_path), budget=4, most_open=9)
+    with ThreadPoolExecutor(6) as threads, shelf._spilling:  # As if the disk were slow.
+        for name in "abcdef":
+            threads.submit(shelf.admit, name, segment(b"x"))
+        until(lambda: shelf.stored == 6)
+    assert (shelf.stored, shelf.spilled) == (4, 2)
+    shelf.close()
 
 
 def test_values_larger_than_dev_shm_work(run_script, with_small_tmpfs):
