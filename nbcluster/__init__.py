@@ -112,6 +112,14 @@ _MODULES = {
     "client.refs": ("Ref",),
     "jupyter.panel": ("panel",),
 }
+_FROM_RAY = {
+    "available_resources": "nbc.resources().free",
+    "cancel": "ref.cancel()",
+    "cluster_resources": "nbc.resources().total",
+    "get_gpu_ids": "nbc.context().gpu_ids",
+    "get_runtime_context": "nbc.context()",
+    "is_initialized": "nbc.init(), which does nothing if the same cluster is running",
+}
 
 
 def _load(name: str) -> Any:
@@ -123,7 +131,8 @@ def _load(name: str) -> Any:
                 importlib.import_module("nbcluster.jupyter.front").attach()
             value = globals()[name] = getattr(importlib.import_module(f"nbcluster.{module}"), name)
             return value
-    raise AttributeError(f"module 'nbcluster' has no attribute {name!r}")
+    hint = f". Use {_FROM_RAY[name]}." if name in _FROM_RAY else ""
+    raise AttributeError(f"module 'nbcluster' has no attribute {name!r}{hint}")
 
 
 if not TYPE_CHECKING:

@@ -13,9 +13,9 @@ from nbcluster.client import refs
 from nbcluster.client.client import Client
 from nbcluster.client.front import Origin
 from nbcluster.client.refs import Ref
-from nbcluster.errors import ActorDiedError
+from nbcluster.errors import ActorDiedError, UnschedulableError
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import parse_text
+from nbcluster.protocol.amounts import a_kind, parse_text
 from nbcluster.protocol.request import ACTOR_OPTIONS, Request, parse_request
 from nbcluster.protocol.views import NamedActor
 
@@ -42,7 +42,7 @@ class ActorMethod:
                 client, "call", self._name, Request(), origin, None, actor=self._actor, method=self._method
             )
             defined = self._defined = origin, template
-        return client.submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs))
+        return client.submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs), True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self._name} runs in an actor. Use .{self._method}.remote(...).")
@@ -138,6 +138,8 @@ class ActorClass(Generic[T]):
             except ValueError:
                 return ActorHandle(actor, interface)  # It has died already; its calls will say why.
             if holder[0] != actor:
+                if (value := actor._slot.value) and value.error == "UnschedulableError":
+                    raise UnschedulableError(f"{value.note} The actor that has this name lives on.")
                 if request.if_exists == "reuse":
                     return ActorHandle(*holder)
                 if request.if_exists != "replace":
@@ -156,6 +158,21 @@ class ActorClass(Generic[T]):
         raise TypeError(
             f"{name} is an actor class. Use {name}.remote(...), or {name}.__wrapped__(...) for a local one."
         )
+
+    def __getattr__(self, name: str) -> Any:
+        """Its methods know the class by this name too, as in `Counter.limit`."""
+        if name.startswith("__") or name == "_class":
+            raise AttributeError(name)
+        return getattr(self._class, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("__") or name in ("_class", "_options"):
+            vars(self)[name] = value
+        else:
+            setattr(self._class, name, value)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._class)
 
     def __mro_entries__(self, bases: object) -> tuple[type]:
         return (self._class,)
@@ -206,7 +223,7 @@ def kill(actor: ActorHandle) -> None:
     """End an actor now, with no restart. Its unfinished and later calls raise `ActorDiedError`."""
     if not isinstance(actor, ActorHandle):
         hint = "nbc.kill(nbc.get_actor(name))" if isinstance(actor, str) else "ref.cancel() for a task"
-        raise TypeError(f"kill takes an actor's handle, not a {type(actor).__name__}. Use {hint}.")
+        raise TypeError(f"kill takes an actor's handle, not {a_kind(actor)}. Use {hint}.")
     end(actor._actor, "was ended by nbc.kill().")
 
 

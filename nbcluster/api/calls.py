@@ -64,6 +64,8 @@ def arguments(
             roots = {**_by_parameter(function, args), **kwargs, name: function}
             raise pickling.unpicklable(f"The call to {name}", roots, error) from None
         pickled = pickler.result()
+    for ref in inputs.values():
+        ref._slot.unread = False  # Its error becomes this call's.
     pickled.refs += inputs.values()
     return pickled, tuple(dict.fromkeys(holes.values()))
 

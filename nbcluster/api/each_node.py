@@ -1,5 +1,6 @@
 """Running something exactly once on each node."""
 
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.request import Request, parse_request, parse_switch
 from nbcluster.protocol.views import NodeInfo
+from nbcluster.values import pickling
 
 T = TypeVar("T")
 
@@ -67,7 +69,9 @@ def on_each_node(
         client.send(m.Submit(refs[-1].id, template.id, value, deps))
     if on_join:
         template = calls.define(client, "task", name, request, origin, surroundings)
-        client.send(m.OnJoin(template.id, value, deps, tuple(nodes)))
+        client.send(
+            m.OnJoin(template.id, value, deps, tuple(nodes), _key(function, (args, kwargs, request.labels)))
+        )
     try:
         client.wait(refs, len(refs), None)
     except BaseException:
@@ -79,6 +83,14 @@ def on_each_node(
         failed = [node for node, result in by_node.items() if any(result is error for error in errors)]
         raise with_results(_naming(errors[0], f"{name} failed on {listed(failed, most=20)}"), by_node)
     return by_node
+
+
+def _key(function: Any, details: object) -> str:
+    """The same for a call that is made again, also after its function was edited."""
+    if not isinstance(function, types.FunctionType) or "<" in function.__qualname__:
+        return ""
+    digest = pickling.dumps(details).digest().hex()
+    return f"{function.__module__}.{function.__qualname__} {digest}"
 
 
 def _naming(error: Exception, where: str) -> Exception:

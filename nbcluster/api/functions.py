@@ -63,13 +63,13 @@ class RemoteFunction(Generic[R]):
             defined = self._defined = (origin, surroundings, pickled, template)
         if pickled:
             try:
-                return client.submit(defined[3], self._name, *calls.arguments(self._name, args, kwargs))
+                return client.submit(defined[3], self._name, *calls.arguments(self._name, args, kwargs), True)
             except SerializationError:
                 calls.arguments(self._name, args, kwargs, self._function)  # Names the parameter.
                 raise
         began = time.perf_counter()
         call, deps = calls.arguments(self._name, args, kwargs, self._function)
-        ref = client.submit(defined[3], self._name, call, deps)
+        ref = client.submit(defined[3], self._name, call, deps, True)
         if time.perf_counter() - began > _SLOW_CAPTURE and call.size > 1e6 and not self._code.warned:
             self._warn_if_slow()
         return ref
@@ -164,12 +164,13 @@ class RemoteFunction(Generic[R]):
 
 
 def merge_options(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Naming GPUs replaces an earlier count of whole ones, and asking for none drops earlier names."""
+    """Naming GPUs replaces an earlier count of whole ones, and asking for none drops all earlier asking."""
     merged = {**old, **new}
     if "gpu_ids" in new and "gpus" not in new and not 0 < float(old.get("gpus") or 0) < 1:
         merged.pop("gpus", None)
-    if "gpus" in new and "gpu_ids" not in new and str(new["gpus"]) in ("0", "0.0"):
-        merged.pop("gpu_ids", None)
+    if str(new.get("gpus")) in ("0", "0.0"):
+        for option in {"gpu_ids", "gpu_memory"} - new.keys():
+            merged.pop(option, None)
     return merged
 
 

@@ -12,7 +12,7 @@ from nbcluster.api.results import seconds
 from nbcluster.client import refs
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError
-from nbcluster.protocol.amounts import plural
+from nbcluster.protocol.amounts import a_kind, plural
 from nbcluster.protocol.request import (
     STRATEGIES,
     WORK_OPTIONS,
@@ -106,9 +106,7 @@ def placement_group(
     is removed, or until the task, actor or notebook that made it ends.
     """
     if not isinstance(bundles, list | tuple):
-        raise TypeError(
-            f"bundles must be a list of dicts, such as [{{'cpus': 1}}], not a {type(bundles).__name__}."
-        )
+        raise TypeError(f"bundles must be a list of dicts, such as [{{'cpus': 1}}], not {a_kind(bundles)}.")
     if not 0 < len(bundles) <= MOST_BUNDLES:
         raise ValueError(f"A group needs 1 to {MOST_BUNDLES:,} bundles, not {len(bundles):,}.")
     request = parse_request(

@@ -13,6 +13,7 @@ from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import a_kind
 from nbcluster.protocol.views import ActorInfo, GroupInfo, NodeInfo, Resources, TaskInfo, WorkerInfo
 
 T = TypeVar("T")
@@ -72,17 +73,18 @@ def subject_of(thing: Any) -> str:
     for attribute in ("_actor", "_ready", "_subject"):
         if isinstance(ref := getattr(thing, "__dict__", {}).get(attribute), Ref):
             return ref.id
-    raise TypeError(
-        f"why takes a Ref, an actor, a group, or the id or name of one, not a {type(thing).__name__}."
-    )
+    raise TypeError(f"why takes a Ref, an actor, a group, or the id or name of one, not {a_kind(thing)}.")
 
 
 def why(thing: Any = None) -> str:
     """Say what something waits for, who holds that and what would free it; or how it ended.
 
     nbc.why(ref)        # also an actor, a group, a row of a listing, an id or a name
+    nbc.why(refs)       # the first ten of a list
     nbc.why()           # whatever of yours waits
     """
+    if isinstance(thing, list | tuple) and thing:
+        return Text("\n".join(map(why, thing[:10])))
     client = session.client()
     return Text(client.front.tell(client.why("" if thing is None else subject_of(thing))))
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 from nbcluster.api import session
 from nbcluster.client.refs import Ref, Slot
 from nbcluster.errors import ClusterLostError
-from nbcluster.protocol.amounts import parse_count, parse_duration
+from nbcluster.protocol.amounts import a_kind, parse_count, parse_duration, plural
 from nbcluster.values import pickling
 
 T = TypeVar("T")
@@ -27,12 +27,12 @@ def put(value: T) -> Ref[T]:
 def _checked(function: str, refs: Any) -> list[Ref[Any]]:
     if isinstance(refs, dict | str) or not isinstance(refs, Iterable):
         wanted = "a Ref or a list of Refs" if function == "get" else "a list of Refs"
-        raise TypeError(f"{function} takes {wanted}, not a {type(refs).__name__}.")
+        raise TypeError(f"{function} takes {wanted}, not {a_kind(refs)}.")
     checked = list(refs)
     for ref in checked:
         if type(ref) is not Ref:
             raise TypeError(
-                f"{function} takes Refs, which .remote() and nbc.put() return, not a {type(ref).__name__}."
+                f"{function} takes Refs, which .remote() and nbc.put() return, not {a_kind(ref)}."
             )
         if ref._client is not checked[0]._client:
             raise ClusterLostError("Some of these Refs belong to a cluster that has been shut down.")
@@ -79,7 +79,9 @@ def wait(
     if not unique:
         return [], []
     if count > len(unique):
-        raise ValueError(f"num_returns is {count}, but there are only {len(unique)} different Refs.")
+        raise ValueError(
+            f"num_returns is {count}, but it was given only {plural(len(unique), 'different Ref')}."
+        )
     done = unique[0]._client.wait(unique, count, seconds(timeout))[:count]
     chosen = set(done)
     return done, [ref for ref in unique if ref not in chosen]
@@ -111,7 +113,9 @@ def _as_completed(left: dict[Slot, Ref[T]], deadline: float) -> Iterator[Ref[T]]
                 # By now a full wait, which explains itself and finds deadlocks, is worth its cost.
                 rest = None if deadline == float("inf") else deadline - time.monotonic()
                 if not (done := client.wait(list(left.values()), 1, rest)):
-                    raise TimeoutError(f"{len(left)} Refs were not done in time.") from None
+                    raise TimeoutError(
+                        f"The time ran out with {plural(len(left), 'Ref')} not done."
+                    ) from None
                 slot = done[0]._slot
             if slot in left:
                 yield left.pop(slot)

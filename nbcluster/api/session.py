@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from nbcluster.client import refs
 from nbcluster.client.client import Client
 from nbcluster.client.front import Front
 from nbcluster.errors import ClusterError
+from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.request import as_keyword, parse_options
 from nbcluster.protocol.settings import GRACE, NodeSettings, Parent
 from nbcluster.protocol.views import NodeInfo
@@ -61,14 +62,23 @@ def current() -> Session:
     with _lock:
         if active and active.client.ended:
             front.notice(f"{active.client.lost} {'Connecting' if active.cluster_file else 'Starting'} again.")
-            before = active
-            _end()
-            _connect(before.cluster_file) if before.cluster_file else _start(before.settings)
+            _again(active)
         if active is None:
             named = os.environ.get("NBCLUSTER_CLUSTER") or config.load().cluster
             _connect(named) if named else _start({})
         assert active
         return active
+
+
+def _again(before: Session) -> None:
+    """While a standing cluster cannot be reached, its work must not go to a private one."""
+    global active
+    _end()
+    try:
+        _connect(before.cluster_file) if before.cluster_file else _start(before.settings)
+    except BaseException:
+        active = active or replace(before, endings=[])
+        raise
 
 
 def adopt(session: Session) -> None:
@@ -191,7 +201,7 @@ def connect(cluster: str | os.PathLike[str]) -> None:
     path = cluster_file.locate(cluster).absolute()
     with _lock:
         if active and active.client.lost:
-            _end()
+            _again(active) if active.cluster_file == path else _end()
         if active is None:
             _connect(path)
         elif active.cluster_file != path:
@@ -235,6 +245,17 @@ def _end() -> None:
             ending()
 
 
+def _at_exit() -> None:
+    client = active.client if active else None
+    if client and type(client.front) is Front and not client.lost:
+        if count := sum(slot.unread for slot in client.holds.unsettled.copy().values()):
+            front.notice(
+                f"This program ends with {plural(count, 'piece')} of work unfinished. Only calls on "
+                "detached actors go on; nbc.get waits for the rest."
+            )
+    _end()
+
+
 def _forked() -> None:
     """A forked child starts afresh: its parent's connection has no thread here."""
     global active, _lock
@@ -245,5 +266,5 @@ def _forked() -> None:
         refs.current.clear()
 
 
-atexit.register(_end)
+atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_forked)

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import xxhash
-
 from nbcluster.cells import tracking
 from nbcluster.cells.pickler import Borrowing, CellPickler, Mentions, ModuleAttribute, Namespace, Token
 from nbcluster.cells.tracking import Kind
@@ -201,11 +199,3 @@ def sharing(parcels: Sequence[Parcel]) -> list[list[Parcel]]:
 
 def values_of(group: Sequence[Parcel]) -> dict[str, Any]:
     return {name: value for parcel in group for name, value in parcel.values.items()}
-
-
-def digest(pickled: Pickled) -> bytes:
-    summary = xxhash.xxh3_128(pickled.data)
-    for buffer in pickled.buffers:
-        summary.update(len(buffer).to_bytes(8, "little"))
-        summary.update(buffer)
-    return summary.digest()

@@ -46,7 +46,10 @@ def status(arguments: Namespace) -> None:
     for name, total in resources.total.items():
         if total:
             free, whole = (round(n if name == "memory" else n * UNIT) for n in (resources.free[name], total))
-            print(f"  {show_resource(name, whole)}: {free / whole:.0%} free")
+            simulated = name == "gpus" and any(
+                gpu.simulated for node in nodes if node.alive for gpu in node.gpus
+            )
+            print(f"  {show_resource(name, whole)}{' (simulated)' * simulated}: {free / whole:.0%} free")
     for pool in pools:
         print(f"Pool {pool.pool}: {pool.status}.", *[f"Last failure: {pool.failure}"] * bool(pool.failure))
     for rows in (Listing(nodes, "nodes"), Listing(actors, "actors")):

@@ -13,6 +13,7 @@ import msgspec
 from nbcluster.client import shipping
 from nbcluster.client.front import Front
 from nbcluster.client.refs import Holds, Ref, Slot
+from nbcluster.client.unread import Unread
 from nbcluster.errors import ClusterLostError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Story
@@ -62,9 +63,11 @@ class Client:
         self.lost = ""
         """Why the cluster cannot be reached; empty while it can."""
         self.ended = False
-        self.holds = Holds(self.send)
+        self.holds = Holds(self.send, Unread(lambda text: _show(self.front.notice, text)).failed)
         self.replies = Replies(process, self.send)
         self._numbers = itertools.count(1)
+        self._awaiter: object = None
+        """The one `await` that says why it waits, as thousands may wait together."""
 
     def send(self, message: m.Message) -> None:
         raise NotImplementedError
@@ -119,11 +122,15 @@ class Client:
         self.send(make(ref.id))
         return ref
 
-    def submit(self, template: Ref[Any], name: str, args: Pickled, deps: tuple[str, ...] = ()) -> Ref[Any]:
+    def submit(
+        self, template: Ref[Any], name: str, args: Pickled, deps: tuple[str, ...] = (), users: bool = False
+    ) -> Ref[Any]:
+        """With `users`, the Ref goes to the user, who is told if it fails and is dropped unread."""
         if len(self.holds.unsettled) >= self.max_queued:
             self._wait_for_room()
         value = shipping.pack(self, args)
         ref = self.new_ref(name)
+        ref._slot.unread = users
         self.send(m.Submit(ref._slot.id, template._slot.id, value, deps))
         return ref
 
@@ -192,20 +199,31 @@ class Client:
                 self.holds.unsubscribe(slots, waiter)
 
     def _pass(self, waiter: _Waiter, slots: list[Slot], timeout: float | None, explain: bool) -> None:
-        began = time.monotonic()
-        deadline = float("inf") if timeout is None else began + timeout
-        with ExitStack() as stack:
-            say = None
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        with self._explaining() as explain_wait:
             while not waiter.gate.acquire(timeout=max(0, min(1, deadline - time.monotonic()))):
                 if self.lost:
                     raise ClusterLostError(self.lost)
                 if time.monotonic() >= deadline:
                     return
-                if explain and not self.home and time.monotonic() - began > EXPLAIN_AFTER:
-                    story = self.glance(next((slot.id for slot in slots if slot.value is None), ""))
-                    if story and (say or story.stalled):
-                        say = say or stack.enter_context(self.front.waiting_line())
-                        say(self.front.tell(story) if story.stalled else "")
+                if explain:
+                    explain_wait(next((slot.id for slot in slots if slot.value is None), ""))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[Callable[[str], None]]:
+        """A function to call now and then during a wait. It shows a line while that work is stalled."""
+        began, say = time.monotonic(), None
+
+        def explain(subject: str) -> None:
+            nonlocal say
+            if not self.home and time.monotonic() - began > EXPLAIN_AFTER:
+                story = self.glance(subject)
+                if story and (say or story.stalled):
+                    say = say or stack.enter_context(self.front.waiting_line())
+                    say(self.front.tell(story) if story.stalled else "")
+
+        with ExitStack() as stack:
+            yield explain
 
     def glance(self, subject: str) -> Story | None:
         """`why`, for decoration: None if the head is slow to answer."""
@@ -225,21 +243,28 @@ class Client:
 
         self.holds.subscribe([ref._slot], callback)
         try:
-            with self.lending([ref._slot], 1, False):
+            with self.lending([ref._slot], 1, False), self._explaining() as explain:
                 while ref._slot.value is None and not self.ended:
                     if self.lost:
                         raise ClusterLostError(self.lost)
+                    self._awaiter = self._awaiter or event
+                    if self._awaiter is event:
+                        explain(ref.id)
                     timer = loop.call_later(1, event.set)
                     await event.wait()
                     event.clear()
                     timer.cancel()
         finally:
+            if self._awaiter is event:
+                self._awaiter = None
             self.holds.unsubscribe([ref._slot], callback)
 
     def get(self, refs: Sequence[Ref[Any]], timeout: float | None) -> list[Any]:
         """Raises the error of the first Ref that has one, as soon as all before it are known to have none."""
         deadline = None if timeout is None else time.monotonic() + timeout
         needed = refs
+        for ref in refs:
+            ref._slot.unread = False
         while unsettled := [ref for ref in needed if ref._slot.value is None]:
             if len(unsettled) < len(needed):
                 failed = (n for n, ref in enumerate(needed) if ref._slot.value and ref._slot.value.error)

@@ -21,13 +21,15 @@ T = TypeVar("T", covariant=True)
 class Slot:
     """What all of a process's Refs to one thing share."""
 
-    __slots__ = ("callbacks", "count", "id", "name", "value")
+    __slots__ = ("callbacks", "count", "id", "name", "unread", "value")
 
     def __init__(self, id: str, name: str, value: m.Value | None) -> None:
         self.id = id
         self.name = name
         self.value = value
         self.count = 1
+        self.unread = False
+        """The user's own call, whose outcome nothing has asked for."""
         self.callbacks: list[Callable[[Slot], None]] | None = None
 
 
@@ -78,6 +80,7 @@ class Ref(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         note_ref(self)
+        self._slot.unread = False
         return restore, (self._slot.id, self._slot.name)
 
     def __copy__(self) -> Ref[T]:
@@ -118,14 +121,15 @@ def restore(object_id: str, name: str) -> Ref[Any]:
 
 
 class Holds:
-    def __init__(self, send: Callable[[m.Message], None]) -> None:
+    def __init__(self, send: Callable[[m.Message], None], unread: Callable[[str, m.Value], None]) -> None:
+        """`unread` gets the name and the error of work that has failed unseen."""
         self.dropped: queue.SimpleQueue[Slot] = queue.SimpleQueue()
         self.unsettled: dict[str, Slot] = {}
         """This process's own submissions, held or not."""
         self._watched: dict[str, Slot] = {}
         self._slots: dict[str, Slot] = {}
         self._lock = threading.RLock()
-        self._send = send
+        self._send, self._unread = send, unread
         self._final: m.Value | None = None
         """What everything settles as, once the cluster has gone."""
 
@@ -156,6 +160,8 @@ class Holds:
                     del self._slots[slot.id]
                     self._watched.pop(slot.id, None)
                     released.append(slot.id)
+                    if slot.unread and slot.value and slot.value.error:
+                        self._unread(slot.name, slot.value)
             if released:
                 enqueue(m.Release(released))
 
@@ -193,6 +199,8 @@ class Holds:
                 callbacks, slot.callbacks = slot.callbacks, None
                 for callback in callbacks or ():
                     callback(slot)
+                if value.error and slot.unread and not slot.count:
+                    self._unread(slot.name, value)
 
     def settle_all(self, value: m.Value) -> None:
         with self._lock:

@@ -117,7 +117,10 @@ def _cancel(notebook: Notebook, word: Any = None) -> Text:
                 f"cancel takes a task, a cell or a call. Use nbc.kill() or .remove() for {thing!r}."
             )
     if word is not None and not count:
-        raise ValueError(f"No unfinished work is called {str(word)!r}. `%cluster tasks` lists it all.")
+        raise ValueError(
+            f"No unfinished work is called {str(word)!r}. `%cluster tasks` lists it all, "
+            "and nbc.kill ends an actor."
+        )
     return Text(f"Cancelled {plural(count, 'piece')} of work.")
 
 
@@ -192,6 +195,10 @@ def run(notebook: Notebook, line: str) -> Any:
 
         return display(panel())  # Shown at once, so that later lines of the cell can be watched.
     name = words[0].flag or str(words[0].value)
+    if name.lstrip("-") in ("help", "h"):
+        return print(
+            "\n".join(f"%cluster {each} {command.usage}".rstrip() for each, command in COMMANDS.items())
+        )
     if name not in COMMANDS:
         close = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."

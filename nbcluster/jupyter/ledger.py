@@ -77,7 +77,7 @@ class Ledger:
         assert pickled
         if pickled.size <= INLINE_LIMIT:
             return Pickled(pickled.data, list(map(_private, pickled.buffers)), pickled.refs), None
-        digest, ids = parcels.digest(pickled), {name: id(value) for name, value in parcel.values.items()}
+        digest, ids = pickled.digest(), {name: id(value) for name, value in parcel.values.items()}
         sent = self._sent.get(digest)
         if sent is None or sent.ref._client is not client:
             self._sent = {key: old for key, old in self._sent.items() if old.ids != ids}
@@ -110,7 +110,7 @@ class Ledger:
                 parcel = parcels.pack(values, namespace)
                 if parcel.pickled and parcel.size > INLINE_LIMIT and (outline := parcel.outline()):
                     ids = {name: id(value) for name, value in values.items()}
-                    self._sent[parcels.digest(parcel.pickled)] = Sent(home.ref, ids, outline)
+                    self._sent[parcel.pickled.digest()] = Sent(home.ref, ids, outline)
 
     def prune(self) -> None:
         """Let go of what belongs to names that have been rebound."""

@@ -40,7 +40,7 @@ def synced(parcel: Parcel) -> Synced | None:
     """For a parcel of one name."""
     (value,) = parcel.values.values()
     parts = {id(obj) for obj in parcel.tracked if tracking.kind_of(obj) not in (Kind.CLASS, Kind.FUNCTION)}
-    return Synced(value, parcels.digest(parcel.pickled), parts) if parcel.pickled else None
+    return Synced(value, parcel.pickled.digest(), parts) if parcel.pickled else None
 
 
 def held_by(process: WorkspaceProcess, ledger: Ledger, view: Mapping[str, Any]) -> set[str]:

@@ -300,8 +300,13 @@ class Crew:
         )
         post = self.posts.pop(child.lease, None)
         started = [task for task in post.tasks if task not in unstarted] if post else []
-        if post and not child.has_answered and not started and not child.fate:
-            # It could not even start. That must use a retry, or the task would be tried for ever.
+        if (
+            post
+            and not child.has_answered
+            and not started
+            and (not child.fate or error == "MemoryLimitError")
+        ):
+            # It could not even start. That must count against the task, or it would be tried for ever.
             started = list(post.tasks)[:1]
             reason += f" It printed: {child.prints.last_words.strip()}" * bool(child.prints.last_words)
         log.info("worker %d (%s) %s", child.pid, child.reason, reason if child.fate else how)

@@ -199,6 +199,12 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def a_kind(value: object) -> str:
+    """`an int`, `a list`."""
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
 def listed(items: Iterable[str], most: int = 6) -> str:
     """`a, b and c`, cut short so that a sentence stays readable on a large cluster."""
     words = list(items)

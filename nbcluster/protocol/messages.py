@@ -139,6 +139,8 @@ class OnJoin(Message):
     args: Value
     deps: tuple[str, ...]
     done_on: tuple[str, ...]
+    key: str = ""
+    """It takes the place of its owner's earlier one with this key, unless that is empty."""
 
 
 class Put(Message):

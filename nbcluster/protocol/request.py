@@ -79,7 +79,7 @@ def parse_strings(option: str, value: object) -> tuple[tuple[str, str], ...]:
     pairs = {}
     for key, item in amounts.parse_pairs(option, value).items():
         if not isinstance(item, str | numbers.Number | os.PathLike):
-            raise TypeError(f"{option} needs a string or a number for {key!r}, not a {type(item).__name__}.")
+            raise TypeError(f"{option} needs a string or a number for {key!r}, not {amounts.a_kind(item)}.")
         text = pairs[key] = os.fsdecode(item) if isinstance(item, os.PathLike) else str(item)
         if "=" in key or re.search("[\0\ud800-\udfff]", text):
             raise ValueError(f"{option} cannot hold {key!r}={text!r}: use plain text, and no '=' in a key.")
@@ -157,6 +157,10 @@ _FROM_ELSEWHERE = {
     "mem": ["memory"],
     "n_workers": ["cpus"],
 }
+_NOT_NEEDED = {
+    "address": "nbc.connect() uses a standing cluster, by its name or its cluster file.",
+    "namespace": "An actor's name is known throughout its cluster.",
+}
 
 
 def as_keyword(option: str) -> str:
@@ -169,6 +173,8 @@ def as_flag(option: str) -> str:
 
 def unknown_option(option: str, known: Collection[str], spell: Callable[[str], str] = as_keyword) -> str:
     """The message for an option that does not exist, offering those that were probably meant."""
+    if option in _NOT_NEEDED:
+        return f"There is no option {spell(option)}. {_NOT_NEEDED[option]}"
     meant = [name for name in _FROM_ELSEWHERE.get(option, []) if name in known]
     meant = meant or [name for name in known if option and name.startswith(option)]
     meant = meant or difflib.get_close_matches(option, known, n=2)

@@ -4,7 +4,7 @@ from collections import deque
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
-from nbcluster.scheduler import leases, objects, tasks
+from nbcluster.scheduler import leases, objects, queues, tasks
 from nbcluster.scheduler.state import (
     ENDED,
     NOTHING,
@@ -45,6 +45,8 @@ def create(state: State, plan: Plan, message: m.Submit) -> None:
                 end(state, actor, "was not made, as its name is taken.")
                 state.ended_actors.pop()  # Its maker gets the other one, or an error: it never existed.
                 return
+            if queues.would_refuse(state, plan):
+                return  # A mistake in the new request must not cost the old actor its state.
             end(state, rival, "was replaced by a new one of the same name.")
         state.names[name] = actor
         objects.hold(state, [actor.id])
@@ -90,6 +92,8 @@ def constructed(state: State, task: Task, value: m.Value) -> None:
         return
     if value.error == m.RAISED:
         end(state, actor, f"could not be made. Its constructor raised {headline(value.note)}", cause=value)
+    elif value.error and task.again:
+        end(state, actor, f"could not be restarted. {value.note}")
     elif value.error:
         end(state, actor, f"could not be made. {value.note}", value.error)
     elif actor.state == "starting":

@@ -47,14 +47,17 @@ def _shortfall(state: State, shape: Shape) -> str:
     wholes = [node.whole for node in nodes if placement.matches(node, request)]
     if not wholes:
         if request.node and request.node not in state.nodes_by_name:
-            return f"there is no such node. The nodes are {listed(node.name for node in nodes)}."
-        labels = dict.fromkeys(f"{key}={value}" for node in nodes for key, value in node.labels.items())
-        return f"no node matches. The labels in the cluster are: {listed(labels) or 'none'}."
+            return f"there is no such node. The cluster has {listed(node.name for node in nodes)}."
+        named = [node for node in nodes if request.node in ("", node.name)]
+        labels = dict.fromkeys(f"{key}={value}" for node in named for key, value in node.labels.items())
+        where = f"on {request.node}" if request.node else "in the cluster"
+        return f"no node matches. The labels {where} are: {listed(labels) or 'none'}."
+    none = "no node" if len(wholes) == len(nodes) else "no matching node"
     if shape.kind != "group":
-        return _too_large(request, shape.default_cpus, wholes, shape.kind)
+        return _too_large(request, shape.default_cpus, wholes, shape.kind, none)
     for bundle in dict.fromkeys(request.bundles):
         if all(isinstance(whole.fit(bundle, 0, heed_others=False), str) for whole in wholes):
-            return _too_large(bundle, 0, wholes, shape.kind)
+            return _too_large(bundle, 0, wholes, shape.kind, none)
     have = listed(f"{whole.node.name} has {_offer(whole)}" for whole in wholes)
     return (
         f"the {plural(len(wholes), 'node')} cannot hold them all that way: {have}. Ask for less, or {_ADD}."
@@ -66,7 +69,7 @@ def _offer(whole: Capacity) -> str:
     return ", ".join(show_resource(name, amount) for name, amount in amounts.items() if amount)
 
 
-def _too_large(request: Request, default_cpus: int, wholes: list[Capacity], kind: str) -> str:
+def _too_large(request: Request, default_cpus: int, wholes: list[Capacity], kind: str, none: str) -> str:
     short = {str(whole.fit(request, default_cpus, heed_others=False)) for whole in wholes}
     if len(short) > 1:
         have = listed(f"{whole.node.name} has {_offer(whole)}" for whole in wholes)
@@ -77,27 +80,25 @@ def _too_large(request: Request, default_cpus: int, wholes: list[Capacity], kind
         amounts = sorted(((whole.total.get(name, 0), whole.node.name) for whole in wholes), reverse=True)
         if not amounts[0][0]:
             return (
-                f"no node has any {name}. "
+                f"{none} has any {name}. "
                 "Declare it with nbc.init(resources=...) or `nbcluster node --resource`."
             )
         each = ", ".join(f"{node}: {show(amount)}" for amount, node in amounts[:6])
-        return (
-            f"no node has more than {show_resource(name, amounts[0][0])} ({each}). Ask for less, or {_ADD}."
-        )
+        return f"{none} has more than {show_resource(name, amounts[0][0])} ({each}). Ask for less, or {_ADD}."
     equipped = sorted((whole for whole in wholes if whole.gpu_total), key=lambda whole: -len(whole.gpu_total))
     if not equipped:
         return (
-            "no node has a GPU. `nbcluster doctor` shows what this machine offers. To try things out, "
+            f"{none} has a GPU. `nbcluster doctor` shows what this machine offers. To try things out, "
             f"restart with `%cluster start --simulate-gpus 1`; for real ones, {_ADD}."
         )
     if request.gpu_ids and not any(whole.gpu_total.keys() >= set(request.gpu_ids) for whole in equipped):
         each = listed(f"{whole.node.name} has GPU {show_ids(whole.gpu_total)}" for whole in equipped)
-        return f"no node has that: {each}."
+        return f"{none} has that: {each}."
     most = len(equipped[0].gpu_total)
     if request.gpu_count > most:
         each = ", ".join(f"{whole.node.name}: {len(whole.gpu_total)}" for whole in equipped[:6])
         ranks = f" use --ranks {request.gpu_count} --gpus 1," if kind == "cell" and len(equipped) > 1 else ""
-        return f"no node has more than {plural(most, 'GPU')} ({each}). Ask for fewer,{ranks} or {_ADD}."
+        return f"{none} has more than {plural(most, 'GPU')} ({each}). Ask for fewer,{ranks} or {_ADD}."
     largest = max(gpu.memory or 0 for whole in equipped for gpu in whole.node.gpus.values())
     if not largest:
         return "no GPU here reports its memory. Ask for a share with gpus=0.5 instead."

@@ -30,8 +30,14 @@ def node_joined(state: State, node_id: str, message: m.Join) -> None:
 
 
 def add_on_join(state: State, process: Process, hook: m.OnJoin) -> None:
-    state.on_join.append(hook)
     objects.hold(state, (hook.template, *hook.args.refs))
+    for number, old in enumerate(state.on_join):
+        if hook.key and old.key == hook.key and state.plans[old.template].owner is process.owner:
+            objects.unhold(state, (old.template, *old.args.refs))
+            state.on_join[number] = hook
+            break
+    else:
+        state.on_join.append(hook)
     for node in state.nodes.values():
         if node.name not in hook.done_on and node.state != "draining":
             _prepare(state, node, hook)

@@ -84,7 +84,9 @@ def settle(state: State, task: Task, value: m.Value) -> None:
     entry = state.entries.get(task_id)
     if entry is None:
         if not task.again:
-            state.tell(plan.maker, m.Settled(task_id, NOTHING))  # It counts its unsettled work.
+            # It counts its unsettled work, and tells of a failure that no one can read.
+            outcome = m.failure(value.error, value.note) if value.error else NOTHING
+            state.tell(plan.maker, m.Settled(task_id, outcome))
     elif entry.value is None:
         entry.value = value
         if value.refs:

@@ -29,12 +29,26 @@ def refuse(state: State, task: Task, shape: Shape) -> None:
     objects.settle(state, task, m.failure("UnschedulableError", text))
 
 
+def _rivals(state: State, shape: Shape) -> list[str]:
+    """The nodes that a request's `gpu_ids` could mean, if there are several."""
+    nodes = placement.gpu_nodes(state, shape.request) if shape.request.gpu_ids else []
+    return nodes if len(nodes) > 1 else []
+
+
+def would_refuse(state: State, plan: Plan) -> bool:
+    group = state.groups.get(plan.request.group)
+    if plan.request.group and (group is None or group.state == "removed"):
+        return True
+    shape = shape_of(state, plan)
+    return shape.doomed_at is not None or bool(_rivals(state, shape))
+
+
 def enqueue(state: State, task: Task, front: bool = False) -> None:
     shape = shape_of(state, task.plan)
     if shape.doomed_at is not None and (shape.doomed_at <= state.now or not front):
         refuse(state, task, shape)
         return
-    if shape.request.gpu_ids and not front and len(nodes := placement.gpu_nodes(state, shape.request)) > 1:
+    if shape.request.gpu_ids and not front and (nodes := _rivals(state, shape)):
         text = explain.ambiguous(shape, nodes, capital(label(task.plan)))
         objects.settle(state, task, m.failure("UnschedulableError", text))
         return

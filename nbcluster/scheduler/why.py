@@ -11,6 +11,7 @@ from nbcluster.scheduler.capacity import Capacity, Grant
 from nbcluster.scheduler.state import Actor, Group, Lease, Process, Shape, Stage, State, Task, capital, label
 
 _NODES_TOLD = 3
+_WAITS_TOLD = 5
 
 
 def place_of(lease: Lease) -> str:
@@ -51,6 +52,7 @@ class Teller:
         self._asker = asker
         self._handles: dict[str, str] = {}
         self._stalled = False
+        self._followed: set[Task] = set()
 
     def story(self, subject: str) -> Story:
         thing = find(self._state, self._asker, subject)
@@ -96,10 +98,16 @@ class Teller:
                 if lease.blocked
                 else []
             )
-            return text + (f" It waits for {label(waited[0].plan)}, and has lent its CPUs." if waited else "")
+            if waited:
+                text += f" It waits for {label(waited[0].plan)}, and has lent its CPUs."
+                if task not in self._followed and len(self._followed) < _WAITS_TOLD:
+                    self._followed.add(task)
+                    text += f" {self.task(waited[0])}"
+            return text
         if lease and lease.current:
             text, request = f"{who} is queued{where} behind {label(lease.current.plan)}.", lease.shape.request
             if request.asynchronous and not request.concurrency:
+                self._stalled = True
                 text += " Async calls overlap only in an actor that was given concurrency=."
             return text
         if actor := state.actors.get(task.plan.template.actor):
@@ -148,6 +156,9 @@ class Teller:
         ]
         for capacity in able[:_NODES_TOLD]:
             sentences += self._obstacle(task, shape, capacity)
+        parent = state.tasks.get(task.plan.template.parent)
+        if not group and parent and parent.lease and parent.lease.capacity.is_bundle:
+            sentences.append("It is outside the group of the work that submitted it; group= puts it inside.")
         if len(able) > _NODES_TOLD:
             sentences.append(
                 f"{plural(len(able) - _NODES_TOLD, 'other node')} could hold it too, but not now."

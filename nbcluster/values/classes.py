@@ -17,6 +17,8 @@ from cloudpickle import cloudpickle as internals
 
 _empty: weakref.WeakSet[type] = weakref.WeakSet()
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
+latest: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+"""By name, the class of that name that was last loaded."""
 refresh: ContextVar[bool] = ContextVar("nbcluster_refresh", default=False)
 
 
@@ -39,6 +41,7 @@ def _make(make: Callable[..., type], *arguments: Any) -> type:
 
 
 def _fill(cls: type, state: Any) -> None:
+    latest[cls.__name__] = cls
     if cls in _empty or (refresh.get() and cls in _copies):
         if cls not in _empty:
             _forget(cls, vars(cls).keys() - state[0].keys())

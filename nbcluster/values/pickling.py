@@ -32,6 +32,15 @@ class Pickled:
     def size(self) -> int:
         return len(self.data) + sum(map(len, self.buffers)) if self.buffers else len(self.data)
 
+    def digest(self) -> bytes:
+        import xxhash
+
+        summary = xxhash.xxh3_128(self.data)
+        for buffer in self.buffers:
+            summary.update(len(buffer).to_bytes(8, "little"))
+            summary.update(buffer)
+        return summary.digest()
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle inside a pickle, with nothing copied."""
         return Pickled, (

@@ -4,7 +4,6 @@ import builtins
 import os
 import socket
 import sys
-import types
 from typing import Any, NoReturn
 
 from nbcluster import system
@@ -13,6 +12,7 @@ from nbcluster.api import config, looking, session
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.transport import pair
+from nbcluster.worker import main_module
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.interrupts import Interrupts
 from nbcluster.worker.runner import Runner
@@ -57,7 +57,7 @@ def main() -> None:
     for fd in (jobs_fd, stream_fd, lifeline_fd):
         os.set_inheritable(int(fd), False)
     system.adopt_orphans()
-    sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.modules["__main__"] = main_module.make(lambda: runner.function)
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     interrupts = Interrupts()
     client = WorkerClient(

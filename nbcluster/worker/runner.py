@@ -40,6 +40,8 @@ class Runner:
         self.seat = m.Seat("", (), (), {})
         self.namespace: dict[str, Any] | None = None
         """A workspace's variables."""
+        self.function: Any = None
+        """The function or method that is running, or in an actor the last that did. None in a cell."""
         self._importer = Importer()
         self._flush_c = system.c_flusher()
         self._seat_bytes = b""
@@ -87,7 +89,7 @@ class Runner:
 
     def retire(self) -> None:
         """Let go of users' objects, so that their files are closed before the process ends."""
-        self._actor = None
+        self._actor = self.function = None
         if self.namespace:
             self.namespace.clear()
 
@@ -161,6 +163,8 @@ class Runner:
                 (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
         if template.request.time_limit or self._limited:
             client.send(m.Started(run.id))
+        if template.kind != "cell" and self.namespace is None:
+            self.function = function
         return function, args, kwargs or {}
 
     def _function(self, template: m.Template) -> Any:
@@ -194,6 +198,8 @@ class Runner:
         if os.getpid() != self.client.pid:
             os._exit(0)  # User code forked, and the child came back here.
         pickled = None
+        if not template.actor:
+            self.function = None
         if error is None and template.kind in ("actor", "workspace"):
             self._actor, value = result, _NONE
         elif error is None and type(result) in ATOMS and sys.getsizeof(result) < m.INLINE_LIMIT // 2:

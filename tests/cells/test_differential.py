@@ -26,8 +26,8 @@ MODES = {
         ("objects", 0),
         ("arrays", 1),
         ("tables", 1),
-        ("plots", 1),
-        ("learning", 0),
+        pytest.param("plots", 1, marks=pytest.mark.slow),
+        pytest.param("learning", 0, marks=pytest.mark.slow),
         pytest.param("training", 0, marks=pytest.mark.slow),
     ],
 )

@@ -311,3 +311,25 @@ def test_an_actor_class_can_be_subclassed():
     log = Shouting.remote()
     log.add.remote("a")
     assert log.read.remote().result() == ["A"]
+
+
+def test_a_replacement_that_no_node_could_hold_leaves_the_old_actor():
+    old = Log.options(name="named log").remote("kept")
+    with pytest.raises(nbc.UnschedulableError, match="lives on"):
+        Log.options(name="named log", gpus=3).remote()
+    assert old.read.remote().result() == ["kept"]
+    assert nbc.get_actor("named log") == old
+
+
+def test_methods_know_their_class_by_its_name():
+    @nbc.remote
+    class Tally:
+        made = 0
+
+        def __init__(self):
+            Tally.made += 1
+
+        def look(self):
+            return Tally.made, self.made, isinstance(self, Tally)
+
+    assert Tally.remote().look.remote().result() == (1, 1, True)

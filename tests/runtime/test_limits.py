@@ -184,3 +184,10 @@ def test_a_time_limit_counts_running_time_only_and_stops_code_that_holds_the_gil
     assert actor.call.remote(abs, -1).result() == 1
     with pytest.raises(nbc.TimeLimitError):
         actor.call.remote(time.sleep, 600).result(timeout=60)
+
+
+def test_a_limit_that_the_interpreter_itself_passes_fails_the_task(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")  # So it never takes the task.
+    cluster(cpus=1)
+    with pytest.raises(nbc.MemoryLimitError):
+        nbc.remote(os.getpid, memory="1MB", env={"PYTHONPATH": str(tmp_path)}).remote().result(60)

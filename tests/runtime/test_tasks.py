@@ -337,7 +337,7 @@ def test_a_bad_option_is_named_before_anything_runs(options, error, words):
         ({"gpu_memory": "1TB"}, "the largest GPU has 17.2 GB"),
         ({"memory": "900TB"}, "900 TB of memory, but no node has more than"),
         ({"resources": {"licence": 1}}, "no node has any licence"),
-        ({"node": "elsewhere"}, "no such node. The nodes are local"),
+        ({"node": "elsewhere"}, "no such node. The cluster has local"),
         ({"labels": {"zone": "a"}}, "no node matches"),
     ],
 )
@@ -346,3 +346,8 @@ def test_an_impossible_request_fails_at_once_even_while_its_input_is_pending(opt
         with pytest.raises(nbc.UnschedulableError, match=words):
             add.options(**options).remote(argument).result(timeout=30)
     gate.open()
+
+
+def test_asking_for_no_gpu_undoes_an_earlier_gpu_memory():
+    visible = nbc.remote(lambda: nbc.context().gpu_ids, gpu_memory="1GB")
+    assert visible.options(gpus=0).remote().result() == []

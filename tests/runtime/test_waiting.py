@@ -117,3 +117,30 @@ def test_why_names_the_output_that_keeps_an_actor_alive(new_kernel):
     )
     kernel.run("Trainer.remote()")
     assert "`Out[3]`" in kernel.run("print(nbc.why(Trainer.remote()))").stdout
+
+
+def test_why_follows_a_parent_to_the_group_that_keeps_its_child_out():
+    with nbc.placement_group([{"cpus": 2}], name="everything") as group:
+        parent = call.options(group=group).remote(lambda: call.remote(abs, -1).result())
+        story = until(lambda: "group= puts it inside" in (text := nbc.why([parent])) and text)
+        assert "all 2 CPUs went to group 'everything'" in story
+        assert session.client().why(parent.id).stalled
+        parent.cancel()
+
+
+def test_an_await_and_a_call_behind_an_async_one_say_why_they_wait(new_kernel):
+    kernel = new_kernel()
+    kernel.run(
+        "import asyncio\nnbc.init(cpus=1, simulate_gpus=1, gpu_ids=[])\n"
+        "@nbc.remote(gpus=1)\nclass Signal:\n    async def wait(self): await asyncio.sleep(600)\n"
+        "signal = Signal.remote()\nfirst = signal.wait.remote()"
+    )
+    for code, words in [
+        ("nbc.get(signal.wait.remote())", "concurrency="),
+        ("await asyncio.wait_for(nbc.remote(abs, gpus=1).remote(1), 6)", "kept alive by `signal`"),
+    ]:
+        cell = kernel.start(code)
+        kernel.until(lambda: any(words in line for line in cell.status_lines))  # noqa: B023
+        if "await" not in code:
+            kernel.interrupt()
+        kernel.finish(cell)
