@@ -149,10 +149,12 @@ def unpack(raised: Raised) -> BaseException:
 
 
 def _traceback(frames: list[Frame]) -> types.TracebackType | None:
-    # Made in a generator, whose frame forgets its caller: else these frames would keep every caller's
-    # variables alive, actors included, until the next collection.
+    # Made in a generator that stays suspended for as long as they live, as only such a frame has no caller.
+    # Else these frames would keep every caller's variables alive, actors included, until the next collection.
+    maker = (_stand_in(frame) for frame in reversed(frames))
     tb = None
-    for step in reversed(list(_stand_in(frame) for frame in frames)):  # noqa: C400
+    for step in itertools.islice(maker, len(frames)):
+        step.tb_frame.f_globals["__maker__"] = maker
         tb = types.TracebackType(tb, step.tb_frame, step.tb_lasti, step.tb_lineno)
     return tb
 

@@ -94,7 +94,8 @@ def test_another_minor_version_of_python_is_refused(running_lab, monkeypatch):
 
 def test_another_patch_release_of_python_is_fine(running_lab):
     script = (
-        "import sys; sys.version_info = (*sys.version_info[:2], 99, 'final', 0)\n"
+        "import msgspec, sys\n"  # First, as it picks its code by the patch release.
+        "sys.version_info = (*sys.version_info[:2], 99, 'final', 0)\n"
         "import nbcluster as nbc; nbc.connect('lab'); print('got', nbc.remote(abs).remote(-7).result())"
     )
     assert running_lab.start(sys.executable, "-c", script, ready="got 7").wait(60) == 0
