@@ -100,10 +100,8 @@ class Connection(Client):
                     uplink.send([outbox.popleft() for _ in range(len(outbox))])
                 if closing:
                     break
-                if not uplink.readable():
-                    self._loop.turn(_TICK)
-                while uplink.readable():
-                    self.receive(uplink.receive())
+                for messages in uplink.receive(self._loop.wait(uplink.readable, _TICK, 64)):
+                    self.receive(messages)
                 if time.monotonic() >= beaten + 1:
                     beaten = time.monotonic()
                     self._heartbeat()

@@ -66,9 +66,9 @@ class Head:
         ticked = beaten = time.monotonic()
         while not self._stopping:
             due = ticked + TICK if scheduler.busy or self._unhurried else beaten + 1
-            self._loop.turn(0 if hub.readable() else due - time.monotonic())
+            frames = self._loop.wait(hub.readable, due - time.monotonic(), 64)
             now = time.monotonic()
-            for process, event in hub.receive():
+            for process, event in hub.receive(frames):
                 self._handle(process, event, now)
             tick = now >= ticked + TICK
             if tick:
@@ -109,7 +109,8 @@ class Head:
 
     def _send(self, everything: bool) -> None:
         while commands := self._scheduler.commands():
-            for message in commands.pop(m.HEAD, ()):
+            own = commands.pop(m.HEAD, ())
+            for message in own:
                 self._serve(message)
             for process, messages in commands.items():
                 if earlier := self._unhurried.pop(process, None):
@@ -119,6 +120,8 @@ class Head:
                     self._unhurried[process] = messages
                 else:
                     self._hub.send(process, messages)
+            if not own:
+                break
         while everything and self._unhurried:
             self._hub.send(*self._unhurried.popitem())
 

@@ -153,7 +153,7 @@ class _Member:
                 if uplink.given_up:
                     raise ClusterLostError("the head does not answer")
             if uplink.readable():
-                self._inbox.extend(uplink.receive())
+                self._inbox.extend(next(uplink.receive(1)))
             else:
                 select.select([uplink.fileno()], [], [], _STEP)
 

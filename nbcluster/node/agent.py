@@ -143,11 +143,8 @@ class Agent:
         ticked = beaten = time.monotonic()
         while True:
             due = beaten + 1 if crew.quiet and not outbox else ticked + TICK
-            self._loop.turn(0 if uplink.readable() else due - time.monotonic())
-            for _ in range(16):
-                if not uplink.readable():
-                    break
-                for message in uplink.receive():
+            for messages in uplink.receive(self._loop.wait(uplink.readable, due - time.monotonic(), 16)):
+                for message in messages:
                     handlers[type(message)](message)
             if self._child_ended:
                 self._child_ended = False

@@ -58,13 +58,12 @@ class Hub:
     def readable(self) -> bool:
         return any(map(sockets.readable, self._sockets.values()))
 
-    def receive(self) -> Iterator[tuple[str, Arrived | Left | list[m.AnyMessage]]]:
-        """What has come in, by process. It stops after a while, so that a flood delays nothing else."""
+    def receive(self, most: int) -> Iterator[tuple[str, Arrived | Left | list[m.AnyMessage]]]:
+        """What has come in, by process: at most that many frames a socket, so a flood delays nothing else."""
         for socket in list(self._sockets.values()):
-            for _ in range(64):
-                if not sockets.readable(socket):
+            for _ in range(most):
+                if (token := sockets.receive(socket)) is None:
                     break
-                token = socket.recv()
                 part = socket.recv(copy=False)
                 frame = part.bytes
                 while part.more:

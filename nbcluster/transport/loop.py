@@ -26,10 +26,25 @@ class Loop:
             del self._handlers[fd]
             self._poll.unregister(fd)
 
-    def turn(self, timeout: float) -> None:
+    def _turn(self, timeout: float) -> bool:
+        """True if a descriptor without a handler, such as ZeroMQ's, is ready."""
+        unhandled = False
         for fd, _ in self._poll.poll(timeout * 1000 if timeout > 0 else 0):
             if handler := self._handlers.get(fd):
                 handler()
+            else:
+                unhandled = True
+        return unhandled
+
+    def wait(self, readable: Callable[[], bool], timeout: float, most: int) -> int:
+        """Sleep unless a ZeroMQ socket is `readable`, and run handlers. Returns the frames to ask it for.
+
+        Asking in vain is slow, so what ends a sleep is taken to be one frame. The next call sees the rest.
+        """
+        if readable():
+            self._turn(0)
+            return most
+        return int(self._turn(timeout))
 
     def stop_on_signals(self, stop: Callable[[str], None]) -> None:
         """`stop` gets the signal's name. Under `nohup` a hang-up stays ignored."""
@@ -39,7 +54,7 @@ class Loop:
             signal.signal(number, lambda number, _: stop(signal.Signals(number).name))
 
     def wake(self) -> None:
-        """End the current `turn`, from any thread."""
+        """End the current `wait`, from any thread."""
         with contextlib.suppress(OSError):
             os.write(self.wake_fd, b"\0")
 

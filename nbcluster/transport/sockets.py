@@ -70,6 +70,14 @@ def readable(socket: Socket) -> bool:
     return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
+def receive(socket: Socket) -> bytes | None:
+    """Never blocks."""
+    try:
+        return socket.recv(_DONTWAIT)
+    except zmq.Again:
+        return None
+
+
 def send(socket: Socket, frame: bytes, to: bytes | None = None) -> bool:
     """Never blocks. False if the peer is not connected."""
     try:

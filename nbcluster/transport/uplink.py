@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import zmq
@@ -98,9 +98,13 @@ class Uplink:
     def backlog(self) -> int:
         return self._link.backlog
 
-    def receive(self) -> list[m.AnyMessage]:
-        """One frame's messages. Call it when `readable`."""
-        frame = self._socket.recv()
+    def receive(self, most: int) -> Iterator[list[m.AnyMessage]]:
+        """The messages of each frame that has come, up to that many frames."""
+        while most and (frame := sockets.receive(self._socket)) is not None:
+            most -= 1
+            yield self._take(frame)
+
+    def _take(self, frame: bytes) -> list[m.AnyMessage]:
         self.silent = 0
         if frame[:1] == link.BYE:
             raise ClusterLostError(frame[1:].decode(errors="replace"))
