@@ -25,7 +25,7 @@ MODES = {
         ("language", 2),
         ("objects", 0),
         ("arrays", 1),
-        ("tables", 1),
+        pytest.param("tables", 1, marks=pytest.mark.slow),
         pytest.param("plots", 1, marks=pytest.mark.slow),
         pytest.param("learning", 0, marks=pytest.mark.slow),
         pytest.param("training", 0, marks=pytest.mark.slow),

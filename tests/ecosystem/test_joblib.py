@@ -19,6 +19,7 @@ def backend(shared_cluster):
         yield
 
 
+@pytest.mark.slow
 def test_a_grid_search_runs_in_the_cluster_and_finds_what_it_finds_here(shared_cluster):
     from sklearn.datasets import load_iris
     from sklearn.model_selection import GridSearchCV

@@ -1,6 +1,7 @@
 """What a remote cell shows, and where."""
 
 import psutil
+import pytest
 
 
 def test_prints_of_python_c_and_subprocesses_stream_while_the_cell_runs(kernel, tmp_path):
@@ -63,6 +64,7 @@ def test_a_traceback_has_the_users_lines_and_none_of_ours(kernel):
         assert "run_cell_magic" not in text
 
 
+@pytest.mark.slow
 def test_a_million_lines_are_thinned_and_end_with_the_last(kernel):
     before = psutil.Process(kernel.pid).memory_info().rss
     cell = kernel.run("%%remote\nfor n in range(1_000_000): print(n, 'x' * 100)", timeout=170)
