@@ -13,7 +13,9 @@ from tests.benchmarks import cells
 
 US = "nbcluster"
 SYSTEMS = {US: US, "ray": "Ray", "dask": "Dask", "ipyparallel": "ipyparallel"}
-STARTS = 3
+TURNS = 3
+BY_TURNS = ("start", "round_trip", "tasks", "actor_round_trip")
+"""Rows that are measured in several processes, by turns, lest a slow minute fall on one system."""
 
 
 class Row(NamedTuple):
@@ -49,8 +51,9 @@ def measure(systems, rows):
     samples = {row: defaultdict(list) for row in rows}
     for row, system, figure in cells.measure(systems, rows):
         samples[row][system].append(figure)
-    # The starts come first, as they also leave bytecode and a warm disk cache for the other rows.
-    passes = [["start"]] * (STARTS - 1) * ("start" in rows) + [[row for row in rows if row not in cells.ROWS]]
+    # These come first, as they also leave bytecode and a warm disk cache for the other rows.
+    passes = [[row for row in rows if row in BY_TURNS]] * (TURNS - 1)
+    passes.append([row for row in rows if row not in cells.ROWS])
     for chosen, system in itertools.product(filter(None, passes), systems):
         print(f"Measuring {SYSTEMS[system]}: {', '.join(chosen)}", file=sys.stderr)
         for row, figures in _in_new_process(system, chosen).items():
