@@ -56,6 +56,12 @@ def test_a_copy_that_does_not_assign_a_name_keeps_its_old_value(kernel):
         assert kernel.value("best, fresh") == "(Gathered({0: 'old', 1: 'new'}), Gathered({1: 'new'}))"
 
 
+def test_values_are_in_the_order_of_the_ranks_whatever_the_name_held_before(kernel):
+    kernel.run("%%remote --ranks 2\nif nbc.context().rank: loss = 'old'")
+    kernel.run("%%remote --ranks 2\nloss = nbc.context().rank")
+    assert kernel.value("list(loss.values())") == "[0, 1]"
+
+
 def test_functions_that_differ_between_copies_come_with_a_warning(kernel):
     cell = kernel.run("%%remote --ranks 2\ndef same(): pass\ndef own(rank=nbc.context().rank): return rank")
     assert ("`own`" in cell.stderr, "`same`" in cell.stderr, kernel.value("own()")) == (True, False, "0")
