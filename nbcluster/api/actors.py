@@ -42,7 +42,7 @@ class ActorMethod:
                 client, "call", self._name, Request(), origin, None, actor=self._actor, method=self._method
             )
             defined = self._defined = origin, template
-        return client.submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs), True)
+        return client.submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs), users=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self._name} runs in an actor. Use .{self._method}.remote(...).")

@@ -63,13 +63,15 @@ class RemoteFunction(Generic[R]):
             defined = self._defined = (origin, surroundings, pickled, template)
         if pickled:
             try:
-                return client.submit(defined[3], self._name, *calls.arguments(self._name, args, kwargs), True)
+                return client.submit(
+                    defined[3], self._name, *calls.arguments(self._name, args, kwargs), users=True
+                )
             except SerializationError:
                 calls.arguments(self._name, args, kwargs, self._function)  # Names the parameter.
                 raise
         began = time.perf_counter()
         call, deps = calls.arguments(self._name, args, kwargs, self._function)
-        ref = client.submit(defined[3], self._name, call, deps, True)
+        ref = client.submit(defined[3], self._name, call, deps, users=True)
         if time.perf_counter() - began > _SLOW_CAPTURE and call.size > 1e6 and not self._code.warned:
             self._warn_if_slow()
         return ref

@@ -135,10 +135,10 @@ def combine(
     ]
     updates = {}
     for name in dict.fromkeys(name for arrival in arrivals.values() for name in arrival.bound):
-        had = _entries_before(before.get(name, DELETED), arrivals) if name in assigned | entrywise else {}
+        plain = name not in entrywise and name not in assigned
+        had = {} if plain else _entries_before(before.get(name, DELETED), arrivals)
         values = {key: arrival.bound.get(name, had.get(key, DELETED)) for key, arrival in arrivals.items()}
         values = {key: value for key, value in values.items() if value is not DELETED}
-        plain = name not in entrywise and name not in assigned
         if not values or plain or all(isinstance(value, CODE) for value in values.values()):
             updates[name] = next(iter(values.values()), DELETED)
             if _are_different_functions(values.values()):
