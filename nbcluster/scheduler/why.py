@@ -217,23 +217,23 @@ class Teller:
                 return any(not wanted or index in wanted for index, _ in grant.gpus)
             return short == "workers" or short in grant.amounts
 
-        holders: list[Actor | Task | Group] = [
-            work
+        grants: list[tuple[Actor | Task | Group, Grant]] = [
+            (work, lease.grant)
             for lease in node.leases
-            if (lease.capacity is capacity or short == "workers") and has_it(lease.grant)
+            if lease.capacity is capacity or short == "workers"
             if not (lease.blocked and short == "cpus") and (work := lease.actor or lease.current)
         ]
         if not capacity.is_bundle and short != "workers":
-            holders += [
-                g for g in node.groups if any(b.node is node and has_it(grant) for b, grant in g.bundles)
-            ]
+            grants += [(g, grant) for g in node.groups for b, grant in g.bundles if b.node is node]
+        holders = list(dict.fromkeys(holder for holder, grant in grants if has_it(grant)))
         if not holders:
             return []
         names = Counter(self._whose(each) for each in holders)
         who = listed(name if count == 1 else f"{name} ({count} of them)" for name, count in names.items())
         if short == "gpus":
             pretend = "simulated " * any(gpu.simulated for gpu in node.gpus.values())
-            ids = wanted or list(capacity.gpu_total)
+            held = {index for _, grant in grants for index, _ in grant.gpus}
+            ids = sorted(held.intersection(wanted) if wanted else held)
             what = f"{pretend}GPU {show_ids(ids)} {'is' if len(ids) == 1 else 'are'} held by"
         elif short == "workers":
             what = f"all {node.spec.max_workers} workers that max_workers allows are held by"

@@ -32,7 +32,7 @@ def test_a_named_gpu_is_waited_for_although_others_are_free(gate):
     look = nbc.remote(visible, gpus=1)
     waiter = look.options(gpu_ids="1-2").remote()
     assert look.remote().result() == "0"
-    assert "GPU 1-2 are held by task 'pause'" in nbc.why(waiter) and not waiter.done()
+    assert "GPU 2 is held by task 'pause'" in nbc.why(waiter) and not waiter.done()
     gate.open()
     assert nbc.get([holder, waiter])[1] == "1,2"
 

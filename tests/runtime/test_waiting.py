@@ -144,3 +144,14 @@ def test_an_await_and_a_call_behind_an_async_one_say_why_they_wait(new_kernel):
         if "await" not in code:
             kernel.interrupt()
         kernel.finish(cell)
+
+
+@pytest.mark.parametrize("request_", [{"gpus": 2}, {"gpu_ids": [0, 1]}])
+def test_why_names_only_the_gpus_that_are_held(request_):
+    holder = Holder.options(gpu_ids=1).remote()
+    holder.ready.remote().result()
+    waiter = call.options(**request_).remote(int)
+    text = nbc.why(waiter)
+    nbc.kill(holder)
+    assert waiter.result() == 0
+    assert "simulated GPU 1 is held by actor 'Holder'" in text
