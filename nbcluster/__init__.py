@@ -45,10 +45,10 @@ if TYPE_CHECKING:
     from nbcluster.api.each_node import on_each_node
     from nbcluster.api.executor import Executor
     from nbcluster.api.groups import PlacementGroup, placement_group
-    from nbcluster.api.looking import actors, context, groups, nodes, resources, tasks, why, workers
     from nbcluster.api.machines import add_nodes, remove_nodes, wait_for_nodes
     from nbcluster.api.results import as_completed, get, put, wait
     from nbcluster.api.session import connect, init, shutdown
+    from nbcluster.api.state import actors, context, groups, nodes, resources, tasks, why, workers
     from nbcluster.cells.stand_ins import Gathered, RemoteVariable
     from nbcluster.client.refs import Ref
     from nbcluster.jupyter.panel import panel
@@ -104,7 +104,7 @@ _MODULES = {
     "api.each_node": ("on_each_node",),
     "api.executor": ("Executor",),
     "api.groups": ("PlacementGroup", "placement_group"),
-    "api.looking": ("actors", "context", "groups", "nodes", "resources", "tasks", "why", "workers"),
+    "api.state": ("actors", "context", "groups", "nodes", "resources", "tasks", "why", "workers"),
     "api.machines": ("add_nodes", "remove_nodes", "wait_for_nodes"),
     "api.results": ("as_completed", "get", "put", "wait"),
     "api.session": ("connect", "init", "shutdown"),

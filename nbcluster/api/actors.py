@@ -11,7 +11,7 @@ from nbcluster.api import calls, session
 from nbcluster.api.functions import merge_options
 from nbcluster.client import refs
 from nbcluster.client.client import Client
-from nbcluster.client.front import Origin
+from nbcluster.client.frontend import Origin
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ActorDiedError, UnschedulableError
 from nbcluster.protocol import messages as m
@@ -36,12 +36,12 @@ class ActorMethod:
         client, defined = self._actor._client, self._defined
         if client.ended:
             raise ActorDiedError(f"{self._name} cannot be called: its cluster has been shut down or lost.")
-        origin = client.front.origin(client.id)
+        origin = client.frontend.origin(client.id)
         if defined is None or defined[0] != origin:
-            template = calls.define(
+            task_spec = calls.define(
                 client, "call", self._name, Request(), origin, None, actor=self._actor, method=self._method
             )
-            defined = self._defined = origin, template
+            defined = self._defined = origin, task_spec
         return client.submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs), users=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -195,9 +195,9 @@ def start(
     kwargs: dict[str, Any] | None = None,
 ) -> Ref[Any]:
     call = calls.arguments(label, args, kwargs or {}, cls)
-    origin = client.front.origin(client.id)
+    origin = client.frontend.origin(client.id)
     return client.submit(
-        calls.define(client, kind, label, request, origin, client.surroundings(), method=interface),
+        calls.define(client, kind, label, request, origin, client.runtime_env(), method=interface),
         label,
         *call,
     )

@@ -1,4 +1,4 @@
-"""What tasks, actors and cells share on their way out: a template, and pickled arguments."""
+"""What tasks, actors and cells share on their way out: a task spec, and pickled arguments."""
 
 import pickle
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from nbcluster.client import shipping
 from nbcluster.client.client import Client
-from nbcluster.client.front import Origin
+from nbcluster.client.frontend import Origin
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
@@ -21,7 +21,7 @@ def define(
     name: str,
     request: Request,
     origin: Origin,
-    surroundings: Ref[Any] | None,
+    runtime_env: Ref[Any] | None,
     function: Pickled | None = None,
     constant: bool = False,
     actor: Ref[Any] | None = None,
@@ -30,11 +30,11 @@ def define(
     # A copy, since packing adds the segment to its Refs, and the same pickle may serve again.
     copy = Pickled(function.data, function.buffers, list(function.refs)) if function else None
     value = shipping.pack(client, copy) if copy else None
-    held = (*(value.refs if value else ()), *(ref.id for ref in (surroundings, actor) if ref))
+    held = (*(value.refs if value else ()), *(ref.id for ref in (runtime_env, actor) if ref))
     return client.define(
-        lambda id: m.Template(
+        lambda id: m.TaskSpec(
             id, kind, name, request, value, constant, actor.id if actor else "", method, *origin,
-            surroundings.id if surroundings else "", held,
+            runtime_env.id if runtime_env else "", held,
         )
     )  # fmt: skip
 

@@ -61,16 +61,16 @@ def on_each_node(
         )
     call, deps = calls.arguments(name, args, kwargs, function)
     value = shipping.pack(client, call)  # Once, however many nodes there are.
-    origin, surroundings = client.front.origin(client.id), client.surroundings()
+    origin, runtime_env = client.frontend.origin(client.id), client.runtime_env()
     refs = []
     for node in nodes:
-        template = calls.define(client, "task", name, replace(request, node=node), origin, surroundings)
+        task_spec = calls.define(client, "task", name, replace(request, node=node), origin, runtime_env)
         refs.append(client.new_ref(name))
-        client.send(m.Submit(refs[-1].id, template.id, value, deps))
+        client.send(m.Submit(refs[-1].id, task_spec.id, value, deps))
     if on_join:
-        template = calls.define(client, "task", name, request, origin, surroundings)
+        task_spec = calls.define(client, "task", name, request, origin, runtime_env)
         client.send(
-            m.OnJoin(template.id, value, deps, tuple(nodes), _key(function, (args, kwargs, request.labels)))
+            m.OnJoin(task_spec.id, value, deps, tuple(nodes), _key(function, (args, kwargs, request.labels)))
         )
     try:
         client.wait(refs, len(refs), None)

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from nbcluster.api import calls, session
 from nbcluster.client.client import EXPLAIN_AFTER, Client
-from nbcluster.client.front import Origin
+from nbcluster.client.frontend import Origin
 from nbcluster.client.refs import Ref
 from nbcluster.errors import SerializationError, with_results
 from nbcluster.protocol import messages as m
@@ -55,12 +55,12 @@ class RemoteFunction(Generic[R]):
         if constant is None or not constant[0].unchanged():
             constant = self._capture()
         pickled = constant[1] if constant else None
-        origin, surroundings, defined = client.front.origin(client.id), client.surroundings(), self._defined
-        if not (defined and defined[1] is surroundings and defined[2] is pickled and defined[0] == origin):
-            template = calls.define(
-                client, "task", self._name, self._request, origin, surroundings, pickled, True
+        origin, runtime_env, defined = client.frontend.origin(client.id), client.runtime_env(), self._defined
+        if not (defined and defined[1] is runtime_env and defined[2] is pickled and defined[0] == origin):
+            task_spec = calls.define(
+                client, "task", self._name, self._request, origin, runtime_env, pickled, True
             )
-            defined = self._defined = (origin, surroundings, pickled, template)
+            defined = self._defined = (origin, runtime_env, pickled, task_spec)
         if pickled:
             try:
                 return client.submit(
@@ -127,14 +127,14 @@ class RemoteFunction(Generic[R]):
         if not iterables:
             raise TypeError("map needs the items to work on, as in fit.map([1, 2, 3]).")
         client, capture = session.client(), Capture.of(self._function)
-        origin, surroundings = client.front.origin(client.id), client.surroundings()
-        template = calls.define(
-            client, "task", self._name, self._request, origin, surroundings, self._pickle(), capture.constant
+        origin, runtime_env = client.frontend.origin(client.id), client.runtime_env()
+        task_spec = calls.define(
+            client, "task", self._name, self._request, origin, runtime_env, self._pickle(), capture.constant
         )
         refs: list[Ref[R]] = []
         try:
             for args in zip(*iterables, strict=False):
-                refs.append(client.submit(template, self._name, *calls.arguments(self._name, args, {})))
+                refs.append(client.submit(task_spec, self._name, *calls.arguments(self._name, args, {})))
             if len(refs) > 1:
                 self._warn_of_generator(capture, stacklevel=4)
             _wait_showing_progress(client, refs, self._name if progress and not client.home else "")
@@ -201,10 +201,10 @@ def _wait_showing_progress(client: Client, refs: list[Ref[Any]], name: str) -> N
 
     with (
         tqdm(desc=name, total=len(refs), initial=len(done), leave=False) as bar,
-        client.front.waiting_line() as say,
+        client.frontend.waiting_line() as say,
     ):
         while left := [ref for ref in refs if ref._slot.value is None]:
             bar.update(len(refs) - len(left) - bar.n)
             if not client.wait(left, len(left), 0.3 + len(left) / 50_000):
                 story = client.glance(left[0].id)
-                say(client.front.tell(story) if story and story.stalled else "")
+                say(client.frontend.tell(story) if story and story.stalled else "")

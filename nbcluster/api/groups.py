@@ -47,7 +47,7 @@ class PlacementGroup:
         # Its Ref settles only once, but a group that has lost a node waits again.
         while (story := client.why(self.id)).state == "waiting":
             if time.monotonic() >= deadline:
-                raise TimeoutError(f"The group was not ready in time. {client.front.tell(story)}")
+                raise TimeoutError(f"The group was not ready in time. {client.frontend.tell(story)}")
             with client.lending([self._ready._slot], 1, False):
                 time.sleep(0.1)
         if story.state != "ready":
@@ -120,5 +120,5 @@ def reserve(request: Request) -> PlacementGroup:
     client = session.client()
     summary = f"{plural(len(request.bundles), 'bundle')}, {request.strategy}"
     name = request.name or f"group of {len(request.bundles)}"
-    template = calls.define(client, "group", name, request, client.front.origin(client.id), None)
-    return PlacementGroup(client.submit(template, name, Pickled(b"")), summary)
+    task_spec = calls.define(client, "group", name, request, client.frontend.origin(client.id), None)
+    return PlacementGroup(client.submit(task_spec, name, Pickled(b"")), summary)

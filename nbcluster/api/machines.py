@@ -69,7 +69,7 @@ def start_configured(plans: Sequence[PoolPlan]) -> None:
         try:
             _await_start(current, plan, process)
         except ClusterError as error:
-            current.client.front.notice(str(error))
+            current.client.frontend.notice(str(error))
 
 
 def _spawn(current: session.Session, plan: PoolPlan) -> PoolProcess:
@@ -110,7 +110,7 @@ def _await_start(current: session.Session, plan: PoolPlan, process: PoolProcess)
 def _turns(client: Client) -> Iterator[Callable[[str], None]]:
     """The turns of a polling loop, each with a way to say what it waits for once that takes long."""
     began = time.monotonic()
-    with client.front.waiting_line() as say:
+    with client.frontend.waiting_line() as say:
         while True:
             waited = time.monotonic() - began
             yield say if waited > EXPLAIN_AFTER else lambda text: None

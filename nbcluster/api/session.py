@@ -16,7 +16,7 @@ from nbcluster import system
 from nbcluster.api import config
 from nbcluster.client import refs
 from nbcluster.client.client import Client
-from nbcluster.client.front import Front
+from nbcluster.client.frontend import Frontend
 from nbcluster.errors import ClusterError
 from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.request import as_keyword, parse_options
@@ -44,7 +44,7 @@ class Session:
     """How a pool finds the head: a standing cluster's file, or a private head's address and process."""
 
 
-front = Front()
+frontend = Frontend()
 """The notebook's layer replaces it."""
 active: Session | None = None
 starting = False
@@ -61,7 +61,9 @@ def client() -> Client:
 def current() -> Session:
     with _lock:
         if active and active.client.ended:
-            front.notice(f"{active.client.lost} {'Connecting' if active.cluster_file else 'Starting'} again.")
+            frontend.notice(
+                f"{active.client.lost} {'Connecting' if active.cluster_file else 'Starting'} again."
+            )
             _again(active)
         if active is None:
             named = os.environ.get("NBCLUSTER_CLUSTER") or config.load().cluster
@@ -167,7 +169,7 @@ def _start(settings: dict[str, Any]) -> None:
         from nbcluster.client.connection import Connection  # Imported while the head and nodes start.
 
         check = [local.check_start]
-        connection = Connection(local.address, None, front, START_TIMEOUT, lambda: check[0]())
+        connection = Connection(local.address, None, frontend, START_TIMEOUT, lambda: check[0]())
         check[0] = local.check_head
         endings.append(connection.close)
         deadline = time.monotonic() + START_TIMEOUT
@@ -216,11 +218,11 @@ def _connect(cluster: str | Path) -> None:
     from nbcluster.transport import cluster_file
 
     loaded, file = config.load(), cluster_file.read(cluster)
-    connection = Connection(file.address, file.keys, front, CONNECT_TIMEOUT)
+    connection = Connection(file.address, file.keys, frontend, CONNECT_TIMEOUT)
     path = cluster_file.locate(cluster).absolute()
     adopt(Session(connection, loaded, cluster_file=path, endings=[connection.close], head=file))
     if warning := cluster_file.exposure(path):
-        front.notice(warning)
+        frontend.notice(warning)
 
 
 def shutdown(*, discard: bool = False) -> None:
@@ -232,7 +234,7 @@ def shutdown(*, discard: bool = False) -> None:
     if active and active.client.home:
         raise ClusterError("Work that runs in a cluster cannot shut it down. Do that from the notebook.")
     if active and not active.client.lost:
-        front.before_shutdown(discard)
+        frontend.before_shutdown(discard)
     _end()
 
 
@@ -247,9 +249,9 @@ def _end() -> None:
 
 def _at_exit() -> None:
     client = active.client if active else None
-    if client and type(client.front) is Front and not client.lost:
+    if client and type(client.frontend) is Frontend and not client.lost:
         if count := sum(slot.unread for slot in client.holds.unsettled.copy().values()):
-            front.notice(
+            frontend.notice(
                 f"This program ends with {plural(count, 'piece')} of work unfinished. Only calls on "
                 "detached actors go on; nbc.get waits for the rest."
             )

@@ -14,7 +14,7 @@ from nbcluster.cells.pickler import Borrowing, CellPickler, Mentions, ModuleAttr
 from nbcluster.cells.tracking import Kind
 from nbcluster.values import culprit, tensors
 from nbcluster.values.pickling import Pickled, is_flat
-from nbcluster.values.surroundings import is_installation
+from nbcluster.values.runtime_env import is_installation
 
 _NAMED_CONSTANTS = (Kind.FUNCTION, Kind.WRAPPER)
 _BOUND_TO_PROCESS = {

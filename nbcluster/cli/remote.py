@@ -10,7 +10,7 @@ import msgspec
 from nbcluster import system
 from nbcluster.api.tables import Listing
 from nbcluster.client.connection import Connection
-from nbcluster.client.front import Front
+from nbcluster.client.frontend import Frontend
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT, plural, show_resource
 from nbcluster.protocol.settings import Parent
@@ -21,7 +21,7 @@ _PATIENCE = 6.0
 
 
 def _visit(file: cluster_file.ClusterFile) -> contextlib.closing[Connection]:
-    return contextlib.closing(Connection(file.address, file.keys, Front(), _PATIENCE))
+    return contextlib.closing(Connection(file.address, file.keys, Frontend(), _PATIENCE))
 
 
 def status(arguments: Namespace) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from nbcluster.client import shipping
-from nbcluster.client.front import Front
+from nbcluster.client.frontend import Frontend
 from nbcluster.client.refs import Holds, Ref, Slot
 from nbcluster.client.unread import Unread
 from nbcluster.errors import ClusterLostError
@@ -55,15 +55,15 @@ class Client:
     home: m.Source | None = None
     """A worker's own node, through whose store all its large values pass."""
 
-    def __init__(self, process: str, front: Front) -> None:
+    def __init__(self, process: str, frontend: Frontend) -> None:
         self.id = process
         self.pid = os.getpid()
-        self.front = front
+        self.frontend = frontend
         self.max_queued = MAX_QUEUED
         self.lost = ""
         """Why the cluster cannot be reached; empty while it can."""
         self.ended = False
-        self.holds = Holds(self.send, Unread(lambda text: _show(self.front.notice, text)).failed)
+        self.holds = Holds(self.send, Unread(lambda text: _show(self.frontend.notice, text)).failed)
         self.replies = Replies(process, self.send)
         self._numbers = itertools.count(1)
         self._awaiter: object = None
@@ -72,7 +72,7 @@ class Client:
     def send(self, message: m.Message) -> None:
         raise NotImplementedError
 
-    def surroundings(self) -> Ref[Any] | None:
+    def runtime_env(self) -> Ref[Any] | None:
         """The working directory and local modules that work submitted now should have."""
         raise NotImplementedError
 
@@ -86,20 +86,20 @@ class Client:
         for message in messages:
             if isinstance(message, m.Settled):
                 if printed:
-                    _show(self.front.flush)
+                    _show(self.frontend.flush)
                     printed = False
                 self.holds.settle(message.id, message.value)
             elif isinstance(message, m.Output):
-                _show(self.front.output, message)
+                _show(self.frontend.output, message)
                 printed = True
             elif isinstance(message, m.Answer):
                 self.replies.deliver(message)
             elif isinstance(message, m.Notice):
-                _show(self.front.notice, message.text)
+                _show(self.frontend.notice, message.text)
             elif isinstance(message, m.Stop):
                 raise ClusterLostError(message.reason)
         if printed:
-            _show(self.front.flush)
+            _show(self.frontend.flush)
 
     def set_lost(self, reason: str, for_good: bool = False) -> None:
         self.lost, self.ended = reason, self.ended or for_good
@@ -117,13 +117,13 @@ class Client:
             raise ClusterLostError(self.lost)
         return Ref(self, self.holds.make(f"{self.id}-{next(self._numbers)}", name, value))
 
-    def define(self, make: Callable[[str], m.Template]) -> Ref[Any]:
-        ref = self.new_ref("a template", m.Value())
+    def define(self, make: Callable[[str], m.TaskSpec]) -> Ref[Any]:
+        ref = self.new_ref("a task spec", m.Value())
         self.send(make(ref.id))
         return ref
 
     def submit(
-        self, template: Ref[Any], name: str, args: Pickled, deps: tuple[str, ...] = (), users: bool = False
+        self, task_spec: Ref[Any], name: str, args: Pickled, deps: tuple[str, ...] = (), users: bool = False
     ) -> Ref[Any]:
         """With `users`, the Ref goes to the user, who is told if it fails and is dropped unread."""
         if len(self.holds.unsettled) >= self.max_queued:
@@ -131,14 +131,14 @@ class Client:
         value = shipping.pack(self, args)
         ref = self.new_ref(name)
         ref._slot.unread = users
-        self.send(m.Submit(ref._slot.id, template._slot.id, value, deps))
+        self.send(m.Submit(ref._slot.id, task_spec._slot.id, value, deps))
         return ref
 
     def _wait_for_room(self) -> None:
         began = time.monotonic()
         with (
             self.lending(list(itertools.islice(self.holds.unsettled.copy().values(), 1)), 1, False),
-            self.front.waiting_line() as say,
+            self.frontend.waiting_line() as say,
         ):
             while len(self.holds.unsettled) >= self.max_queued * 0.99 and not self.lost:
                 time.sleep(0.02)
@@ -219,8 +219,8 @@ class Client:
             if not self.home and time.monotonic() - began > EXPLAIN_AFTER:
                 story = self.glance(subject)
                 if story and (say or story.stalled):
-                    say = say or stack.enter_context(self.front.waiting_line())
-                    say(self.front.tell(story) if story.stalled else "")
+                    say = say or stack.enter_context(self.frontend.waiting_line())
+                    say(self.frontend.tell(story) if story.stalled else "")
 
         with ExitStack() as stack:
             yield explain
@@ -275,7 +275,7 @@ class Client:
             if not self.wait(unsettled, len(unsettled), left, stop_at_error=len(needed) > 1):
                 story = self.glance(unsettled[0].id)
                 raise TimeoutError(
-                    f"No result after {timeout:g} s. {self.front.tell(story) if story else ''}".strip()
+                    f"No result after {timeout:g} s. {self.frontend.tell(story) if story else ''}".strip()
                 )
         return [self.load(ref._slot.value, ref._slot.name) for ref in refs]  # type: ignore[arg-type]
 

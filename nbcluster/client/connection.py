@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcluster.client.client import Client
-from nbcluster.client.front import Front
+from nbcluster.client.frontend import Frontend
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterLostError
 from nbcluster.protocol import messages as m
@@ -17,7 +17,7 @@ from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
 from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
 from nbcluster.values import pickling
-from nbcluster.values.surroundings import Surroundings, Watcher
+from nbcluster.values.runtime_env import RuntimeEnv, Watcher
 
 _WARN_AFTER = 10
 _TICK = 0.25
@@ -30,15 +30,15 @@ class Connection(Client):
         self,
         address: str,
         keys: Keys | None,
-        front: Front,
+        frontend: Frontend,
         timeout: float,
         check: Callable[[], None] = lambda: None,
     ) -> None:
         """`check` raises ClusterLostError once the head is known to have ended."""
-        super().__init__(new_process_id(), front)
+        super().__init__(new_process_id(), frontend)
         self.watcher = Watcher()
-        self._sent_surroundings: tuple[Surroundings, Ref[Any]] | None = None
-        self._looking = threading.Lock()
+        self._sent_runtime_env: tuple[RuntimeEnv, Ref[Any]] | None = None
+        self._runtime_env_lock = threading.Lock()
         self._looked_at = self._look_cost = self._submitted_at = 0.0
         self._looked_for = ""
         self._check = check
@@ -63,20 +63,20 @@ class Connection(Client):
                 time.sleep(0.01)
         self._submitted_at = time.perf_counter()
 
-    def surroundings(self) -> Ref[Any]:
+    def runtime_env(self) -> Ref[Any]:
         """Look at the disk for each call, except inside a burst, or when many files make that slow."""
-        now, sent = time.perf_counter(), self._sent_surroundings
+        now, sent = time.perf_counter(), self._sent_runtime_env
         age = now - self._looked_at
         if sent and now - self._submitted_at < _BURST_GAP and age < 0.1:
             return sent[1]
-        tag = self.front.origin(self.id).tag
+        tag = self.frontend.origin(self.id).tag
         if sent and self._look_cost > 0.001 and age < 20 * self._look_cost and tag == self._looked_for:
             return sent[1]
-        with self._looking:
+        with self._runtime_env_lock:
             began = time.thread_time()
-            found, sent = self.watcher.look(), self._sent_surroundings
+            found, sent = self.watcher.look(), self._sent_runtime_env
             if sent is None or sent[0] is not found:
-                sent = self._sent_surroundings = found, self.put(pickling.dumps(found), "local modules")
+                sent = self._sent_runtime_env = found, self.put(pickling.dumps(found), "local modules")
                 began = time.thread_time()
             self._looked_at, self._look_cost, self._looked_for = (
                 time.perf_counter(),
@@ -122,14 +122,14 @@ class Connection(Client):
         if uplink.silent < _WARN_AFTER:
             self._network_down_at = _WARN_AFTER
             if self._warned:
-                self.front.notice("The head answers again. Nothing was lost.")
+                self.frontend.notice("The head answers again. Nothing was lost.")
             if self.lost:
                 self.set_lost("")
             self._warned = False
             return
         if not self._warned:
             self._warned = True
-            self.front.notice(
+            self.frontend.notice(
                 f"The head at {uplink.address} has been silent for {_WARN_AFTER} s. Still trying."
             )
         if not uplink.address.startswith("tcp://"):
@@ -157,4 +157,4 @@ class Connection(Client):
             self._loop.wake()
             self._thread.join()
             self._loop.close()
-            self._sent_surroundings = None
+            self._sent_runtime_env = None

@@ -11,7 +11,7 @@ from nbcluster import system
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError, ClusterLostError, SerializationError
 from nbcluster.protocol import messages as m
-from nbcluster.store import door, transfer
+from nbcluster.store import store_server, transfer
 from nbcluster.values import layout
 from nbcluster.values.pickling import Pickled
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nbcluster.client.client import Client
 
 MOST_REFS = 1_000_000
-_DOOR_PATIENCE = 15.0
+_STORE_PATIENCE = 15.0
 
 
 def pack(client: Client, pickled: Pickled) -> m.Value:
@@ -52,8 +52,8 @@ def _store(client: Client, pickled: Pickled) -> str:
             ref = _announce(client, size, store.name)
             try:
                 fd = layout.write_segment(parts) if fd is None else fd
-                door.put(
-                    store.path, store.name, ref.id, fd, None if client.home else _DOOR_PATIENCE + size / 2e7
+                store_server.put(
+                    store.path, store.name, ref.id, fd, None if client.home else _STORE_PATIENCE + size / 2e7
                 )
             except OSError:
                 continue
@@ -86,13 +86,13 @@ def unpack(client: Client, value: m.Value, progress: transfer.Progress | None = 
     if not segment:
         return layout.from_inline(value.data)
     if client.home:
-        return layout.from_segment(door.get(client.home.path, segment))
+        return layout.from_segment(store_server.get(client.home.path, segment))
 
     def ways(source: m.Source, size: int) -> Iterator[Callable[[], int]]:
         if source.machine == system.machine_id():
-            yield lambda: door.get(source.path, segment, _DOOR_PATIENCE)
+            yield lambda: store_server.get(source.path, segment, _STORE_PATIENCE)
         yield lambda: transfer.download(
-            transfer.RoadThroughHead(client.replies, source.name), segment, size, progress
+            transfer.RelayedChunkSource(client.replies, source.name), segment, size, progress
         )
 
     return layout.from_segment(transfer.pull(client.replies, segment, ways))

@@ -13,7 +13,7 @@ import msgspec
 
 from nbcluster import system
 from nbcluster.errors import ClusterError
-from nbcluster.head.depot import Depot
+from nbcluster.head.head_store import HeadStore
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.settings import HeadSettings
@@ -33,7 +33,9 @@ class Head:
         self._loop = Loop()
         self._hub = Hub(settings.grace)
         self._scheduler = Scheduler()
-        self._depot = Depot(os.path.expanduser(settings.spill_dir) or settings.directory, self._scheduler)
+        self._head_store = HeadStore(
+            os.path.expanduser(settings.spill_dir) or settings.directory, self._scheduler
+        )
         self._keys = keys or new_keys()
         self._ports: dict[str, ClusterFile] = {}
         self._stopping = ""
@@ -129,7 +131,7 @@ class Head:
         """What the scheduler leaves to the head, because it needs a disk or a socket."""
         state = self._scheduler.state
         if not isinstance(message, m.Ask):
-            self._depot.handle(message)
+            self._head_store.handle(message)
         elif message.topic == "stop":
             for node in state.nodes:
                 self._hub.send(node, [m.Stop("the cluster was stopped")])
@@ -148,7 +150,7 @@ class Head:
     def close(self) -> None:
         log.info("stopping: %s", self._stopping or "an error")
         self._hub.close(self._stopping or "the head failed")
-        self._depot.close()
+        self._head_store.close()
         if self._settings.directory:
             shutil.rmtree(self._settings.directory, ignore_errors=True)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_FACES = {
+_VIEWS = {
     ("nbcluster.api.actors", "ActorHandle"): "actor",
     ("nbcluster.api.groups", "PlacementGroup"): "group",
     ("nbcluster.client.refs", "Ref"): "ref",
@@ -14,13 +14,13 @@ def register(shell: Any) -> None:
     """Types are registered by name, so nothing is imported until a card is shown."""
     if getattr(shell, "kernel", None) is None:
         return  # A terminal shows the repr.
-    for (module, name), face in _FACES.items():
+    for (module, name), view in _VIEWS.items():
         shell.display_formatter.mimebundle_formatter.for_type_by_name(
-            module, name, lambda thing, face=face: _show(face, thing)
+            module, name, lambda thing, view=view: _show(view, thing)
         )
 
 
-def _show(face: str, thing: Any) -> dict[str, Any]:
-    from nbcluster.jupyter.panel import deck
+def _show(view: str, thing: Any) -> dict[str, Any]:
+    from nbcluster.jupyter.panel import live_cards
 
-    return deck.show(face, thing)
+    return live_cards.show(view, thing)

@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.display import display
 
-from nbcluster.api import config, looking, machines, session
+from nbcluster.api import config, machines, session, state
 from nbcluster.api.tables import Text
 from nbcluster.cells.stand_ins import RemoteVariable
 from nbcluster.client.refs import Ref
@@ -59,7 +59,7 @@ def _status(notebook: Notebook) -> Text:
         return Text("No cluster is running. The first remote cell starts one, and so does %cluster start.")
     if active.client.lost:
         return Text(active.client.lost)
-    nodes, resources = [node for node in looking.nodes() if node.alive], looking.resources()
+    nodes, resources = [node for node in state.nodes() if node.alive], state.resources()
     which = f"Cluster {active.cluster_file.stem!r}" if active.cluster_file else "A private cluster"
     lines = [f"{which} with {plural(len(nodes), 'node')}."]
     for name, total in resources.total.items():
@@ -94,11 +94,11 @@ def _why(notebook: Notebook, word: Any = None) -> Text:
     lines = []
     for thing in [None, *notebook.ledger.background] if word is None else _meant(notebook, word)[:10]:
         if not isinstance(thing, Background):
-            lines.append(looking.why(thing))
+            lines.append(state.why(thing))
         elif not thing.job.is_submitted:
             lines.append(f"Cell {thing.job.name} is queued. {thing.job.line.text}")
         elif word is not None:
-            lines.append(looking.why(thing.job.name))
+            lines.append(state.why(thing.job.name))
     return Text("\n".join(lines))
 
 
@@ -111,7 +111,7 @@ def _cancel(notebook: Notebook, word: Any = None) -> Text:
             thing.cancel()
             count += word is not None or not thing.job.is_submitted
         elif isinstance(thing, Ref | str):
-            count += session.client().ask("cancel", looking.subject_of(thing), int)
+            count += session.client().ask("cancel", state.subject_of(thing), int)
         else:
             raise ValueError(
                 f"cancel takes a task, a cell or a call. Use nbc.kill() or .remove() for {thing!r}."
@@ -127,7 +127,7 @@ def _cancel(notebook: Notebook, word: Any = None) -> Text:
 def _logs(notebook: Notebook, node: Any = "", lines: Any = 40) -> Text:
     count = parse_count("--lines", lines, least=1)
     try:
-        logs = looking.ask_nodes(session.client(), "logs", str, str(node))
+        logs = state.ask_nodes(session.client(), "logs", str, str(node))
     except LookupError as error:
         raise ValueError(str(error)) from None
     return Text(
@@ -171,11 +171,11 @@ COMMANDS = {
     "connect": Command(_connect, "CLUSTER"),
     "stop": Command(_stop, switches=["discard"]),
     "status": Command(_status),
-    "nodes": Command(lambda _: looking.nodes()),
-    "workers": Command(lambda _: looking.workers()),
-    "tasks": Command(lambda _: looking.tasks()),
-    "actors": Command(lambda _: looking.actors()),
-    "groups": Command(lambda _: looking.groups()),
+    "nodes": Command(lambda _: state.nodes()),
+    "workers": Command(lambda _: state.workers()),
+    "tasks": Command(lambda _: state.tasks()),
+    "actors": Command(lambda _: state.actors()),
+    "groups": Command(lambda _: state.groups()),
     "workspaces": Command(lambda notebook: notebook.workspaces.listing()),
     "why": Command(_why, "[WHAT]"),
     "logs": Command(_logs, "[NODE]", ["lines"]),

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nbcluster.api import session
-from nbcluster.client.front import Front, Origin
+from nbcluster.client.frontend import Frontend, Origin
 from nbcluster.jupyter import cards, keepers, tracebacks
 from nbcluster.jupyter.destination import Destination, Labelled, StatusLine
 from nbcluster.protocol import messages as m
@@ -16,7 +16,7 @@ _REMEMBERED = 1000
 """Output of work from an older cell than this many goes under the latest one."""
 
 
-class NotebookFront(Front):
+class NotebookFrontend(Frontend):
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.on_shutdown: Callable[[bool], None] = lambda discard: None
@@ -75,16 +75,16 @@ class NotebookFront(Front):
         self.on_shutdown(discard)
 
 
-def attach(shell: Any = None) -> NotebookFront | None:
+def attach(shell: Any = None) -> NotebookFrontend | None:
     """Put the notebook in front of this process's client. It does nothing in a script or a worker."""
     shell = shell or getattr(sys.modules["IPython"], "get_ipython", lambda: None)()
     if shell is None or (session.active and session.active.client.home):
         return None
-    if isinstance(session.front, NotebookFront) and session.front.shell is shell:
-        return session.front
-    front = session.front = NotebookFront(shell)
+    if isinstance(session.frontend, NotebookFrontend) and session.frontend.shell is shell:
+        return session.frontend
+    front = session.frontend = NotebookFrontend(shell)
     if session.active:
-        session.active.client.front = front
+        session.active.client.frontend = front
     tracebacks.install(shell)
     cards.register(shell)
     return front

@@ -14,7 +14,7 @@ from nbcluster.cells.orders import Shipment
 from nbcluster.cells.stand_ins import Home, RemoteVariable
 from nbcluster.client import shipping
 from nbcluster.client.client import Client
-from nbcluster.client.front import Origin
+from nbcluster.client.frontend import Origin
 from nbcluster.client.refs import Ref
 from nbcluster.errors import (
     ActorDiedError,
@@ -72,7 +72,7 @@ class WorkspaceProcess:
     def call(self, method: str, name: str, *args: Any) -> Ref[Any]:
         assert self.actor
         client = self.actor._client
-        origin = Origin(client.front.origin(client.id).tag, self.title)
+        origin = Origin(client.frontend.origin(client.id).tag, self.title)
         template = calls.define(
             client, "call", name, Request(), origin, None, actor=self.actor, method=method
         )
@@ -129,7 +129,7 @@ def _download(ref: Ref[Pickled], what: str, line: StatusLine, limited: bool) -> 
     client = ref._client
     while not client.wait([ref], 1, 1):
         if story := client.glance(ref.id):
-            line.say(f"Fetching {what}. {client.front.tell(story)}")
+            line.say(f"Fetching {what}. {client.frontend.tell(story)}")
     value = ref._slot.value
     assert value
     if value.error or not value.segment:

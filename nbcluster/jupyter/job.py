@@ -22,7 +22,7 @@ from nbcluster.cells.orders import LARGE, Order, Outcome
 from nbcluster.cells.stand_ins import Gathered
 from nbcluster.client.client import EXPLAIN_AFTER
 from nbcluster.client.connection import Connection
-from nbcluster.client.front import Origin
+from nbcluster.client.frontend import Origin
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ActorDiedError, ClusterLostError, ObjectLostError
 from nbcluster.jupyter import copies, unpacking, verdict
@@ -151,7 +151,7 @@ class Job:
             if workspace:
                 workspace.start(requests, self._gang)
                 self._gang = None
-        surroundings = client.surroundings()
+        surroundings = client.runtime_env()
         for key, packed in self._packs.items():
             tag = self._ledger.front.tag_for(client.id, self._output_of(key))
             origin, process = Origin(tag, self.label), self._process(key)
@@ -177,7 +177,7 @@ class Job:
             state = "Stopping" if self._stopped else "Running" + " in the background" * background
             self.line.say(f"{state} on {self._where} · {show_duration(int(elapsed))}")
         elif story:
-            self.line.say(self.client.front.tell(story))
+            self.line.say(self.client.frontend.tell(story))
         return False
 
     def wait(self) -> None:

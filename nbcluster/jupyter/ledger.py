@@ -14,7 +14,7 @@ from nbcluster.cells.pickler import Namespace
 from nbcluster.cells.stand_ins import Gathered, Home, RemoteVariable
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
-from nbcluster.jupyter.front import NotebookFront
+from nbcluster.jupyter.front import NotebookFrontend
 from nbcluster.jupyter.homes import Away, Kept, Stored
 from nbcluster.protocol.messages import INLINE_LIMIT
 from nbcluster.values import pickling
@@ -57,7 +57,7 @@ def stand_ins(namespace: Namespace) -> Iterator[tuple[str, RemoteVariable]]:
 
 
 class Ledger:
-    def __init__(self, front: NotebookFront) -> None:
+    def __init__(self, front: NotebookFrontend) -> None:
         self.front = front
         self.lock = threading.RLock()
         """Held while variables are packed or put in place, which background cells do from their threads."""

@@ -8,7 +8,7 @@ from typing import Any
 from nbcluster.errors import ClusterError, ClusterLostError
 from nbcluster.jupyter import background, fetching, options, source, workspaces
 from nbcluster.jupyter.background import Background, NotReady
-from nbcluster.jupyter.front import NotebookFront
+from nbcluster.jupyter.front import NotebookFrontend
 from nbcluster.jupyter.homes import Kept, quoted
 from nbcluster.jupyter.job import Job, Result
 from nbcluster.jupyter.ledger import Ledger
@@ -18,7 +18,7 @@ from nbcluster.protocol.amounts import listed
 
 
 class Notebook:
-    def __init__(self, front: NotebookFront) -> None:
+    def __init__(self, front: NotebookFrontend) -> None:
         self.shell = shell = front.shell
         self.ledger = Ledger(front)
         self.workspaces = Workspaces(self.ledger)

@@ -140,7 +140,7 @@ class Workspaces:
         workspace = Workspace(name, Layout(msgspec.convert(json.loads(interface)["request"], Request)), True)
         workspace.processes[None].actor = actor
         workspace.started = workspace.has_run = True
-        client.ask("listen to", f"{actor.id} {client.front.origin(client.id).tag}", type(None))
+        client.ask("listen to", f"{actor.id} {client.frontend.origin(client.id).tag}", type(None))
         return workspace
 
     def _fetch_from(self, workspace: Workspace) -> None:

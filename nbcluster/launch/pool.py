@@ -36,7 +36,7 @@ _UNKNOWN = 2**50
 
 
 @dataclass(eq=False)
-class Job:
+class PoolJob:
     id: str
     report: Report
     coming: int
@@ -59,7 +59,7 @@ class Pool:
     def __init__(self, plan: PoolPlan, cluster: ClusterFile, send: Callable[[m.Message], None]) -> None:
         self._plan, self._engine, self._cluster, self._send = plan, plan.engine, cluster, send
         self._least, self._most = plan.least, plan.most
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, PoolJob] = {}
         self.failure = ""
         self._vague = plan.engine.vague
         self._numbers = itertools.count(1)
@@ -153,7 +153,7 @@ class Pool:
             self._shrink(demand, present - self._least)
         return True
 
-    def _follow(self, now: float, job: Job, nodes: dict[str, float] | None) -> None:
+    def _follow(self, now: float, job: PoolJob, nodes: dict[str, float] | None) -> None:
         before, job.present = job.present, len(nodes or ())
         if job.present < min(before, job.expected) and not job.report.ended:
             job.report = Report("a node was lost, and its job is being checked")
@@ -172,7 +172,7 @@ class Pool:
     def _backoff(self) -> float:
         return min(120.0, _REFUSING * 2.0 ** min(self._failures - 1, 5))
 
-    def _fail(self, now: float, what: str, job: Job | None = None) -> None:
+    def _fail(self, now: float, what: str, job: PoolJob | None = None) -> None:
         log = self._engine.log(job.id) if job else ""
         self.failure = f"{what}. Its output:\n{log}" if log else what
         self._failures += 1
@@ -190,7 +190,7 @@ class Pool:
         except (ClusterError, OSError) as error:
             self._fail(now, str(error))
             return False
-        self.jobs[job_id] = Job(job_id, report, count, wanted_only, now)
+        self.jobs[job_id] = PoolJob(job_id, report, count, wanted_only, now)
         return True
 
     def _grow(self, now: float, short: int) -> None:
@@ -222,7 +222,7 @@ class Pool:
         for name in unused[: max(0, spare)]:
             self._send(m.Drain(name, f"it was idle for {show_duration(idle)}", only_if_idle=True))
 
-    def _stop(self, jobs: list[Job]) -> None:
+    def _stop(self, jobs: list[PoolJob]) -> None:
         if jobs:
             self._engine.stop([self.jobs.pop(job.id).id for job in jobs])
 

@@ -14,10 +14,10 @@ from typing import Any
 from nbcluster import system
 from nbcluster.errors import ClusterLostError
 from nbcluster.node import hardware, journal
-from nbcluster.node.crew import Crew
 from nbcluster.node.gpus import Devices
 from nbcluster.node.monitor import Monitor
 from nbcluster.node.storage import Storage
+from nbcluster.node.worker_pool import WorkerPool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_amount, show_ids
 from nbcluster.protocol.settings import NodeSettings
@@ -74,8 +74,8 @@ class Agent:
             lambda it: loop.post(lambda: send(it)),
         )
         cleanup.callback(storage.close)
-        loop.watch(storage.door.fileno(), storage.door.accept)
-        cleanup.callback(loop.ignore, storage.door.fileno())
+        loop.watch(storage.store_server.fileno(), storage.store_server.accept)
+        cleanup.callback(loop.ignore, storage.store_server.fileno())
         self._spec = spec = m.NodeSpec(
             settings.name, settings.cpus, settings.cpu_ids, memory, self._devices.gpus, settings.resources,
             settings.labels, settings.max_workers, os.getpid(), host if keys else socket.gethostname(),
@@ -83,19 +83,21 @@ class Agent:
             settings.pool, settings.job,
         )  # fmt: skip
         signal.signal(signal.SIGCHLD, self._note_child)
-        self._crew = crew = Crew(loop, spec, self._devices, settings.idle_timeout, send)
-        cleanup.callback(crew.disband)
-        self._monitor = Monitor(spec, crew, self._devices, storage.shelf, send)
+        self._worker_pool = worker_pool = WorkerPool(loop, spec, self._devices, settings.idle_timeout, send)
+        cleanup.callback(worker_pool.shutdown)
+        self._monitor = Monitor(spec, worker_pool, self._devices, storage.object_store, send)
         self._handlers: dict[type, Callable[[Any], None]] = {
-            m.Template: crew.define,
-            m.Open: crew.open,
-            m.Run: crew.run,
-            m.Recall: crew.recall,
-            m.Interrupt: crew.interrupt,
-            m.Close: crew.close,
-            m.Relay: crew.relay,
+            m.TaskSpec: worker_pool.define,
+            m.Open: worker_pool.open,
+            m.Run: worker_pool.run,
+            m.Recall: worker_pool.recall,
+            m.Interrupt: worker_pool.interrupt,
+            m.Close: worker_pool.close,
+            m.Relay: worker_pool.relay,
             m.Forget: self._forget,
-            m.Read: lambda read: send(m.Answer(read.id, storage.shelf.read(read.segment, read.offset))),
+            m.Read: lambda read: send(
+                m.Answer(read.id, storage.object_store.read(read.segment, read.offset))
+            ),
             m.Answer: self._welcomed,
             m.Replicate: storage.replicate,
             m.Ask: self._answer,
@@ -108,11 +110,11 @@ class Agent:
         self._child_ended = True
 
     def _forget(self, message: m.Forget) -> None:
-        self._crew.forget(message.id)
-        self._storage.shelf.forget(message.id)
+        self._worker_pool.forget(message.id)
+        self._storage.object_store.forget(message.id)
 
     def _answer(self, message: m.Ask) -> None:
-        answer = self._crew.processes() if message.topic == "workers" else journal.tail()
+        answer = self._worker_pool.processes() if message.topic == "workers" else journal.tail()
         self._outbox.append(m.Answer(message.id, m.encode(answer)))
 
     def _stop(self, message: m.Stop) -> None:
@@ -129,9 +131,9 @@ class Agent:
     def serve(self, check: Callable[[], None], joined: Callable[[], None]) -> None:
         """Ends only by an exception: `Stopped` from the head or `check`, `Refused`, or `ClusterLostError`."""
         self._joined = joined
-        uplink, crew, outbox, handlers, spec = (
+        uplink, worker_pool, outbox, handlers, spec = (
             self._uplink,
-            self._crew,
+            self._worker_pool,
             self._outbox,
             self._handlers,
             self._spec,
@@ -142,18 +144,18 @@ class Agent:
         uplink.send([m.Ask(f"{self._process}-welcome", "locate")])
         ticked = beaten = time.monotonic()
         while True:
-            due = beaten + 1 if crew.quiet and not outbox else ticked + TICK
+            due = beaten + 1 if worker_pool.quiet and not outbox else ticked + TICK
             for messages in uplink.receive(self._loop.wait(uplink.readable, due - time.monotonic(), 16)):
                 for message in messages:
                     handlers[type(message)](message)
             if self._child_ended:
                 self._child_ended = False
-                crew.reap()
+                worker_pool.reap()
             now = time.monotonic()
             tick = now >= ticked + TICK
             if tick:
                 ticked = now
-                crew.tick(now)
+                worker_pool.tick(now)
                 self._monitor.enforce(now)
                 if now >= beaten + 1:
                     beaten = now

@@ -6,23 +6,23 @@ import threading
 from collections.abc import Callable
 
 from nbcluster.node import cgroups
-from nbcluster.node.child import Child
-from nbcluster.node.crew import Crew
 from nbcluster.node.gpus import Devices
+from nbcluster.node.worker_handle import WorkerHandle
+from nbcluster.node.worker_pool import WorkerPool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_size
-from nbcluster.store.shelf import Shelf
+from nbcluster.store.object_store import ObjectStore
 
 log = logging.getLogger("nbcluster")
 _HEADROOM = 0.05
 """The share of the machine's or cgroup's memory that is kept free, so that the system never has to choose."""
 
 
-def _sample(child: Child, now: float | None = None) -> list[int]:
+def _sample(worker: WorkerHandle, now: float | None = None) -> list[int]:
     """Memory is RSS less shared pages, over the whole tree, so values mapped from the store are free."""
     import psutil
 
-    pids = child.tree()
+    pids = worker.tree()
     memory, seconds = 0, 0.0
     for pid in pids:
         with contextlib.suppress(psutil.Error):
@@ -30,49 +30,60 @@ def _sample(child: Child, now: float | None = None) -> list[int]:
             info = process.memory_info()
             memory += info.rss - getattr(info, "shared", 0)
             seconds += sum(process.cpu_times()[:4]) if now else 0
-    child.memory = memory
+    worker.memory = memory
     if now:
-        then, before = child.cpu_clock
-        child.cpu = max(0.0, (seconds - before) / (now - then)) if then else 0.0
-        child.cpu_clock = (now, seconds)
+        then, before = worker.cpu_clock
+        worker.cpu = max(0.0, (seconds - before) / (now - then)) if then else 0.0
+        worker.cpu_clock = (now, seconds)
     return pids
 
 
 class Monitor:
     def __init__(
-        self, spec: m.NodeSpec, crew: Crew, devices: Devices, shelf: Shelf, send: Callable[[m.Message], None]
+        self,
+        spec: m.NodeSpec,
+        worker_pool: WorkerPool,
+        devices: Devices,
+        object_store: ObjectStore,
+        send: Callable[[m.Message], None],
     ) -> None:
-        self._spec, self._crew, self._devices, self._shelf, self._send = spec, crew, devices, shelf, send
+        self._spec, self._worker_pool, self._devices, self._object_store, self._send = (
+            spec,
+            worker_pool,
+            devices,
+            object_store,
+            send,
+        )
         self._cgroups = cgroups.memory_limits()
         self._spiller: threading.Thread | None = None
         self._spilled_at = -60.0
 
     def usage(self, now: float, kernel: int) -> m.Usage:
-        children = self._crew.children.values()
-        pids = {kernel, *(pid for child in children for pid in _sample(child, now))}
-        ours = {index for child in children if child.key for index in child.key.gpus}
-        shelf = self._shelf
+        workers = self._worker_pool.workers.values()
+        pids = {kernel, *(pid for worker in workers for pid in _sample(worker, now))}
+        ours = {index for worker in workers if worker.key for index in worker.key.gpus}
+        object_store = self._object_store
         return m.Usage(
-            round(sum(child.cpu for child in children), 2),
-            sum(child.memory for child in children),
-            shelf.stored,
-            shelf.spilled,
-            shelf.budget,
+            round(sum(worker.cpu for worker in workers), 2),
+            sum(worker.memory for worker in workers),
+            object_store.stored,
+            object_store.spilled,
+            object_store.budget,
             self._devices.usage(pids, ours),
-            self._crew.processes()[:200],
+            self._worker_pool.processes()[:200],
         )
 
     def enforce(self, now: float) -> None:
-        crew = self._crew
-        for post in crew.posts.values():
-            limit, child = post.order.request.memory, post.child
-            if limit and child and not child.fate and _sample(child) and child.memory > limit:
-                child.kill(
+        worker_pool = self._worker_pool
+        for lease in worker_pool.leases.values():
+            limit, worker = lease.order.request.memory, lease.worker
+            if limit and worker and not worker.fate and _sample(worker) and worker.memory > limit:
+                worker.kill(
                     "MemoryLimitError",
-                    f"used {show_size(child.memory)} of memory, over its limit of {show_size(limit)}, "
+                    f"used {show_size(worker.memory)} of memory, over its limit of {show_size(limit)}, "
                     "and was stopped. Ask for more, or work on less at a time.",
                 )
-        if crew.posts and (shortage := self._shortage()):
+        if worker_pool.leases and (shortage := self._shortage()):
             self._relieve(now, *shortage)
 
     def _shortage(self) -> tuple[str, bool] | None:
@@ -86,28 +97,28 @@ class Monitor:
             reserve = min(total * _HEADROOM, 2e9)
             if room < reserve:
                 return f"{show_size(max(0, room))} of {show_size(total)} was left", room < reserve / 2
-        children = self._crew.children.values()
-        if self._spec.memory < machine.total * 0.9 and len(children) < 64:
-            for child in children:
-                _sample(child)
-        used = sum(child.memory for child in children)
+        workers = self._worker_pool.workers.values()
+        if self._spec.memory < machine.total * 0.9 and len(workers) < 64:
+            for worker in workers:
+                _sample(worker)
+        used = sum(worker.memory for worker in workers)
         if used > self._spec.memory:
             return f"its work used {show_size(used)} of the {show_size(self._spec.memory)} it offers", True
         return None
 
     def _relieve(self, now: float, shortage: str, pressing: bool) -> None:
-        children = list(self._crew.children.values())
-        if any(child.fate for child in children):
+        workers = list(self._worker_pool.workers.values())
+        if any(worker.fate for worker in workers):
             return  # Memory is on its way back already.
-        if not pressing and self._shelf.stored and now > self._spilled_at + 30:
+        if not pressing and self._object_store.stored and now > self._spilled_at + 30:
             self._spilled_at = now
             self._spiller = threading.Thread(target=self._spill, name="nbcluster-spill", daemon=True)
             self._spiller.start()
         if not pressing and self._spiller and self._spiller.is_alive():
             return
-        for child in children:
-            _sample(child)
-        largest = max(children, key=lambda child: child.memory, default=None)
+        for worker in workers:
+            _sample(worker)
+        largest = max(workers, key=lambda worker: worker.memory, default=None)
         # When other programs fill the machine, ending small work would help no one.
         if largest is None or largest.memory < min(100e6, self._spec.memory / 10):
             return
@@ -121,4 +132,4 @@ class Monitor:
 
     def _spill(self) -> None:
         with contextlib.suppress(OSError):
-            self._shelf.shrink(0)
+            self._object_store.shrink(0)

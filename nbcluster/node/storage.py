@@ -1,4 +1,4 @@
-"""A node's store: its shelf, the door for local processes, and the roads to and from other nodes."""
+"""A node's object store, with its server for local processes and its transfers to and from other nodes."""
 
 import os
 import threading
@@ -9,9 +9,9 @@ from nbcluster import system
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.store import transfer
-from nbcluster.store.door import Door
-from nbcluster.store.shelf import Shelf
-from nbcluster.transport.chunks import ChunkServer, DirectRoad
+from nbcluster.store.object_store import ObjectStore
+from nbcluster.store.store_server import StoreServer
+from nbcluster.transport.chunks import ChunkServer, DirectChunkSource
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.replies import Replies
 
@@ -28,11 +28,11 @@ class Storage:
         post: Callable[[m.Message], None],
     ) -> None:
         """`post` sends to the head, from any thread."""
-        self.shelf = Shelf(spill_dir or directory, budget, system.raise_descriptor_limit() // 4)
+        self.object_store = ObjectStore(spill_dir or directory, budget, system.raise_descriptor_limit() // 4)
         self.replies = Replies(process, post)
         self.path = os.path.join(directory, "store")
-        self.door = Door(self.path, self.shelf.admit, self.fetch)
-        self._server = ChunkServer(address, keys, self.shelf.read)
+        self.store_server = StoreServer(self.path, self.object_store.admit, self.fetch)
+        self._server = ChunkServer(address, keys, self.object_store.read)
         self.address = self._server.address
         self._keys, self._post = keys, post
         self._pulls: dict[str, threading.Lock] = {}
@@ -40,17 +40,17 @@ class Storage:
 
     def fetch(self, segment: str) -> int:
         """A descriptor of a segment, which is pulled here first if need be. Only one reader pulls."""
-        if (fd := self.shelf.open(segment)) is not None:
+        if (fd := self.object_store.open(segment)) is not None:
             return fd
         with self._pulls.setdefault(segment, threading.Lock()):
             try:
-                if (fd := self.shelf.open(segment)) is not None:
+                if (fd := self.object_store.open(segment)) is not None:
                     return fd
                 fd = transfer.pull(
                     self.replies, segment, lambda source, size: self._ways(segment, source, size)
                 )
                 try:
-                    self.shelf.admit(segment, os.dup(fd))
+                    self.object_store.admit(segment, os.dup(fd))
                     self._post(m.Copied(segment))
                 except OSError as error:
                     self._post(m.Copied(segment, str(error)))  # This reader can still use it.
@@ -62,9 +62,9 @@ class Storage:
         address = source.address
         direct = self._keys if address.startswith("tcp://") else source.machine == system.machine_id()
         if direct and time.monotonic() > self._unreachable.get(address, 0):
-            yield lambda: transfer.download(DirectRoad(address, self._keys), segment, size)
+            yield lambda: transfer.download(DirectChunkSource(address, self._keys), segment, size)
             self._unreachable[address] = time.monotonic() + 60
-        yield lambda: transfer.download(transfer.RoadThroughHead(self.replies, source.name), segment, size)
+        yield lambda: transfer.download(transfer.RelayedChunkSource(self.replies, source.name), segment, size)
 
     def replicate(self, message: m.Replicate) -> None:
         def copy() -> None:
@@ -77,6 +77,6 @@ class Storage:
 
     def close(self) -> None:
         self.replies.set_lost("the node is stopping")
-        self.door.close()
+        self.store_server.close()
         self._server.close()
-        self.shelf.close()
+        self.object_store.close()

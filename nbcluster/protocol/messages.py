@@ -103,7 +103,7 @@ class Location(Record):
 # From a client to the head. A worker is a client too, through its node.
 
 
-class Template(Message):
+class TaskSpec(Message):
     """What many submissions share. It goes to the head once, and to each node once."""
 
     id: str
@@ -122,20 +122,20 @@ class Template(Message):
     origin: str = ""
     """Where the user submitted it, such as `In[7]`."""
     parent: str = ""
-    surroundings: str = ""
+    runtime_env: str = ""
     """The value that holds the working directory, `sys.path` and local modules."""
     refs: tuple[str, ...] = ()
 
 
 class Submit(Message):
     id: str
-    template: str
+    task_spec: str
     args: Value
     deps: tuple[str, ...] = ()
 
 
 class OnJoin(Message):
-    template: str
+    task_spec: str
     args: Value
     deps: tuple[str, ...]
     done_on: tuple[str, ...]
@@ -289,7 +289,7 @@ class Open(Message):
 class Run(Message):
     lease: str
     id: str
-    template: str
+    task_spec: str
     args: Value
     deps: tuple[tuple[str, Value | None], ...] = ()
     """None stands for a value that would make this message too large; the worker asks for it."""
@@ -314,7 +314,7 @@ class Close(Message):
 
 
 class Forget(Message):
-    """A template, a segment or a client has ended."""
+    """A task spec, a segment or a client has ended."""
 
     id: str
 
@@ -408,7 +408,7 @@ class Started(Message):
     id: str
 
 
-class Seat(Record):
+class Allocation(Record):
     """Where a worker's current lease puts it."""
 
     node: str
@@ -417,16 +417,16 @@ class Seat(Record):
     env: dict[str, str]
 
 
-class Job(Record):
-    """One datagram. It is complete in itself, because the node may take any other one back."""
+class Assignment(Record):
+    """One task for a worker, as one datagram. It is complete, as the node may take any other one back."""
 
     run: Run
-    template: bytes
-    seat: bytes
+    task_spec: bytes
+    allocation: bytes
 
 
 AnyMessage = Union[  # noqa: UP007
-    Template, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
+    TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
     Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
     Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,
 ]  # fmt: skip

@@ -26,17 +26,17 @@ CALLS_AHEAD = 2_000
 
 def _name(plan: Plan) -> tuple[str, str] | None:
     """A workspace is known only to its own notebook, unless it is detached."""
-    template = plan.template
-    named = template.request.name and (template.kind == "actor" or template.request.detached)
-    return (template.kind, template.request.name) if named else None
+    task_spec = plan.task_spec
+    named = task_spec.request.name and (task_spec.kind == "actor" or task_spec.request.detached)
+    return (task_spec.kind, task_spec.request.name) if named else None
 
 
 def create(state: State, plan: Plan, message: m.Submit) -> None:
-    request = plan.template.request
+    request = plan.task_spec.request
     owner = Owner(message.id) if request.detached else plan.owner
     actor = state.actors[message.id] = Actor(message.id, plan, message.args, message.deps, owner)
     # A restart needs these again.
-    objects.hold(state, (plan.template.id, *message.args.refs))
+    objects.hold(state, (plan.task_spec.id, *message.args.refs))
     tasks.create(state, message.id, plan, message.args, message.deps)
     if name := _name(plan):
         if rival := state.names.get(name):
@@ -54,7 +54,7 @@ def create(state: State, plan: Plan, message: m.Submit) -> None:
 
 def call(state: State, task: Task) -> None:
     """Note a new call's place in its caller's order."""
-    actor = state.actors.get(task.plan.template.actor)
+    actor = state.actors.get(task.plan.task_spec.actor)
     if actor is None:
         text = "The actor that this handle led to has ended, or belonged to another cluster."
         objects.settle(state, task, m.failure("ActorDiedError", text))
@@ -65,7 +65,7 @@ def call(state: State, task: Task) -> None:
 
 
 def call_ready(state: State, task: Task) -> None:
-    actor = state.actors[task.plan.template.actor]
+    actor = state.actors[task.plan.task_spec.actor]
     state.called[actor] = None
     task.stage = Stage.QUEUED
     if task.plan.caller not in actor.held_back:
@@ -167,7 +167,7 @@ def end(state: State, actor: Actor, reason: str, error: str = "", cause: m.Value
         if task.stage not in ENDED:
             objects.settle(state, task, actor.death)
     _drop_arguments(state, actor)
-    objects.unhold(state, [actor.plan.template.id])
+    objects.unhold(state, [actor.plan.task_spec.id])
     name = _name(actor.plan)
     if name and state.names.get(name) is actor:
         del state.names[name]
@@ -177,7 +177,7 @@ def end(state: State, actor: Actor, reason: str, error: str = "", cause: m.Value
 
 
 def unreferenced(state: State, actor: Actor) -> None:
-    """No handle is left, and no call: each call holds its template, which holds the actor."""
+    """No handle is left, and no call: each call holds its task spec, which holds the actor."""
     end(state, actor, "ended when its last handle was dropped.")
     del state.actors[actor.id]
 

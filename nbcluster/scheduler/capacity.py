@@ -11,7 +11,7 @@ from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
 
 if TYPE_CHECKING:
-    from nbcluster.scheduler.state import Node, Shape
+    from nbcluster.scheduler.state import Node, SchedulingClass
 
 Shares = tuple[tuple[int, int], ...]
 
@@ -38,8 +38,8 @@ class Capacity:
     free: dict[str, int] = field(init=False)
     slot_free: dict[int, int] = field(init=False)
     gpu_free: dict[int, int] = field(init=False)
-    watchers: dict[Shape, int] = field(default_factory=dict)
-    """Shapes that found no room here, and when (by the counter). They are woken when something returns."""
+    watchers: dict[SchedulingClass, int] = field(default_factory=dict)
+    """Scheduling classes that found no room here, and when (by the counter). A release wakes them."""
 
     def __post_init__(self) -> None:
         self.free = dict(self.total)

@@ -8,7 +8,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import describe
 from nbcluster.scheduler import leases, objects, placement
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import ENDED, Actor, Lease, Shape, Stage, State, Task, label
+from nbcluster.scheduler.state import ENDED, Actor, Lease, SchedulingClass, Stage, State, Task, label
 
 
 class _Outlook:
@@ -17,7 +17,7 @@ class _Outlook:
     def __init__(self, state: State, stuck: dict[Lease, None]) -> None:
         self.state = state
         self.stuck = stuck
-        self._shapes: dict[Shape, list[Lease] | None] = {}
+        self._sched_classes: dict[SchedulingClass, list[Lease] | None] = {}
         self._obstacles: dict[str, tuple[Task, list[Lease]] | None] = {}
 
     def obstacle(self, object_id: str) -> tuple[Task, list[Lease]] | None:
@@ -41,48 +41,53 @@ class _Outlook:
         return known[object_id]
 
     def _must_follow(self, task: Task) -> list[str]:
-        template = task.plan.template
+        task_spec = task.plan.task_spec
         inputs = list(task.deps) if task.stage is Stage.NEEDS_INPUTS else []
-        actor = self.state.actors.get(template.actor)
+        actor = self.state.actors.get(task_spec.actor)
         if actor and task.stage is Stage.QUEUED and (line := actor.held_back.get(task.plan.caller)):
             inputs += [line[0].id] * (line[0].order < task.order)
         return [
-            each for each in (*inputs, template.actor, template.request.group) if each in self.state.tasks
+            each for each in (*inputs, task_spec.actor, task_spec.request.group) if each in self.state.tasks
         ]
 
     def _holders(self, task: Task) -> list[Lease] | None:
-        actor = self.state.actors.get(task.plan.template.actor)
+        actor = self.state.actors.get(task.plan.task_spec.actor)
         lease = actor.lease if actor else task.lease
         if lease:
             # A task that was sent ahead is on its way back from a worker that blocks.
             return [lease] if lease in self.stuck and (actor or lease.current is task) else None
-        shape = task.plan.shape
-        if task.stage is not Stage.QUEUED or shape is None:
+        sched_class = task.plan.sched_class
+        if task.stage is not Stage.QUEUED or sched_class is None:
             return None
-        if shape not in self._shapes:
-            self._shapes[shape] = self._in_the_way(shape)
-        return self._shapes[shape]
+        if sched_class not in self._sched_classes:
+            self._sched_classes[sched_class] = self._in_the_way(sched_class)
+        return self._sched_classes[sched_class]
 
-    def _in_the_way(self, shape: Shape) -> list[Lease] | None:
+    def _in_the_way(self, sched_class: SchedulingClass) -> list[Lease] | None:
         state = self.state
-        pools = [pool for pool in state.pools.values() if placement.may_provide(state, shape, pool)]
+        pools = [pool for pool in state.pools.values() if placement.may_provide(state, sched_class, pool)]
         if any(pool.promise.open_ended for pool in pools):
             return None
         holders: list[Lease] = []
-        later = [capacity for pool in pools for capacity in placement.promised(state, shape, pool)]
-        for capacity in placement.places(state, shape.request):
-            left, keepers = self._left_of(capacity, shape)
+        later = [capacity for pool in pools for capacity in placement.promised(state, sched_class, pool)]
+        for capacity in placement.places(state, sched_class.request):
+            left, keepers = self._left_of(capacity, sched_class)
             holders += keepers
             node, limit = capacity.node, capacity.node.spec.max_workers
             workers = [lease for lease in node.leases if lease in self.stuck] if limit else []
-            counted = sum(not lease.shape.request.reserve_nothing for lease in workers)
-            if limit and counted >= limit and shape.kind != "group" and not shape.request.reserve_nothing:
+            counted = sum(not lease.sched_class.request.reserve_nothing for lease in workers)
+            if (
+                limit
+                and counted >= limit
+                and sched_class.kind != "group"
+                and not sched_class.request.reserve_nothing
+            ):
                 holders += workers
             else:
                 later.append(left)
-        return None if placement.fits_ever(shape, later) else holders
+        return None if placement.fits_ever(sched_class, later) else holders
 
-    def _left_of(self, capacity: Capacity, shape: Shape) -> tuple[Capacity, list[Lease]]:
+    def _left_of(self, capacity: Capacity, sched_class: SchedulingClass) -> tuple[Capacity, list[Lease]]:
         left = capacity.emptied()
         keepers = []
         for lease in capacity.node.leases:
@@ -107,7 +112,7 @@ class _Outlook:
 
     def _keeper_of(self, actor: Actor | None) -> Lease | None:
         """A stuck lease whose handle keeps this actor alive, if no one who could kill it has another."""
-        if actor is None or actor.state == "dead" or actor.plan.template.request.name:
+        if actor is None or actor.state == "dead" or actor.plan.task_spec.request.name:
             return None
         holders = [process.lease for process in self.state.processes.values() if actor.id in process.holds]
         return holders[0] if holders and all(lease in self.stuck for lease in holders) else None
@@ -132,7 +137,7 @@ def tick(state: State) -> None:
         if lease.blocked
         and lease.blocked.forever
         and not lease.closing
-        and not lease.shape.request.time_limit
+        and not lease.sched_class.request.time_limit
         if lease.current and lease.current.stage is Stage.SENT
     }
     while stuck:
@@ -162,11 +167,11 @@ def _break_cycle(state: State, traps: dict[Lease, tuple[Task, list[Lease]]]) -> 
         assert running and keeper
         awaited = name(wanted, holder) if holder.current is wanted else label(wanted.plan)
         step = f"{name(running, lease)} waits for {awaited}"
-        if wanted.plan.template.actor and holder.current is not wanted:
+        if wanted.plan.task_spec.actor and holder.current is not wanted:
             step += f", which is queued on the busy {name(keeper, holder)}"
             advice.append("Or give the actor concurrency=2, so that it answers while it waits.")
-        elif wanted.stage is Stage.QUEUED and wanted.plan.shape:
-            need = describe(wanted.plan.request, wanted.plan.shape.default_cpus)
+        elif wanted.stage is Stage.QUEUED and wanted.plan.sched_class:
+            need = describe(wanted.plan.request, wanted.plan.sched_class.default_cpus)
             if limit := holder.node.spec.max_workers:
                 need += f" and a worker (max_workers is {limit})"
             step += f", which needs {need}, held by {name(keeper, holder)}"

@@ -2,9 +2,9 @@
 
 import heapq
 
-from nbcluster.scheduler import actors, crowds, groups, leases, placement, queues, starvation
+from nbcluster.scheduler import actors, groups, leases, placement, queues, starvation, worker_limits
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Lease, Owner, Shape, Stage, State, Task
+from nbcluster.scheduler.state import Lease, Owner, SchedulingClass, Stage, State, Task
 
 AHEAD_SECONDS = 0.02
 """A worker is sent about this much work ahead, so that it never waits for the head."""
@@ -27,8 +27,8 @@ def dispatch(state: State) -> None:
     while state.woken:
         woken, state.woken = state.woken, {}
         refill += _place_all(state, woken)
-        for shape in woken:
-            _take_back_for(state, shape)
+        for sched_class in woken:
+            _take_back_for(state, sched_class)
         if state.hold:
             starvation.drop_if_served(state)
     for lease in refill:
@@ -41,47 +41,52 @@ def dispatch(state: State) -> None:
 
 def _may_continue(state: State, lease: Lease) -> bool:
     """Whether a lease may take more of its queue. If other work waits, it ends and competes again."""
-    shape = lease.shape
-    task = queues.first(state, shape)
-    if task is None or len(state.waiting) > 1 or lease.node.state != "ready" or shape.request.single_use:
+    sched_class = lease.sched_class
+    task = queues.first(state, sched_class)
+    if (
+        task is None
+        or len(state.waiting) > 1
+        or lease.node.state != "ready"
+        or sched_class.request.single_use
+    ):
         return False
-    if shape.kind != "task" or lease.capacity.free.get("cpus", 0) < 0:
+    if sched_class.kind != "task" or lease.capacity.free.get("cpus", 0) < 0:
         return False
-    if shape.request.group and state.groups[shape.request.group].state != "ready":
+    if sched_class.request.group and state.groups[sched_class.request.group].state != "ready":
         return False
-    if any(other.request.priority > shape.request.priority for other in state.loaded):
+    if any(other.request.priority > sched_class.request.priority for other in state.loaded):
         return False
     if not lease.tasks:
         if _home(state, task) not in (None, lease.node.capacity):
             return False
-        leases.send(state, lease, shape.queue.popleft())
+        leases.send(state, lease, sched_class.queue.popleft())
     return True
 
 
-def _place_all(state: State, shapes: dict[Shape, None]) -> list[Lease]:
+def _place_all(state: State, sched_classes: dict[SchedulingClass, None]) -> list[Lease]:
     """Highest priority first, then owners in turn; within an owner the deepest, then the oldest."""
-    lines: dict[Owner, list[tuple[int, int, int, Shape]]] = {}
-    for shape in shapes:
-        if task := queues.first(state, shape):
-            heapq.heappush(lines.setdefault(shape.owner, []), _rank(shape, task))
+    lines: dict[Owner, list[tuple[int, int, int, SchedulingClass]]] = {}
+    for sched_class in sched_classes:
+        if task := queues.first(state, sched_class):
+            heapq.heappush(lines.setdefault(sched_class.owner, []), _rank(sched_class, task))
     opened: list[Lease] = []
     while lines:
         owner = min(lines, key=lambda each: (lines[each][0][0], each.turn))
         line = lines[owner]
-        shape = heapq.heappop(line)[-1]
-        task = queues.first(state, shape)
-        if task and _place(state, shape, task, opened):
+        sched_class = heapq.heappop(line)[-1]
+        task = queues.first(state, sched_class)
+        if task and _place(state, sched_class, task, opened):
             if state.hold and state.hold.task is task:
                 starvation.drop_if_served(state)
-            if task := queues.first(state, shape):
-                heapq.heappush(line, _rank(shape, task))
+            if task := queues.first(state, sched_class):
+                heapq.heappush(line, _rank(sched_class, task))
         if not line:
             del lines[owner]
     return opened
 
 
-def _rank(shape: Shape, task: Task) -> tuple[int, int, int, Shape]:
-    return -shape.request.priority, -shape.depth, task.order, shape
+def _rank(sched_class: SchedulingClass, task: Task) -> tuple[int, int, int, SchedulingClass]:
+    return -sched_class.request.priority, -sched_class.depth, task.order, sched_class
 
 
 def _home(state: State, task: Task) -> Capacity | None:
@@ -97,109 +102,117 @@ def _home(state: State, task: Task) -> Capacity | None:
     return next((state.nodes[store].capacity for store in stores if store in state.nodes), None)
 
 
-def try_fit(state: State, shape: Shape, task: Task, capacity: Capacity) -> Grant | str:
-    """The grant, or what stands in its way: a resource, `workers`, `crowd`, `hold` or `node`."""
+def try_fit(state: State, sched_class: SchedulingClass, task: Task, capacity: Capacity) -> Grant | str:
+    """The grant, or what stands in its way: a resource, `workers`, `worker limit`, `hold` or `node`."""
     node = capacity.node
     # A new node runs only its `on_join` functions, one at a time, in the order that they were added.
     open_to_it = node.state == "ready" or task.id == next(iter(node.preparing), None)
     if not open_to_it and not (node.alive and capacity.is_bundle):
         return "node"
-    grant = capacity.fit(shape.request, shape.default_cpus)
+    grant = capacity.fit(sched_class.request, sched_class.default_cpus)
     if isinstance(grant, str):
         return grant
-    if not placement.has_worker_room(node, shape.request):
+    if not placement.has_worker_room(node, sched_class.request):
         return "workers"
-    if crowds.is_crowded(shape, node, grant):
-        return "crowd"
-    if state.hold and state.hold.node is node and starvation.binds(state.hold, shape, task):
-        grant = starvation.beside_hold(state.hold, capacity).fit(shape.request, shape.default_cpus)
+    if worker_limits.is_at_limit(sched_class, node, grant):
+        return "worker limit"
+    if state.hold and state.hold.node is node and starvation.binds(state.hold, sched_class, task):
+        grant = starvation.beside_hold(state.hold, capacity).fit(
+            sched_class.request, sched_class.default_cpus
+        )
         return "hold" if isinstance(grant, str) else grant
     return grant
 
 
-def _find_room(state: State, shape: Shape, task: Task) -> tuple[Capacity, Grant] | None:
-    candidates = shape.candidates
+def _find_room(state: State, sched_class: SchedulingClass, task: Task) -> tuple[Capacity, Grant] | None:
+    candidates = sched_class.candidates
     home = _home(state, task)
     while candidates:
         capacity = home if home in candidates and home else next(iter(candidates))
-        grant = try_fit(state, shape, task, capacity)
+        grant = try_fit(state, sched_class, task, capacity)
         del candidates[capacity]
         if not isinstance(grant, str):
             candidates[capacity] = None  # At the back, so that work spreads over the nodes.
             return capacity, grant
-        capacity.watchers[shape] = state.counter
+        capacity.watchers[sched_class] = state.counter
     candidates.clear()  # A dict that was emptied key by key stays slow to iterate.
     return None
 
 
-def _place(state: State, shape: Shape, task: Task, opened: list[Lease]) -> bool:
-    if shape.kind == "group":
-        return _place_group(state, shape, task)
-    room = _find_room(state, shape, task)
+def _place(state: State, sched_class: SchedulingClass, task: Task, opened: list[Lease]) -> bool:
+    if sched_class.kind == "group":
+        return _place_group(state, sched_class, task)
+    room = _find_room(state, sched_class, task)
     if room is None:
         return False
-    shape.queue.popleft()
-    lease = leases.open_lease(state, shape, task, *room)
+    sched_class.queue.popleft()
+    lease = leases.open_lease(state, sched_class, task, *room)
     leases.send(state, lease, task)
     opened.append(lease)
     return True
 
 
-def _place_group(state: State, shape: Shape, task: Task) -> bool:
+def _place_group(state: State, sched_class: SchedulingClass, task: Task) -> bool:
     if state.groups[task.id].bundles:
         return False  # It is being placed again, and work is still leaving its old bundles.
-    everywhere = placement.places(state, shape.request)
+    everywhere = placement.places(state, sched_class.request)
     usable = [capacity for capacity in everywhere if capacity.node.state == "ready"]
-    layout = placement.lay_out(shape.request, usable)
+    layout = placement.lay_out(sched_class.request, usable)
     hold = state.hold
-    if layout and hold and starvation.binds(hold, shape, task) and hold.node.capacity in dict(layout):
+    if layout and hold and starvation.binds(hold, sched_class, task) and hold.node.capacity in dict(layout):
         rest = starvation.beside_hold(hold, hold.node.capacity)
-        layout = placement.lay_out(shape.request, [rest if c.node is hold.node else c for c in usable])
+        layout = placement.lay_out(sched_class.request, [rest if c.node is hold.node else c for c in usable])
         layout = layout and [(place.node.capacity, grant) for place, grant in layout]
     if layout is None:
         for capacity in everywhere:
-            capacity.watchers[shape] = state.counter
+            capacity.watchers[sched_class] = state.counter
         return False
-    shape.queue.popleft()
+    sched_class.queue.popleft()
     groups.reserve(state, task, layout)
     return True
 
 
 def _send_ahead(state: State, lease: Lease) -> None:
-    shape = lease.shape
-    queue, request = shape.queue, shape.request
-    if not queue or shape.kind != "task" or not request.retries or request.time_limit or request.single_use:
+    sched_class = lease.sched_class
+    queue, request = sched_class.queue, sched_class.request
+    if (
+        not queue
+        or sched_class.kind != "task"
+        or not request.retries
+        or request.time_limit
+        or request.single_use
+    ):
         return
     if lease.blocked or lease.recalling or lease.closing:
         return
-    depth = min(MOST_AHEAD, int(AHEAD_SECONDS / (shape.seconds + 1e-5)))
+    depth = min(MOST_AHEAD, int(AHEAD_SECONDS / (sched_class.seconds + 1e-5)))
     if len(lease.tasks) > depth // 2:
         return
-    for _ in range(min(depth - len(lease.tasks), -(-len(queue) // len(shape.leases)))):
+    for _ in range(min(depth - len(lease.tasks), -(-len(queue) // len(sched_class.leases)))):
         task = queue.popleft()
         if task.stage is Stage.QUEUED:
             leases.send(state, lease, task)
-    queues.first(state, shape)
+    queues.first(state, sched_class)
     leases.note_load(state, lease)
 
 
-def _take_back_for(state: State, shape: Shape) -> None:
+def _take_back_for(state: State, sched_class: SchedulingClass) -> None:
     """Recall tasks that were sent ahead, if they stand before more urgent work or a CPU is idle."""
-    if shape.queue:
+    if sched_class.queue:
         for other in state.loaded:
-            if other.request.priority < shape.request.priority:
+            if other.request.priority < sched_class.request.priority:
                 for lease in other.loaded:
                     leases.recall(state, lease)
-    elif shape.loaded:
-        lease = max(shape.loaded, key=lambda each: len(each.tasks) * (not each.recalling))
-        if lease.current and _find_room(state, shape, lease.current):
+    elif sched_class.loaded:
+        lease = max(sched_class.loaded, key=lambda each: len(each.tasks) * (not each.recalling))
+        if lease.current and _find_room(state, sched_class, lease.current):
             leases.recall(state, lease)
 
 
 def tick(state: State) -> None:
     """Tasks that were sent ahead of one that turns out to be long go back to their queue."""
-    for shape in state.loaded:
-        for lease in shape.loaded:
+    for sched_class in state.loaded:
+        for lease in sched_class.loaded:
             if state.now - lease.progressed > _STALLED:
-                shape.seconds = max(shape.seconds, state.now - lease.progressed)
+                sched_class.seconds = max(sched_class.seconds, state.now - lease.progressed)
                 leases.recall(state, lease)

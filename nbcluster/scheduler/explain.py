@@ -4,14 +4,14 @@ from nbcluster.protocol.amounts import UNIT, listed, plural, show_amount, show_i
 from nbcluster.protocol.request import Request, describe
 from nbcluster.scheduler import placement
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import Shape, State
+from nbcluster.scheduler.state import SchedulingClass, State
 
 _ADD = "add a node with %cluster add"
 
 
-def impossible(state: State, shape: Shape, who: str) -> str:
-    request = shape.request
-    asked = f"{who} asks for {describe(request, shape.default_cpus)}"
+def impossible(state: State, sched_class: SchedulingClass, who: str) -> str:
+    request = sched_class.request
+    asked = f"{who} asks for {describe(request, sched_class.default_cpus)}"
     if request.group:
         group = state.groups[request.group]
         bundles = group.plan.request.bundles
@@ -20,7 +20,7 @@ def impossible(state: State, shape: Shape, who: str) -> str:
         chosen = bundles if request.bundle is None else [bundles[request.bundle]]
         have = listed(dict.fromkeys(describe(bundle) for bundle in chosen))
         return f"{asked}, but its place in the group has only {have}. Ask for less, or make a larger bundle."
-    text = f"{asked}, but {_shortfall(state, shape)}"
+    text = f"{asked}, but {_shortfall(state, sched_class)}"
     for pool in state.pools.values():
         if pool.promise.error:
             text += f"\nPool {pool.promise.pool} could not provide a node: {pool.promise.error}"
@@ -30,16 +30,17 @@ def impossible(state: State, shape: Shape, who: str) -> str:
     return text
 
 
-def ambiguous(shape: Shape, nodes: list[str], who: str) -> str:
-    option = f"--node {nodes[0]}" if shape.kind in ("cell", "workspace") else f"node={nodes[0]!r}"
+def ambiguous(sched_class: SchedulingClass, nodes: list[str], who: str) -> str:
+    option = f"--node {nodes[0]}" if sched_class.kind in ("cell", "workspace") else f"node={nodes[0]!r}"
+    gpus = show_ids(sched_class.request.gpu_ids)
     return (
-        f"{who} asks for GPU {show_ids(shape.request.gpu_ids)}, but {listed(nodes)} each number their own "
+        f"{who} asks for GPU {gpus}, but {listed(nodes)} each number their own "
         f"GPUs. Say which node you mean, as with {option}."
     )
 
 
-def _shortfall(state: State, shape: Shape) -> str:
-    request = shape.request
+def _shortfall(state: State, sched_class: SchedulingClass) -> str:
+    request = sched_class.request
     nodes = [node for node in state.nodes.values() if node.state != "draining"]
     nodes += [pool.model for pool in state.pools.values() if placement.pool_room(state, pool) > 0]
     if not nodes:
@@ -53,11 +54,11 @@ def _shortfall(state: State, shape: Shape) -> str:
         where = f"on {request.node}" if request.node else "in the cluster"
         return f"no node matches. The labels {where} are: {listed(labels) or 'none'}."
     none = "no node" if len(wholes) == len(nodes) else "no matching node"
-    if shape.kind != "group":
-        return _too_large(request, shape.default_cpus, wholes, shape.kind, none)
+    if sched_class.kind != "group":
+        return _too_large(request, sched_class.default_cpus, wholes, sched_class.kind, none)
     for bundle in dict.fromkeys(request.bundles):
         if all(isinstance(whole.fit(bundle, 0, heed_others=False), str) for whole in wholes):
-            return _too_large(bundle, 0, wholes, shape.kind, none)
+            return _too_large(bundle, 0, wholes, sched_class.kind, none)
     have = listed(f"{whole.node.name} has {_offer(whole)}" for whole in wholes)
     return (
         f"the {plural(len(wholes), 'node')} cannot hold them all that way: {have}. Ask for less, or {_ADD}."

@@ -13,11 +13,11 @@ def create(state: State, process: Process, plan: Plan, group_id: str) -> None:
     creator = plan.owner.id
     if lease and lease.actor:
         creator = lease.actor.id
-    elif lease and lease.shape.kind == "task":
-        creator = plan.template.parent
+    elif lease and lease.sched_class.kind == "task":
+        creator = plan.task_spec.parent
     group = state.groups[group_id] = Group(group_id, plan, creator)
     state.groups_by_creator.setdefault(creator, []).append(group)
-    objects.hold(state, [plan.template.id])
+    objects.hold(state, [plan.task_spec.id])
     tasks.create(state, group_id, plan, NOTHING, ())
     gone = lease.actor.state == "dead" if lease and lease.actor else creator not in state.tasks
     if not plan.owner.alive or (creator != plan.owner.id and gone):
@@ -38,8 +38,10 @@ def reserve(state: State, task: Task, layout: Layout) -> None:
 
 
 def _reconsider_members(state: State, group: Group) -> None:
-    for shape in [shape for shape in state.shapes.values() if shape.request.group == group.id]:
-        queues.reconsider(state, shape)
+    for sched_class in [
+        sched_class for sched_class in state.sched_classes.values() if sched_class.request.group == group.id
+    ]:
+        queues.reconsider(state, sched_class)
 
 
 def made(state: State, task: Task, value: m.Value) -> None:
@@ -67,10 +69,12 @@ def remove(state: State, group: Group, reason: str, error: str = m.CANCELLED) ->
             objects.settle(state, task, m.failure(error, group.ending))
         else:
             tasks.cancel(state, task, "cancel", "its placement group was removed")
-    for shape in [shape for shape in state.shapes.values() if shape.request.group == group.id]:
-        queues.first(state, shape)
-        queues.retire(state, shape)
-    objects.unhold(state, [group.plan.template.id])
+    for sched_class in [
+        sched_class for sched_class in state.sched_classes.values() if sched_class.request.group == group.id
+    ]:
+        queues.first(state, sched_class)
+        queues.retire(state, sched_class)
+    objects.unhold(state, [group.plan.task_spec.id])
     leases.return_bundles(state, group)
 
 

@@ -24,7 +24,7 @@ def _check_grants(state: State) -> None:
             if bundle.node.alive:
                 expected[bundle.node.capacity].adjust(grant, -1)
     for lease in state.leases.values():
-        assert lease.node.alive and lease in lease.node.leases and lease in lease.shape.leases
+        assert lease.node.alive and lease in lease.node.leases and lease in lease.sched_class.leases
         assert lease.tasks or lease.actor or lease.closing, "an idle lease holds resources"
         expected[lease.capacity].adjust(lease.grant, -1)
         if lease.blocked:
@@ -54,7 +54,7 @@ def _check_groups(state: State) -> None:
 
 def _check_tasks(state: State) -> None:
     """Each unfinished task is in exactly one place, from which something will move it on."""
-    lines = [shape.queue for shape in state.waiting]
+    lines = [sched_class.queue for sched_class in state.waiting]
     for actor in state.actors.values():
         lines += [actor.ready, *actor.held_back.values()]
     queued = Counter(task for line in lines for task in line)
@@ -70,15 +70,15 @@ def _check_tasks(state: State) -> None:
 
 def _check_waits(state: State) -> None:
     """Nothing waits that could be placed now: every release has looked again at what waits for it."""
-    for shape in state.waiting:
-        task = next((task for task in shape.queue if task.stage is Stage.QUEUED), None)
-        places = placement.places(state, shape.request)
-        if task and shape.kind != "group":
-            fits = (dispatch.try_fit(state, shape, task, place) for place in places)
+    for sched_class in state.waiting:
+        task = next((task for task in sched_class.queue if task.stage is Stage.QUEUED), None)
+        places = placement.places(state, sched_class.request)
+        if task and sched_class.kind != "group":
+            fits = (dispatch.try_fit(state, sched_class, task, place) for place in places)
             assert all(isinstance(fit, str) for fit in fits), f"{task.id} waits, and could run"
         elif task and not state.hold and not state.groups[task.id].bundles:
             ready = [place for place in places if place.node.state == "ready"]
-            assert not placement.lay_out(shape.request, ready), f"group {task.id} waits, and would fit"
+            assert not placement.lay_out(sched_class.request, ready), f"group {task.id} waits, and would fit"
 
 
 def _check_holds(state: State) -> None:
@@ -86,18 +86,18 @@ def _check_holds(state: State) -> None:
     for process in state.processes.values():
         holds.update(process.holds)
     for task in state.tasks.values():
-        holds.update((task.plan.template.id, *task.args.refs))
+        holds.update((task.plan.task_spec.id, *task.args.refs))
     for entry in state.entries.values():
         holds.update(entry.value.refs if entry.value else ())
     for plan in state.plans.values():
-        holds.update(plan.template.refs)
+        holds.update(plan.task_spec.refs)
     for actor in state.actors.values():
         if actor.state != "dead":
-            holds.update((actor.plan.template.id, *actor.args.refs))
+            holds.update((actor.plan.task_spec.id, *actor.args.refs))
     holds.update(actor.id for actor in state.names.values())
-    holds.update(group.plan.template.id for group in state.groups.values() if group.state != "removed")
+    holds.update(group.plan.task_spec.id for group in state.groups.values() if group.state != "removed")
     for hook in state.on_join:
-        holds.update((hook.template, *hook.args.refs))
+        holds.update((hook.task_spec, *hook.args.refs))
     for object_id, entry in state.entries.items():
         assert entry.holds == holds[object_id] > 0, (
             f"{object_id}: {entry.holds} holds, {holds[object_id]} holders"

@@ -1,33 +1,45 @@
 """Granting resources with a worker, sending it tasks, lending its CPUs, and taking it all back."""
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler import crowds
+from nbcluster.scheduler import worker_limits
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Group, Lease, Process, Shape, Stage, State, Stretch, Task, label
+from nbcluster.scheduler.state import (
+    BusySpan,
+    Group,
+    Lease,
+    Process,
+    SchedulingClass,
+    Stage,
+    State,
+    Task,
+    label,
+)
 
 _INLINE_INPUTS = 1024 * 1024
 
 
-def open_lease(state: State, shape: Shape, task: Task, capacity: Capacity, grant: Grant) -> Lease:
+def open_lease(
+    state: State, sched_class: SchedulingClass, task: Task, capacity: Capacity, grant: Grant
+) -> Lease:
     node = capacity.node
     capacity.adjust(grant, -1)
     slots = grant.slots or (capacity.slot_total.items() if capacity.is_bundle else ())
     cores = tuple(sorted({node.spec.cores[slot % len(node.spec.cores)] for slot, _ in slots}))
-    lease = Lease(str(state.next()), shape, node, capacity, grant, cores, state.now)
+    lease = Lease(str(state.next()), sched_class, node, capacity, grant, cores, state.now)
     state.leases[lease.id] = lease
-    shape.leases[lease] = node.leases[lease] = None
-    shape.owner.turn = node.granted_at = state.counter
+    sched_class.leases[lease] = node.leases[lease] = None
+    sched_class.owner.turn = node.granted_at = state.counter
     if capacity.is_bundle:
-        state.groups[shape.request.group].leases[lease] = None
-    owner = shape.owner
-    if shape.kind in ("actor", "workspace"):
+        state.groups[sched_class.request.group].leases[lease] = None
+    owner = sched_class.owner
+    if sched_class.kind in ("actor", "workspace"):
         actor = lease.actor = state.actors[task.id]
         actor.lease, actor.state, owner = lease, "starting", actor.owner
     gpus = tuple(index for index, _ in grant.gpus)
     actor_id = task.id if lease.actor else ""
     reason = _reason(state, task)
     state.outbox[node.id].append(
-        m.Open(lease.id, owner.id, shape.kind, shape.request, cores, gpus, reason, actor_id)
+        m.Open(lease.id, owner.id, sched_class.kind, sched_class.request, cores, gpus, reason, actor_id)
     )
     return lease
 
@@ -38,8 +50,8 @@ def _reason(state: State, task: Task) -> str:
     maker = state.processes.get(plan.maker)
     if maker and maker.lease and (by := maker.lease.actor or maker.lease.current):
         reason += f", submitted by {label(by.plan)} (pid {maker.lease.pid})"
-    origin = plan.template.origin
-    return f"{reason}, from {origin}" if origin and origin != plan.template.name else reason
+    origin = plan.task_spec.origin
+    return f"{reason}, from {origin}" if origin and origin != plan.task_spec.name else reason
 
 
 def send(state: State, lease: Lease, task: Task) -> None:
@@ -47,13 +59,13 @@ def send(state: State, lease: Lease, task: Task) -> None:
     outbox = state.outbox[node.id]
     if node not in plan.sent_to:
         plan.sent_to.add(node)
-        outbox.append(plan.template)
+        outbox.append(plan.task_spec)
     if not lease.tasks:
         lease.progressed = state.now
     task.stage, task.lease = Stage.SENT, lease
     lease.tasks[task.id] = task
     inputs = _inputs(state, task) if task.deps else ()
-    outbox.append(m.Run(lease.id, task.id, plan.template.id, task.args, inputs, task.attempt))
+    outbox.append(m.Run(lease.id, task.id, plan.task_spec.id, task.args, inputs, task.attempt))
 
 
 def _inputs(state: State, task: Task) -> tuple[tuple[str, m.Value | None], ...]:
@@ -67,16 +79,16 @@ def _inputs(state: State, task: Task) -> tuple[tuple[str, m.Value | None], ...]:
 
 
 def record(state: State, lease: Lease, task: Task, seconds: float, failed: bool) -> None:
-    """Note finished work for the timeline. A run of like tasks is one stretch."""
-    stretch, now = lease.stretch, state.now
+    """Note finished work for the timeline. A run of like tasks is one span."""
+    busy_span, now = lease.busy_span, state.now
     tally = task.plan.tally
-    if not stretch or stretch.tally is not tally or seconds > 0.1 or now - stretch.end > 0.2:
-        stretch = lease.stretch = Stretch(lease.node.name, lease.pid, tally, now - seconds, now)
-        state.stretches.append(stretch)
-    stretch.end = now
-    stretch.count += 1
+    if not busy_span or busy_span.tally is not tally or seconds > 0.1 or now - busy_span.end > 0.2:
+        busy_span = lease.busy_span = BusySpan(lease.node.name, lease.pid, tally, now - seconds, now)
+        state.busy_spans.append(busy_span)
+    busy_span.end = now
+    busy_span.count += 1
     if failed:
-        stretch.failed = True
+        busy_span.failed = True
 
 
 def recall(state: State, lease: Lease) -> None:
@@ -87,13 +99,13 @@ def recall(state: State, lease: Lease) -> None:
 
 
 def note_load(state: State, lease: Lease) -> None:
-    shape = lease.shape
+    sched_class = lease.sched_class
     if len(lease.tasks) > 1 and not lease.actor:
-        shape.loaded[lease] = state.loaded[shape] = None
-    elif lease in shape.loaded:
-        del shape.loaded[lease]
-        if not shape.loaded:
-            del state.loaded[shape]
+        sched_class.loaded[lease] = state.loaded[sched_class] = None
+    elif lease in sched_class.loaded:
+        del sched_class.loaded[lease]
+        if not sched_class.loaded:
+            del state.loaded[sched_class]
 
 
 def blocked(state: State, process: Process, message: m.Blocked) -> None:
@@ -124,7 +136,7 @@ def lent(lease: Lease) -> Grant:
 
 def _lend(state: State, lease: Lease, sign: int) -> None:
     lease.capacity.adjust(lent(lease), sign)
-    if len(lease.shape.leases) >= crowds.CROWD:
+    if len(lease.sched_class.leases) >= worker_limits.WORKER_LIMIT:
         state.wake_node(lease.node)
     elif sign > 0:
         state.wake(lease.capacity)
@@ -145,21 +157,21 @@ def kill(state: State, lease: Lease) -> None:
 
 def release(state: State, lease: Lease) -> None:
     resume(state, lease)
-    node, shape = lease.node, lease.shape
+    node, sched_class = lease.node, lease.sched_class
     lease.tasks = {}
     lease.closing = True
     note_load(state, lease)
-    del state.leases[lease.id], shape.leases[lease], node.leases[lease]
-    shape.used = node.busy_at = state.now
+    del state.leases[lease.id], sched_class.leases[lease], node.leases[lease]
+    sched_class.used = node.busy_at = state.now
     if lease.process and lease.process.lease is lease:
         lease.process.lease = None
     lease.process = lease.actor = None
     lease.capacity.adjust(lease.grant, +1)
     state.wake(lease.capacity)
-    if node.spec.max_workers or len(shape.leases) + 1 >= crowds.CROWD:
+    if node.spec.max_workers or len(sched_class.leases) + 1 >= worker_limits.WORKER_LIMIT:
         state.wake_node(node)
     if lease.capacity.is_bundle:
-        group = state.groups[shape.request.group]
+        group = state.groups[sched_class.request.group]
         del group.leases[lease]
         if group.state != "ready":
             return_bundles(state, group)
@@ -179,5 +191,5 @@ def return_bundles(state: State, group: Group) -> None:
     if group.state == "removed":
         del state.groups[group.id]
         state.ended_groups.append(group)
-    elif group.plan.shape:
-        state.woken[group.plan.shape] = None
+    elif group.plan.sched_class:
+        state.woken[group.plan.sched_class] = None

@@ -56,7 +56,7 @@ def resources(state: State) -> views.Resources:
     return views.Resources(plain(total), plain(free))
 
 
-def _seat(lease: Lease | None) -> tuple[str | None, int | None, list[int], list[int], bool]:
+def _whereabouts(lease: Lease | None) -> tuple[str | None, int | None, list[int], list[int], bool]:
     if lease is None:
         return None, None, [], [], False
     gpus = [index for index, _ in lease.grant.gpus]
@@ -68,20 +68,20 @@ def _simulated(node: Node, gpus: Iterable[int]) -> bool:
 
 
 def task_info(state: State, task: Task) -> views.TaskInfo:
-    template, stage = task.plan.template, task_state(task)
+    task_spec, stage = task.plan.task_spec, task_state(task)
     lease = None if stage == "waiting" else task.lease
     seconds = task.seconds
     if stage in ("waiting", "running"):
         seconds = state.now - (lease.progressed if lease else task.since)
     return views.TaskInfo(
         task.id,
-        template.name,
-        template.kind,
+        task_spec.name,
+        task_spec.kind,
         stage,
-        *_seat(lease),
+        *_whereabouts(lease),
         task.attempt,
         round(seconds, 4),
-        template.origin,
+        task_spec.origin,
     )
 
 
@@ -93,20 +93,20 @@ def tasks(state: State, owner: Owner) -> list[views.TaskInfo]:
     found.update(
         {task: None for lease in state.leases.values() if (task := lease.current) and is_running(task)}
     )
-    listed = (task for task in found if task.plan.template.kind in ("task", "cell", "call"))
+    listed = (task for task in found if task.plan.task_spec.kind in ("task", "cell", "call"))
     return [task_info(state, task) for task in sorted(listed, key=lambda task: task.order)]
 
 
 def actor_info(actor: Actor) -> views.ActorInfo:
-    template = actor.plan.template
+    task_spec = actor.plan.task_spec
     lease = None if actor.state == "dead" else actor.lease
     queued = len(actor.ready) + sum(map(len, actor.held_back.values()))
     if lease and actor.state == "alive":
         queued += len(lease.tasks)
-    request = template.request
+    request = task_spec.request
     return views.ActorInfo(
-        actor.id, template.name, template.kind, actor.state, *_seat(lease), describe(request), queued,
-        actor.restarts, request.detached,
+        actor.id, task_spec.name, task_spec.kind, actor.state, *_whereabouts(lease), describe(request),
+        queued, actor.restarts, request.detached,
     )  # fmt: skip
 
 
@@ -116,14 +116,14 @@ def actors(state: State) -> list[views.ActorInfo]:
 
 
 def group_info(group: Group) -> views.GroupInfo:
-    template = group.plan.template
+    task_spec = group.plan.task_spec
     placed = group.bundles if group.state == "ready" else []
     return views.GroupInfo(
         group.id,
-        template.name,
+        task_spec.name,
         group.state,
-        template.request.strategy,
-        [describe(bundle) for bundle in template.request.bundles],
+        task_spec.request.strategy,
+        [describe(bundle) for bundle in task_spec.request.bundles],
         [bundle.node.name for bundle, _ in placed],
         [list(bundle.gpu_total) for bundle, _ in placed],
         any(_simulated(bundle.node, bundle.gpu_total) for bundle, _ in placed),

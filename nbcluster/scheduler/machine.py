@@ -1,8 +1,8 @@
-"""The scheduler's one door: events go in through `handle`, and messages come out of `commands`.
+"""The scheduler's entry point: events go in through `handle`, and messages come out of `commands`.
 
-How it works. Ready work joins the queue of its *shape* (owner, depth and request). `dispatch` grants
-the head of a queue a *lease*: named cores and GPUs on a node, and a worker. A lease runs one task after
-another, or one actor. Whatever gives resources back wakes the shapes that found that place full.
+How it works. Ready work joins the queue of its *scheduling class* (owner, depth and request). `dispatch`
+grants the head of a queue a *lease*: named cores and GPUs on a node, and a worker. A lease runs one task
+after another, or one actor. Whatever gives resources back wakes the classes that found that place full.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,6 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
 from nbcluster.scheduler import (
     actors,
-    crowds,
     deadlock,
     dispatch,
     groups,
@@ -25,6 +24,7 @@ from nbcluster.scheduler import (
     queues,
     starvation,
     tasks,
+    worker_limits,
 )
 from nbcluster.scheduler.state import ENDED, Node, Printed, Process, Stage, State, Task
 from nbcluster.scheduler.vetting import OBJECTIONS
@@ -100,7 +100,7 @@ class Scheduler:
             self._swept = now
             queues.tick(state)
             _follow_consequences(state)
-            crowds.tick(state)
+            worker_limits.tick(state)
             starvation.tick(state)
             deadlock.tick(state)
             tasks.forget_old_tallies(state)
@@ -148,10 +148,10 @@ def _follow_consequences(state: State) -> None:
 def _unblocked(state: State, task: Task) -> None:
     if task.stage is not Stage.NEEDS_INPUTS:
         return
-    template = task.plan.template
+    task_spec = task.plan.task_spec
     if task.deps and (error := tasks.failed_input(state, task)):
         objects.settle(state, task, error)
-    elif template.actor:
+    elif task_spec.actor:
         actors.call_ready(state, task)
     else:
         queues.enqueue(state, task)
@@ -159,18 +159,18 @@ def _unblocked(state: State, task: Task) -> None:
 
 def _settled(state: State, task: Task, value: m.Value) -> None:
     """A task has ended, or one attempt at it has."""
-    template = task.plan.template
-    if task.stage not in ENDED or template.kind not in ("actor", "workspace"):
+    task_spec = task.plan.task_spec
+    if task.stage not in ENDED or task_spec.kind not in ("actor", "workspace"):
         groups.creator_ended(state, task.id)
     if task.stage not in ENDED:
         return
-    if (parent := state.tasks.get(template.parent)) and parent.children:
+    if (parent := state.tasks.get(task_spec.parent)) and parent.children:
         parent.children.discard(task.id)
-    if group := state.groups.get(template.request.group):
+    if group := state.groups.get(task_spec.request.group):
         group.members.pop(task, None)
-    if template.kind in ("actor", "workspace"):
+    if task_spec.kind in ("actor", "workspace"):
         actors.constructed(state, task, value)
-    elif template.kind == "group":
+    elif task_spec.kind == "group":
         groups.made(state, task, value)
     elif task.id in state.preparations:
         members.prepared(state, task, value)
@@ -195,19 +195,19 @@ def _vet(state: State, message: m.Message) -> None:
 
 
 def _submit(state: State, process: Process, message: m.Submit) -> None:
-    plan = state.plans.get(message.template)
+    plan = state.plans.get(message.task_spec)
     if plan is None or (message.deps and not set(message.deps).issubset(message.args.refs)):
-        raise PeerError("a submission without its template or its inputs")
+        raise PeerError("a submission without its task spec or its inputs")
     objects.create(state, process, message.id)
-    template = plan.template
-    kind = template.kind
+    task_spec = plan.task_spec
+    kind = task_spec.kind
     if kind == "group":
         groups.create(state, process, plan, message.id)
     elif kind == "actor" or kind == "workspace":
         actors.create(state, plan, message)
     else:
         task = tasks.create(state, message.id, plan, message.args, message.deps)
-        if template.actor:
+        if task_spec.actor:
             actors.call(state, task)
             return
     if not plan.owner.alive or plan.request.group or message.deps:
@@ -224,10 +224,10 @@ def _refuse_if_hopeless(state: State, task_id: str) -> None:
     if plan.request.group and (group is None or group.state == "removed"):
         text = "Its placement group has been removed. Make a new one."
         objects.settle(state, task, m.failure("UnschedulableError", text))
-    elif not plan.owner.alive and not state.tasks.get(plan.template.parent):
+    elif not plan.owner.alive and not state.tasks.get(plan.task_spec.parent):
         tasks.cancel(state, task, "cancel", "the notebook or program that it belongs to has ended")
-    elif task.missing and (shape := queues.shape_of(state, plan)).doomed_at is not None:
-        queues.refuse(state, task, shape)
+    elif task.missing and (sched_class := queues.sched_class_of(state, plan)).doomed_at is not None:
+        queues.refuse(state, task, sched_class)
 
 
 def _cancel(state: State, process: Process, message: m.Cancel) -> None:
@@ -258,11 +258,11 @@ def _end(state: State, process: Process, message: m.End) -> None:
 
 
 def _on_join(state: State, process: Process, message: m.OnJoin) -> None:
-    plan = state.plans.get(message.template)
-    if plan is None or plan.template.kind != "task" or plan.request.group:
-        raise PeerError("an on_join without its template")
+    plan = state.plans.get(message.task_spec)
+    if plan is None or plan.task_spec.kind != "task" or plan.request.group:
+        raise PeerError("an on_join without its task spec")
     if plan.owner is not process.owner or not set(message.deps).issubset(message.args.refs):
-        raise PeerError("an on_join with another's template, or without its inputs")
+        raise PeerError("an on_join with another's task spec, or without its inputs")
     if plan.owner.alive:  # Else nothing would ever remove it.
         members.add_on_join(state, process, message)
 
@@ -300,9 +300,9 @@ def _node_asks(state: State, node: Node, message: m.Ask) -> None:
     state.tell(node.id, m.Answer(message.id, m.encode(objects.locate(state, message.subject))))
 
 
-_MAKING = (m.Submit, m.Template, m.Put, m.Announce)
+_MAKING = (m.Submit, m.TaskSpec, m.Put, m.Announce)
 _FROM_PROCESS: dict[type, Callable[[State, Process, Any], None]] = {
-    m.Template: tasks.define,
+    m.TaskSpec: tasks.define,
     m.Submit: _submit,
     m.OnJoin: _on_join,
     m.Put: objects.put,

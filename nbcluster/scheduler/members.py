@@ -30,10 +30,10 @@ def node_joined(state: State, node_id: str, message: m.Join) -> None:
 
 
 def add_on_join(state: State, process: Process, hook: m.OnJoin) -> None:
-    objects.hold(state, (hook.template, *hook.args.refs))
+    objects.hold(state, (hook.task_spec, *hook.args.refs))
     for number, old in enumerate(state.on_join):
-        if hook.key and old.key == hook.key and state.plans[old.template].owner is process.owner:
-            objects.unhold(state, (old.template, *old.args.refs))
+        if hook.key and old.key == hook.key and state.plans[old.task_spec].owner is process.owner:
+            objects.unhold(state, (old.task_spec, *old.args.refs))
             state.on_join[number] = hook
             break
     else:
@@ -44,10 +44,10 @@ def add_on_join(state: State, process: Process, hook: m.OnJoin) -> None:
 
 
 def _prepare(state: State, node: Node, hook: m.OnJoin) -> None:
-    plan = state.plans[hook.template]
+    plan = state.plans[hook.task_spec]
     if placement.matches(node, plan.request):
         pinned = replace(plan.request, node=node.name)
-        here = replace_record(plan, request=pinned, shape=None, maker="")
+        here = replace_record(plan, request=pinned, sched_class=None, maker="")
         task = tasks.create(state, f"join-{state.next()}", here, hook.args, hook.deps)
         node.state = "preparing"
         node.preparing[task.id] = None
@@ -90,7 +90,7 @@ def opened(state: State, node: Node, message: m.Opened) -> None:
         return
     process = node.processes.get(message.process)
     if process is None:
-        process = Process(message.process, lease.shape.owner, node)
+        process = Process(message.process, lease.sched_class.owner, node)
         state.processes[process.id] = node.processes[process.id] = process
     if lease.actor:
         process.owner = lease.actor.owner
@@ -137,11 +137,11 @@ def node_left(state: State, node: Node, reason: str, may_return: bool) -> None:
         segment.moving = False
     queues.reconsider_all(state, queues.RETURN_GRACE if may_return else 0)
     for group in list(node.groups):
-        queues.shape_of(state, group.plan, queues.RETURN_GRACE if may_return else 0)
+        queues.sched_class_of(state, group.plan, queues.RETURN_GRACE if may_return else 0)
         groups.displace(state, group)
     for lease in list(node.leases):
         lease.closing = False
-        started = list(lease.tasks)[: lease.shape.request.concurrency or 1]
+        started = list(lease.tasks)[: lease.sched_class.request.concurrency or 1]
         lease_lost(state, lease, "WorkerLostError", f"was lost with node {node.name}: {reason}.", started)
     for process in node.processes.values():
         _forget_process(state, process)
@@ -163,13 +163,13 @@ def owner_ended(state: State, owner: Owner) -> None:
     for actor in [actor for actor in state.actors.values() if actor.owner is owner]:
         actors.end(state, actor, "ended with the notebook or program that made it.")
     groups.creator_ended(state, owner.id)
-    for hook in [hook for hook in state.on_join if state.plans[hook.template].owner is owner]:
+    for hook in [hook for hook in state.on_join if state.plans[hook.task_spec].owner is owner]:
         state.on_join.remove(hook)
-        objects.unhold(state, (hook.template, *hook.args.refs))
+        objects.unhold(state, (hook.task_spec, *hook.args.refs))
     doomed = []
     roots: list[str] = []
     for task in state.tasks.values():
-        target = state.actors.get(task.plan.template.actor or task.id)
+        target = state.actors.get(task.plan.task_spec.actor or task.id)
         if task.plan.owner is owner and not (target and target.plan.request.detached):
             doomed.append(task)
         else:

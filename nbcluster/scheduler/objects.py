@@ -63,7 +63,7 @@ def settle(state: State, task: Task, value: m.Value) -> None:
     """End a task, and give its Ref its one and only outcome."""
     plan = task.plan
     tally = plan.tally
-    if task.stage is not Stage.SENT and (actor := state.actors.get(plan.template.actor)):
+    if task.stage is not Stage.SENT and (actor := state.actors.get(plan.task_spec.actor)):
         state.called[actor] = None  # Its caller's later calls may have been waiting behind it.
     if value.error == m.CANCELLED:
         task.stage, task.note = Stage.CANCELLED, value.note[-300:]
@@ -106,8 +106,8 @@ def settle(state: State, task: Task, value: m.Value) -> None:
     task.args, task.deps = NOTHING, ()
     plan.entry.holds -= 1
     if not plan.entry.holds:
-        state.unheld.append(plan.template.id)
-    special = plan.depth or plan.request.group or plan.template.kind in ("actor", "workspace", "group")
+        state.unheld.append(plan.task_spec.id)
+    special = plan.depth or plan.request.group or plan.task_spec.kind in ("actor", "workspace", "group")
     if special or task_id in state.groups_by_creator or task_id in state.preparations:
         state.settled.append((task, value))
 
@@ -126,9 +126,9 @@ def free(state: State, object_id: str, entry: Entry) -> None:
         for node in plan.sent_to:
             if node.alive:
                 state.outbox[node.id].append(m.Forget(object_id))
-        unhold(state, plan.template.refs)
+        unhold(state, plan.task_spec.refs)
         # History keeps the plan, and must not keep the function with it.
-        plan.template.function = None
+        plan.task_spec.function = None
         plan.sent_to = set()
 
 

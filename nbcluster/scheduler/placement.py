@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nbcluster.protocol.request import Request
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Node, Pool, Shape, State
+from nbcluster.scheduler.state import Node, Pool, SchedulingClass, State
 
 Layout = list[tuple[Capacity, Grant]]
 _SEARCH_STEPS = 20_000
@@ -46,7 +46,7 @@ def gpu_nodes(state: State, request: Request) -> list[str]:
 def has_worker_room(node: Node, request: Request) -> bool:
     if not node.spec.max_workers or request.reserve_nothing:
         return True
-    return sum(not lease.shape.request.reserve_nothing for lease in node.leases) < node.spec.max_workers
+    return sum(not lease.sched_class.request.reserve_nothing for lease in node.leases) < node.spec.max_workers
 
 
 def lay_out(request: Request, capacities: Sequence[Capacity], heed_others: bool = True) -> Layout | None:
@@ -124,42 +124,52 @@ def pool_room(state: State, pool: Pool) -> int:
     )
 
 
-def fits_ever(shape: Shape, capacities: Sequence[Capacity]) -> bool:
-    if shape.kind == "group":
-        return lay_out(shape.request, capacities, heed_others=False) is not None
+def fits_ever(sched_class: SchedulingClass, capacities: Sequence[Capacity]) -> bool:
+    if sched_class.kind == "group":
+        return lay_out(sched_class.request, capacities, heed_others=False) is not None
     return any(
-        matches(capacity.node, shape.request)
-        and not isinstance(capacity.fit(shape.request, shape.default_cpus, heed_others=False), str)
+        matches(capacity.node, sched_class.request)
+        and not isinstance(
+            capacity.fit(sched_class.request, sched_class.default_cpus, heed_others=False), str
+        )
         for capacity in capacities
     )
 
 
-def promised(state: State, shape: Shape, pool: Pool) -> list[Capacity]:
-    """Empty stand-ins for as many of a pool's future nodes as one request of this shape could use."""
-    count = min(pool_room(state, pool), len(shape.request.bundles) or 1)
+def promised(state: State, sched_class: SchedulingClass, pool: Pool) -> list[Capacity]:
+    """Empty stand-ins for as many of a pool's future nodes as one request of this class could use."""
+    count = min(pool_room(state, pool), len(sched_class.request.bundles) or 1)
     return [pool.model.whole.emptied() for _ in range(count)]
 
 
-def may_provide(state: State, shape: Shape, pool: Pool) -> bool:
-    if shape.request.group or pool_room(state, pool) <= 0 or not matches(pool.model, shape.request):
+def may_provide(state: State, sched_class: SchedulingClass, pool: Pool) -> bool:
+    if (
+        sched_class.request.group
+        or pool_room(state, pool) <= 0
+        or not matches(pool.model, sched_class.request)
+    ):
         return False
     if pool.promise.open_ended:
         return True
-    if shape.kind != "group":
-        return fits_ever(shape, [pool.model.whole])
-    return any(not isinstance(pool.model.whole.fit(each, 0, False), str) for each in shape.request.bundles)
+    if sched_class.kind != "group":
+        return fits_ever(sched_class, [pool.model.whole])
+    return any(
+        not isinstance(pool.model.whole.fit(each, 0, False), str) for each in sched_class.request.bundles
+    )
 
 
-def is_feasible(state: State, shape: Shape) -> bool:
+def is_feasible(state: State, sched_class: SchedulingClass) -> bool:
     """Judged against totals, never against what is free now."""
-    request = shape.request
+    request = sched_class.request
     if request.group:
         group = state.groups[request.group]
-        return group.state == "waiting" or fits_ever(shape, [b.emptied() for b in places(state, request)])
+        return group.state == "waiting" or fits_ever(
+            sched_class, [b.emptied() for b in places(state, request)]
+        )
     wholes = [node.whole for node in matching_nodes(state, request)]
     for pool in state.pools.values():
-        if may_provide(state, shape, pool):
+        if may_provide(state, sched_class, pool):
             if pool.promise.open_ended:
                 return True
-            wholes += promised(state, shape, pool)
-    return fits_ever(shape, wholes)
+            wholes += promised(state, sched_class, pool)
+    return fits_ever(sched_class, wholes)

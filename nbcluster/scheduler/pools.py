@@ -5,7 +5,7 @@ from nbcluster.protocol.amounts import listed, show_duration
 from nbcluster.protocol.views import Demand
 from nbcluster.scheduler import leases, placement, queues
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import Node, Pool, Process, Shape, Stage, State, capital, label
+from nbcluster.scheduler.state import Node, Pool, Process, SchedulingClass, Stage, State, capital, label
 
 _LOOK_AT = 2_000
 _MOVES_AT_ONCE = 4
@@ -51,30 +51,32 @@ def demand(state: State, name: str) -> Demand:
             if node.state != "draining":
                 idle[node.name] = 0.0 if node.leases or node.groups else state.now - node.busy_at
     wanted: list[Capacity] = []
-    for shape in state.waiting:
-        if placement.may_provide(state, shape, pool):
-            _add_wanted(state, shape, pool, wanted)
+    for sched_class in state.waiting:
+        if placement.may_provide(state, sched_class, pool):
+            _add_wanted(state, sched_class, pool, wanted)
     return Demand(len(wanted), jobs, pool.removed)
 
 
-def _add_wanted(state: State, shape: Shape, pool: Pool, wanted: list[Capacity]) -> None:
+def _add_wanted(state: State, sched_class: SchedulingClass, pool: Pool, wanted: list[Capacity]) -> None:
     """Pack a queue into imaginary nodes, to count how many it could use."""
     room = placement.pool_room(state, pool)
-    for task, _ in zip(shape.queue, range(_LOOK_AT), strict=False):
+    for task, _ in zip(sched_class.queue, range(_LOOK_AT), strict=False):
         if task.stage is not Stage.QUEUED:
             continue
         spare = [
             pool.model.whole.emptied()
-            for _ in range(min(room - len(wanted), len(shape.request.bundles) or 1))
+            for _ in range(min(room - len(wanted), len(sched_class.request.bundles) or 1))
         ]
         if pool.promise.open_ended:
             wanted += spare
             return
-        if shape.kind == "group":
-            present = [capacity.copy() for capacity in placement.places(state, shape.request)]
-            layout = placement.lay_out(shape.request, [*present, *wanted, *spare]) or []
+        if sched_class.kind == "group":
+            present = [capacity.copy() for capacity in placement.places(state, sched_class.request)]
+            layout = placement.lay_out(sched_class.request, [*present, *wanted, *spare]) or []
         else:
-            fits = ((each, each.fit(shape.request, shape.default_cpus)) for each in (*wanted, *spare))
+            fits = (
+                (each, each.fit(sched_class.request, sched_class.default_cpus)) for each in (*wanted, *spare)
+            )
             layout = [(each, grant) for each, grant in fits if not isinstance(grant, str)][:1]
         if not layout:
             return

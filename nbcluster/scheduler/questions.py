@@ -8,7 +8,7 @@ from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.views import NamedActor
 from nbcluster.scheduler import groups, listings, objects, pools, snapshot, tasks
 from nbcluster.scheduler.state import Process, State
-from nbcluster.scheduler.why import Teller
+from nbcluster.scheduler.why import Explainer
 
 
 def _named(kind: str) -> Callable[[State, Process, str], NamedActor]:
@@ -19,7 +19,7 @@ def _named(kind: str) -> Callable[[State, Process, str], NamedActor]:
             raise LookupError(f"There is no {kind} called {name!r}. The named ones are: {known}.")
         # Held for the asker from now, as it may be killed before the asker's own hold arrives.
         objects.acquire(state, asker, m.Acquire(actor.id))
-        return NamedActor(actor.id, actor.plan.template.method)
+        return NamedActor(actor.id, actor.plan.task_spec.method)
 
     return find
 
@@ -69,8 +69,8 @@ def _cancel_named(state: State, asker: Process, subject: str) -> int:
     doomed = [
         task
         for task in state.tasks.values()
-        if task.plan.owner is asker.owner and task.plan.template.kind in ("task", "cell", "call")
-        if subject in ("", task.id, task.plan.template.name, task.plan.template.origin)
+        if task.plan.owner is asker.owner and task.plan.task_spec.kind in ("task", "cell", "call")
+        if subject in ("", task.id, task.plan.task_spec.name, task.plan.task_spec.origin)
     ]
     for task in reversed(doomed):
         tasks.cancel(state, task, "cancel")
@@ -97,7 +97,7 @@ _TOPICS: dict[str, Callable[[State, Process, str], object]] = {
     "nothing": lambda state, asker, _: None,
     "holds resources": _holds_resources,
     "why": lambda state, asker, it: (
-        Teller(state, asker).story(it) if it else Teller(state, asker).everything()
+        Explainer(state, asker).story(it) if it else Explainer(state, asker).everything()
     ),
     "snapshot": snapshot.snapshot,
     "locate": lambda state, asker, segment: objects.locate(state, segment),

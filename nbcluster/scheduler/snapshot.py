@@ -15,17 +15,17 @@ from nbcluster.scheduler.capacity import Grant, Shares
 from nbcluster.scheduler.state import (
     ENDED,
     Actor,
+    BusySpan,
     Group,
     Lease,
     Node,
     Process,
     Stage,
     State,
-    Stretch,
     Tally,
     Task,
 )
-from nbcluster.scheduler.why import Teller, is_running, place_of
+from nbcluster.scheduler.why import Explainer, is_running, place_of
 
 NODES, LOST_NODES, LOADS, POOLS, DECLARED = 8, 3, 500, 8, 8
 HOLDINGS, SLOTS = 24, 256
@@ -97,8 +97,10 @@ def _by_name(node: Node) -> tuple[str, int, str]:
 
 def _choose_nodes(state: State, asker: Process, nodes: list[Node]) -> list[Node]:
     """Where the asker's cells run, then where GPUs are held, then where anything is."""
-    shapes = (each for each in state.shapes.values() if each.owner is asker.owner)
-    cells = {lease.node for each in shapes if each.kind in ("cell", "workspace") for lease in each.leases}
+    sched_classes = (each for each in state.sched_classes.values() if each.owner is asker.owner)
+    cells = {
+        lease.node for each in sched_classes if each.kind in ("cell", "workspace") for lease in each.leases
+    }
 
     def rank(node: Node) -> tuple[bool, bool, bool]:
         capacity = node.capacity
@@ -129,21 +131,21 @@ def _node(node: Node, asker: Process) -> views.NodeView:
     inside: defaultdict[_Holder, dict[str, None]] = defaultdict(dict)
     bundles = {}
     for group in node.groups:
-        holder = _Holder(group.plan.template.name, "bundle", _is_mine(group, asker), False)
+        holder = _Holder(group.plan.task_spec.name, "bundle", _is_mine(group, asker), False)
         for bundle, grant in group.bundles:
             if bundle.node is node:
                 bundles[bundle] = holder
                 grants[holder].append(grant)
     for lease in node.leases:
         if work := lease.actor or lease.current:
-            name = work.plan.template.name
+            name = work.plan.task_spec.name
             if lease.capacity in bundles:
                 inside[bundles[lease.capacity]][_cut(name)] = None
             else:
-                holder = _Holder(name, lease.shape.kind, _is_mine(work, asker), bool(lease.blocked))
+                holder = _Holder(name, lease.sched_class.kind, _is_mine(work, asker), bool(lease.blocked))
                 grants[holder].append(lease.grant)
                 if holder.kind == "workspace" and (cell := lease.current) and cell.id != work.id:
-                    inside[holder][_cut(cell.plan.template.name)] = None
+                    inside[holder][_cut(cell.plan.task_spec.name)] = None
 
     def rank(holder: _Holder) -> tuple[bool, bool, bool, Shares, _Holder]:
         grant = grants[holder][0]
@@ -208,9 +210,9 @@ def _running(state: State) -> _Running:
     """For each tally, the lease of every task of it that runs. It is most of a large snapshot's cost."""
     found: _Running = defaultdict(list)
     sent = Stage.SENT
-    for shape in state.shapes.values():
-        at_once = shape.request.concurrency or 1
-        for lease in shape.leases:
+    for sched_class in state.sched_classes.values():
+        at_once = sched_class.request.concurrency or 1
+        for lease in sched_class.leases:
             tasks = lease.tasks
             for task in tasks.values() if len(tasks) <= at_once else islice(tasks.values(), at_once):
                 if task.stage is sent:
@@ -221,7 +223,7 @@ def _running(state: State) -> _Running:
 def _is_listed(tally: Tally) -> bool:
     if tally.latest is None:
         return False
-    if tally.kind == "call" and not tally.name.endswith(f".{tally.latest.plan.template.method}"):
+    if tally.kind == "call" and not tally.name.endswith(f".{tally.latest.plan.task_spec.method}"):
         return bool(tally.unsettled or tally.failed)  # Our own chores in a workspace, such as a fetch.
     # Actors and groups have rows of their own, unless they could not be made.
     return tally.kind in ("task", "cell", "call") or bool(tally.failed and not tally.unsettled)
@@ -286,7 +288,7 @@ def _spread(nodes: Iterable[Node]) -> str:
 
 
 def _story(state: State, asker: Process, subject: str) -> views.Story:
-    story = Teller(state, asker).story(subject)
+    story = Explainer(state, asker).story(subject)
     handles = {actor: _cut(who) for actor, who in islice(story.handles.items(), 4)}
     return replace(story, text=_cut(story.text, SENTENCE), place="", handles=handles)
 
@@ -295,7 +297,7 @@ def _first_waiter(state: State, tally: Tally, leases: list[Lease]) -> Task | Non
     """Where waiting tasks are likeliest, but never through a whole queue."""
 
     def candidates(latest: Task) -> Iterator[Task]:
-        yield from islice(latest.plan.shape.queue, 200) if latest.plan.shape else ()
+        yield from islice(latest.plan.sched_class.queue, 200) if latest.plan.sched_class else ()
         yield latest
         for lease in leases[:50]:
             yield from islice(lease.tasks.values(), 2)
@@ -307,7 +309,7 @@ def _first_waiter(state: State, tally: Tally, leases: list[Lease]) -> Task | Non
 
 
 def _resident(state: State, asker: Process, thing: Actor | Group) -> views.Resident:
-    template = thing.plan.template
+    task_spec = thing.plan.task_spec
     if isinstance(thing, Actor):
         info = listings.actor_info(thing)
         place = place_of(thing.lease) if thing.lease else ""
@@ -317,11 +319,11 @@ def _resident(state: State, asker: Process, thing: Actor | Group) -> views.Resid
         place = "" if waits else _spread(bundle.node for bundle, _ in thing.bundles)
     return views.Resident(
         id=thing.id,
-        name=template.name,  # Whole, as a workspace is closed by its name.
-        kind=template.kind,
-        origin=_cut(template.origin),
+        name=task_spec.name,  # Whole, as a workspace is closed by its name.
+        kind=task_spec.kind,
+        origin=_cut(task_spec.origin),
         state=thing.state,
-        request=_cut(describe(template.request), 200),
+        request=_cut(describe(task_spec.request), 200),
         place=_cut(place),
         queued=queued,
         restarts=restarts,
@@ -336,12 +338,12 @@ def _timeline(state: State, nodes: list[Node]) -> tuple[views.Timeline, int]:
     for node in nodes:
         for lease in node.leases:
             if lease.pid and (task := lease.current):
-                name, kind = _cut(task.plan.template.name), task.plan.template.kind
+                name, kind = _cut(task.plan.task_spec.name), task.plan.task_spec.kind
                 lanes[node.name, lease.pid] = [
                     views.Span(name, kind, lease.progressed, state.now, 1, False, True)
                 ]
     names = {node.name for node in nodes}
-    past = [each for each in state.stretches if each.node in names and each.pid]
+    past = [each for each in state.busy_spans if each.node in names and each.pid]
     past.sort(key=lambda each: -each.end)
     end = state.now if lanes or not past else past[0].end
     start = end - WINDOW
@@ -358,8 +360,8 @@ def _timeline(state: State, nodes: list[Node]) -> tuple[views.Timeline, int]:
     kept = {worker: lanes[worker] for worker in heapq.nsmallest(LANES, ranks, key=ranks.__getitem__)}
 
     # Where records run out, the axis does too: a gap must mean that the worker was idle.
-    if len(state.stretches) == state.stretches.maxlen:
-        start = max(start, min(end, *(each.end for each in islice(state.stretches, 100))))
+    if len(state.busy_spans) == state.busy_spans.maxlen:
+        start = max(start, min(end, *(each.end for each in islice(state.busy_spans, 100))))
     room = SPANS
     for each in past:
         if (each.node, each.pid) in kept:
@@ -373,14 +375,24 @@ def _timeline(state: State, nodes: list[Node]) -> tuple[views.Timeline, int]:
     return views.Timeline(start, end, shown), len(lanes) - len(kept)
 
 
-def _add_earlier(spans: list[views.Span], stretch: Stretch) -> bool:
-    """Whether it took a span of its own. Stretches too short to tell apart on the axis are drawn as one."""
-    name, after = _cut(stretch.tally.name), spans[-1] if spans else None
-    alike = after and not after.running and (after.name, after.failed) == (name, stretch.failed)
-    if after and alike and after.start - stretch.start < 0.3:
-        spans[-1] = replace(after, start=min(after.start, stretch.start), count=after.count + stretch.count)
+def _add_earlier(spans: list[views.Span], busy_span: BusySpan) -> bool:
+    """Whether it took a span of its own. Spans too short to tell apart on the axis are drawn as one."""
+    name, after = _cut(busy_span.tally.name), spans[-1] if spans else None
+    alike = after and not after.running and (after.name, after.failed) == (name, busy_span.failed)
+    if after and alike and after.start - busy_span.start < 0.3:
+        spans[-1] = replace(
+            after, start=min(after.start, busy_span.start), count=after.count + busy_span.count
+        )
         return False
     spans.append(
-        views.Span(name, stretch.tally.kind, stretch.start, stretch.end, stretch.count, stretch.failed, False)
+        views.Span(
+            name,
+            busy_span.tally.kind,
+            busy_span.start,
+            busy_span.end,
+            busy_span.count,
+            busy_span.failed,
+            False,
+        )
     )
     return True

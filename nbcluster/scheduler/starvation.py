@@ -10,20 +10,20 @@ from collections import Counter
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.scheduler import placement, queues
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Hold, Node, Shape, Stage, State, Task
+from nbcluster.scheduler.state import Hold, Node, SchedulingClass, Stage, State, Task
 
 STARVED_AFTER = 1.0
 FIRST_PATIENCE = 5.0
 
 
-def binds(hold: Hold, shape: Shape, task: Task) -> bool:
+def binds(hold: Hold, sched_class: SchedulingClass, task: Task) -> bool:
     """Nested work is exempt, and so is what would go first anyway."""
-    if shape.depth or shape.request.group:
+    if sched_class.depth or sched_class.request.group:
         return False
     starved = hold.task.plan
-    if shape.request.priority != starved.request.priority:
-        return shape.request.priority < starved.request.priority
-    return shape.owner is not starved.owner or task.order > hold.task.order
+    if sched_class.request.priority != starved.request.priority:
+        return sched_class.request.priority < starved.request.priority
+    return sched_class.owner is not starved.owner or task.order > hold.task.order
 
 
 def beside_hold(hold: Hold, capacity: Capacity) -> Capacity:
@@ -39,15 +39,15 @@ def _deficit(node: Node, need: Grant) -> float:
     return short + sum(max(0, share - capacity.gpu_free[index]) / UNIT for index, share in need.gpus)
 
 
-def _need_once_tasks_end(shape: Shape, node: Node) -> Grant | None:
+def _need_once_tasks_end(sched_class: SchedulingClass, node: Node) -> Grant | None:
     later = node.capacity.copy()
     for lease in node.leases:
         if not lease.actor and not lease.blocked and not lease.capacity.is_bundle:
             later.adjust(lease.grant, +1)
-    if shape.kind != "group":
-        grant = later.fit(shape.request, shape.default_cpus)
+    if sched_class.kind != "group":
+        grant = later.fit(sched_class.request, sched_class.default_cpus)
         return None if isinstance(grant, str) else grant
-    layout = placement.lay_out(shape.request, [later])
+    layout = placement.lay_out(sched_class.request, [later])
     if layout is None:
         return None
     amounts: Counter[str] = Counter()
@@ -58,14 +58,14 @@ def _need_once_tasks_end(shape: Shape, node: Node) -> Grant | None:
     return Grant(dict(amounts), gpus=tuple(gpus.items()))
 
 
-def _is_overtaken(shape: Shape, node: Node) -> bool:
+def _is_overtaken(sched_class: SchedulingClass, node: Node) -> bool:
     """Whether other work got in after this found no room, or less urgent work is there.
 
     Work that only waits for its turn is not, or a hold would take the other notebooks' turns.
     """
-    if node.granted_at > node.capacity.watchers.get(shape, node.granted_at):
+    if node.granted_at > node.capacity.watchers.get(sched_class, node.granted_at):
         return True
-    return any(lease.shape.request.priority < shape.request.priority for lease in node.leases)
+    return any(lease.sched_class.request.priority < sched_class.request.priority for lease in node.leases)
 
 
 def drop_if_served(state: State) -> None:
@@ -87,19 +87,19 @@ def tick(state: State) -> None:
             state.hold = None
             state.wake(hold.node.capacity)
         return
-    if len(state.shapes) < 2:
+    if len(state.sched_classes) < 2:
         return
     starved = [
-        (-shape.request.priority, task.order, shape, task)
-        for shape in list(state.waiting)
-        if not shape.request.group and (task := queues.first(state, shape))
+        (-sched_class.request.priority, task.order, sched_class, task)
+        for sched_class in list(state.waiting)
+        if not sched_class.request.group and (task := queues.first(state, sched_class))
         if state.now - task.since >= STARVED_AFTER and not (task.id == last and state.now < resting_until)
     ]
-    for _, _, shape, task in sorted(starved, key=lambda each: each[:2])[:8]:
-        for node in placement.matching_nodes(state, shape.request):
-            if node.state != "ready" or not _is_overtaken(shape, node):
+    for _, _, sched_class, task in sorted(starved, key=lambda each: each[:2])[:8]:
+        for node in placement.matching_nodes(state, sched_class.request):
+            if node.state != "ready" or not _is_overtaken(sched_class, node):
                 continue
-            if need := _need_once_tasks_end(shape, node):
+            if need := _need_once_tasks_end(sched_class, node):
                 patience = 2 * patience if last == task.id else FIRST_PATIENCE
                 state.hold = Hold(task, node, need, _deficit(node, need), state.now + patience)
                 return

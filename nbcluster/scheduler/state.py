@@ -30,7 +30,7 @@ ENDED = (Stage.DONE, Stage.FAILED, Stage.CANCELLED)
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """Anything that lives while it is held: a value, a segment, a template, an actor."""
+    """Anything that lives while it is held: a value, a segment, a task spec, an actor."""
 
     holds: int = 0
     """Each process counts once, as its `holds` is a set. Tasks and values count through their `refs`."""
@@ -86,9 +86,9 @@ class Tally:
 
 @dataclass(slots=True, eq=False)
 class Plan:
-    """A template, with what the head adds to it."""
+    """A task spec, with what the head adds to it."""
 
-    template: m.Template
+    task_spec: m.TaskSpec
     entry: Entry
     maker: str
     caller: str
@@ -98,7 +98,7 @@ class Plan:
     tally: Tally
     request: Request
     """Without its name, so that work which differs only by name queues together."""
-    shape: Shape | None = None
+    sched_class: SchedulingClass | None = None
     sent_to: set[Node] = field(default_factory=set)
 
 
@@ -124,7 +124,7 @@ class Task:
 
 
 @dataclass(slots=True, eq=False)
-class Shape:
+class SchedulingClass:
     """The queue of all work that asks for the same thing, so that one look serves a million tasks."""
 
     owner: Owner
@@ -141,9 +141,9 @@ class Shape:
     """How long its tasks have lately taken."""
     used: float = 0.0
     moved: float = 0.0
-    """When a task of it last ended, or it was last seen without a crowd of waiting tasks."""
-    crowds: int = 1
-    """How many crowds of its tasks may wait on one node."""
+    """When a task of it last ended, or it was last seen below its worker limit."""
+    limit_factor: int = 1
+    """How many times the usual worker limit may wait on one node."""
     doomed_at: float | None = None
     """When it fails, unless a node that could hold it has come back."""
     retired: bool = False
@@ -158,7 +158,7 @@ def default_cpus(kind: str, request: Request) -> int:
 
 
 @dataclass(slots=True, eq=False)
-class Stretch:
+class BusySpan:
     node: str
     pid: int
     tally: Tally
@@ -173,7 +173,7 @@ class Lease:
     """Resources and a worker, for one actor or for one task after another."""
 
     id: str
-    shape: Shape
+    sched_class: SchedulingClass
     node: Node
     capacity: Capacity
     grant: Grant
@@ -187,7 +187,7 @@ class Lease:
     blocked: m.Blocked | None = None
     recalling: bool = False
     closing: bool = False
-    stretch: Stretch | None = None
+    busy_span: BusySpan | None = None
 
     @property
     def current(self) -> Task | None:
@@ -320,12 +320,12 @@ class State:
     groups: dict[str, Group] = field(default_factory=dict)
     groups_by_creator: dict[str, list[Group]] = field(default_factory=dict)
     leases: dict[str, Lease] = field(default_factory=dict)
-    shapes: dict[tuple[Owner, str, int, Request], Shape] = field(default_factory=dict)
+    sched_classes: dict[tuple[Owner, str, int, Request], SchedulingClass] = field(default_factory=dict)
 
-    waiting: dict[Shape, None] = field(default_factory=dict)
-    """Shapes with a queue."""
-    loaded: dict[Shape, None] = field(default_factory=dict)
-    """Shapes with tasks sent ahead."""
+    waiting: dict[SchedulingClass, None] = field(default_factory=dict)
+    """Scheduling classes with a queue."""
+    loaded: dict[SchedulingClass, None] = field(default_factory=dict)
+    """Scheduling classes with tasks sent ahead."""
     blocked: dict[Lease, None] = field(default_factory=dict)
     hold: Hold | None = None
     patience: tuple[str, float, float] = ("", 0.0, 0.0)
@@ -338,13 +338,13 @@ class State:
     """Settled tasks that something more than their Ref depends on."""
     bereft: list[Actor] = field(default_factory=list)
     """Actors that have died, and whose groups and work have yet to follow."""
-    woken: dict[Shape, None] = field(default_factory=dict)
+    woken: dict[SchedulingClass, None] = field(default_factory=dict)
     touched: dict[Lease, None] = field(default_factory=dict)
     called: dict[Actor, None] = field(default_factory=dict)
 
     tallies: dict[tuple[str, str, str, str], Tally] = field(default_factory=dict)
     history: deque[Task] = field(default_factory=lambda: deque(maxlen=HISTORY))
-    stretches: deque[Stretch] = field(default_factory=lambda: deque(maxlen=SPANS))
+    busy_spans: deque[BusySpan] = field(default_factory=lambda: deque(maxlen=SPANS))
     ended_actors: deque[Actor] = field(default_factory=lambda: deque(maxlen=200))
     ended_groups: deque[Group] = field(default_factory=lambda: deque(maxlen=200))
 
@@ -368,10 +368,10 @@ class State:
     def wake(self, capacity: Capacity) -> None:
         """Something was given back here, so look again at whatever waits for it."""
         if capacity.watchers:
-            for shape in capacity.watchers:
-                if not shape.retired:
-                    shape.candidates[capacity] = None
-                    self.woken[shape] = None
+            for sched_class in capacity.watchers:
+                if not sched_class.retired:
+                    sched_class.candidates[capacity] = None
+                    self.woken[sched_class] = None
             capacity.watchers.clear()
 
     def wake_node(self, node: Node) -> None:
@@ -384,10 +384,10 @@ class State:
 
 def label(plan: Plan) -> str:
     """What a sentence calls this work."""
-    template = plan.template
-    if template.kind == "cell" and not template.request.name:
-        return f"cell {template.name}"
-    return f"{template.kind} {template.name!r}"
+    task_spec = plan.task_spec
+    if task_spec.kind == "cell" and not task_spec.request.name:
+        return f"cell {task_spec.name}"
+    return f"{task_spec.kind} {task_spec.name!r}"
 
 
 def headline(note: str) -> str:

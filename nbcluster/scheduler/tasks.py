@@ -10,19 +10,19 @@ from nbcluster.scheduler.state import ENDED, Lease, Plan, Process, Stage, State,
 _TALLIES = 300
 
 
-def define(state: State, process: Process, template: m.Template) -> None:
+def define(state: State, process: Process, task_spec: m.TaskSpec) -> None:
     owner = process.owner
-    depth = process.lease.shape.depth + 1 if process.lease else int(bool(process.node))
-    key = (owner.id, template.origin, template.name, template.kind)
+    depth = process.lease.sched_class.depth + 1 if process.lease else int(bool(process.node))
+    key = (owner.id, task_spec.origin, task_spec.name, task_spec.kind)
     tally = state.tallies.get(key)
     if tally is None:
-        tally = Tally(f"all-{state.next()}", owner, template.name, template.kind, template.origin)
+        tally = Tally(f"all-{state.next()}", owner, task_spec.name, task_spec.kind, task_spec.origin)
         state.tallies[key] = tally
-    request = replace(template.request, name="", if_exists="")
-    caller = process.id if process.lease and process.lease.actor else template.parent or process.id
-    entry = objects.create(state, process, template.id)
-    state.plans[template.id] = Plan(template, entry, process.id, caller, owner, depth, tally, request)
-    objects.hold(state, template.refs)
+    request = replace(task_spec.request, name="", if_exists="")
+    caller = process.id if process.lease and process.lease.actor else task_spec.parent or process.id
+    entry = objects.create(state, process, task_spec.id)
+    state.plans[task_spec.id] = Plan(task_spec, entry, process.id, caller, owner, depth, tally, request)
+    objects.hold(state, task_spec.refs)
 
 
 def create(state: State, task_id: str, plan: Plan, args: m.Value, deps: tuple[str, ...]) -> Task:
@@ -48,7 +48,7 @@ def create(state: State, task_id: str, plan: Plan, args: m.Value, deps: tuple[st
         if entry.dependents is None:
             entry.dependents = []
         entry.dependents.append(task)
-    if plan.depth and (parent := state.tasks.get(plan.template.parent)):
+    if plan.depth and (parent := state.tasks.get(plan.task_spec.parent)):
         if parent.children is None:
             parent.children = set()
         parent.children.add(task_id)
@@ -81,11 +81,13 @@ def requeue(state: State, task: Task) -> None:
 def done(state: State, lease: Lease, task: Task, message: m.Done) -> None:
     del lease.tasks[task.id]
     seconds = task.seconds = message.seconds
-    lease.progressed = lease.shape.moved = state.now
+    lease.progressed = lease.sched_class.moved = state.now
     if lease.blocked:
         leases.resume(state, lease)
-    shape = lease.shape
-    shape.seconds = max(seconds, (shape.seconds + seconds) / 2) if shape.seconds < 0.05 else seconds
+    sched_class = lease.sched_class
+    sched_class.seconds = (
+        max(seconds, (sched_class.seconds + seconds) / 2) if sched_class.seconds < 0.05 else seconds
+    )
     leases.record(state, lease, task, seconds, bool(message.value.note))
     state.touched[lease] = None
     if task.stage is Stage.SENT:
@@ -107,7 +109,7 @@ def cancel(state: State, task: Task, how: str, reason: str = "") -> None:
             state.outbox[lease.node.id].append(m.Interrupt(lease.id, task.id, kill=running and how == "kill"))
         children = (state.tasks.get(child) for child in sorted(task.children or ()))
         # An actor or a group is ended by its own rules, not by the task that made it.
-        todo += [child for child in children if child and child.plan.template.kind in ("task", "call")]
+        todo += [child for child in children if child and child.plan.task_spec.kind in ("task", "call")]
         if not (running and how == "interrupt"):
             text = f"{capital(label(task.plan))} was cancelled{reason and ': ' + reason}."
             objects.settle(state, task, m.failure(m.CANCELLED, text))
@@ -141,7 +143,7 @@ def lost(state: State, lease: Lease, error: str, reason: str, started: list[str]
             continue
         task.seconds = state.now - lease.progressed
         leases.record(state, lease, task, task.seconds, failed=True)
-        request, doomed_at = task.plan.request, lease.shape.doomed_at
+        request, doomed_at = task.plan.request, lease.sched_class.doomed_at
         hopeless = doomed_at is not None and doomed_at <= state.now
         if error == "WorkerLostError" and task.attempt < request.retries and not task.note and not hopeless:
             task.attempt += 1

@@ -10,12 +10,12 @@ _MOST_CPUS = 10**9
 _LONGEST = 1e10
 
 
-def _template(state: State, template: m.Template) -> str:
-    request, kind = template.request, template.kind
+def _task_spec(state: State, task_spec: m.TaskSpec) -> str:
+    request, kind = task_spec.request, task_spec.kind
     if (kind == "group") != bool(request.bundles) or (kind == "group" and request.group):
-        return "a template that contradicts its kind"
-    if kind != "cell" and (kind == "call") != bool(template.actor):
-        return "a template that contradicts its kind"
+        return "a task spec that contradicts its kind"
+    if kind != "cell" and (kind == "call") != bool(task_spec.actor):
+        return "a task spec that contradicts its kind"
     for each in (request, *request.bundles):
         amounts = (each.cpus or 0, each.gpus, each.gpu_memory, each.memory, each.per_node, each.concurrency)
         if min(*amounts, each.bundle or 0) < 0 or any(amount <= 0 for _, amount in each.resources):
@@ -40,7 +40,7 @@ def _opened(state: State, message: m.Opened) -> str:
 
 
 OBJECTIONS: dict[type, Callable[[State, Any], str]] = {
-    m.Template: _template,
+    m.TaskSpec: _task_spec,
     m.Join: lambda _, join: _offer(join.spec) if join.spec.cores else "an offer of no cores",
     m.Promise: lambda _, promise: _offer(promise.spec),
     m.Opened: _opened,

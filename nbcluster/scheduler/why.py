@@ -8,7 +8,18 @@ from nbcluster.protocol.request import describe
 from nbcluster.protocol.views import Story
 from nbcluster.scheduler import dispatch, placement
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Actor, Group, Lease, Process, Shape, Stage, State, Task, capital, label
+from nbcluster.scheduler.state import (
+    Actor,
+    Group,
+    Lease,
+    Process,
+    SchedulingClass,
+    Stage,
+    State,
+    Task,
+    capital,
+    label,
+)
 
 _NODES_TOLD = 3
 _WAITS_TOLD = 5
@@ -27,7 +38,7 @@ def is_running(task: Task) -> bool:
     lease = task.lease
     if task.stage is not Stage.SENT or lease is None:
         return False
-    return task in islice(lease.tasks.values(), lease.shape.request.concurrency or 1)
+    return task in islice(lease.tasks.values(), lease.sched_class.request.concurrency or 1)
 
 
 def find(state: State, asker: Process, subject: str) -> Task | Actor | Group | None:
@@ -39,12 +50,14 @@ def find(state: State, asker: Process, subject: str) -> Task | Actor | Group | N
         return found
     present: list[Task | Actor | Group] = [*state.actors.values(), *state.groups.values()]
     for each in (*reversed(present), *islice(state.tasks.values(), 100_000), *reversed(past)):
-        if each.plan.template.name == subject and (each.plan.owner is asker.owner or isinstance(each, Actor)):
+        if each.plan.task_spec.name == subject and (
+            each.plan.owner is asker.owner or isinstance(each, Actor)
+        ):
             return each
     return None
 
 
-class Teller:
+class Explainer:
     """Tells stories to one asker, and notes the actors that the asker's own handles keep alive."""
 
     def __init__(self, state: State, asker: Process) -> None:
@@ -71,7 +84,10 @@ class Teller:
 
     def everything(self) -> Story:
         state = self._state
-        firsts = (next((t for t in shape.queue if t.stage is Stage.QUEUED), None) for shape in state.waiting)
+        firsts = (
+            next((t for t in sched_class.queue if t.stage is Stage.QUEUED), None)
+            for sched_class in state.waiting
+        )
         mine = [task for task in firsts if task and task.plan.owner is self._asker.owner]
         lines = [self.task(task) for task in mine[:10]]
         return Story("", "\n".join(lines) or "Nothing is waiting for resources.", handles=self._handles)
@@ -105,17 +121,20 @@ class Teller:
                     text += f" {self.task(waited[0])}"
             return text
         if lease and lease.current:
-            text, request = f"{who} is queued{where} behind {label(lease.current.plan)}.", lease.shape.request
+            text, request = (
+                f"{who} is queued{where} behind {label(lease.current.plan)}.",
+                lease.sched_class.request,
+            )
             if request.asynchronous and not request.concurrency:
                 self._stalled = True
                 text += " Async calls overlap only in an actor that was given concurrency=."
             return text
-        if actor := state.actors.get(task.plan.template.actor):
+        if actor := state.actors.get(task.plan.task_spec.actor):
             if actor.state == "alive":
                 return f"{who} is queued behind earlier calls to {label(actor.plan)}."
-            return f"{who} waits for its {actor.plan.template.kind}. {self.actor(actor)}"
-        assert task.plan.shape
-        return f"{who} waits for {self._wait(task, task.plan.shape)}"
+            return f"{who} waits for its {actor.plan.task_spec.kind}. {self.actor(actor)}"
+        assert task.plan.sched_class
+        return f"{who} waits for {self._wait(task, task.plan.sched_class)}"
 
     def actor(self, actor: Actor) -> str:
         who, lease = capital(label(actor.plan)), actor.lease
@@ -136,15 +155,15 @@ class Teller:
         nodes = listed(dict.fromkeys(bundle.node.name for bundle, _ in group.bundles))
         return f"{capital(label(group.plan))} is ready on {nodes}."
 
-    def _wait(self, task: Task, shape: Shape) -> str:
-        state, request = self._state, shape.request
+    def _wait(self, task: Task, sched_class: SchedulingClass) -> str:
+        state, request = self._state, sched_class.request
         group = state.groups.get(request.group)
         if group and group.state == "waiting":
             return f"its placement group. {self.group(group)}"
         self._stalled = True
-        sentences = [f"{describe(request, shape.default_cpus)}{' in its group' if group else ''}."]
-        if shape.doomed_at is not None:
-            left = show_duration(max(0, shape.doomed_at - state.now))
+        sentences = [f"{describe(request, sched_class.default_cpus)}{' in its group' if group else ''}."]
+        if sched_class.doomed_at is not None:
+            left = show_duration(max(0, sched_class.doomed_at - state.now))
             sentences.append(f"The node that could hold it was lost; it fails in {left} unless one joins.")
         bundles = dict.fromkeys(request.bundles)
         able = [
@@ -155,8 +174,8 @@ class Teller:
             )
         ]
         for capacity in able[:_NODES_TOLD]:
-            sentences += self._obstacle(task, shape, capacity)
-        parent = state.tasks.get(task.plan.template.parent)
+            sentences += self._obstacle(task, sched_class, capacity)
+        parent = state.tasks.get(task.plan.task_spec.parent)
         if not group and parent and parent.lease and parent.lease.capacity.is_bundle:
             sentences.append("It is outside the group of the work that submitted it; group= puts it inside.")
         if len(able) > _NODES_TOLD:
@@ -164,20 +183,22 @@ class Teller:
                 f"{plural(len(able) - _NODES_TOLD, 'other node')} could hold it too, but not now."
             )
         for pool in state.pools.values():
-            if placement.may_provide(state, shape, pool):
+            if placement.may_provide(state, sched_class, pool):
                 sentences.append(
                     f"Pool {pool.promise.pool}: {pool.promise.status or 'a node will be asked for'}."
                 )
-        ahead = next((n for n, each in enumerate(islice(shape.queue, 100_000)) if each is task), 100_000)
+        ahead = next(
+            (n for n, each in enumerate(islice(sched_class.queue, 100_000)) if each is task), 100_000
+        )
         if ahead:
             sentences.append(
                 f"{'At least ' * (ahead == 100_000)}{ahead:,} with the same request will go first."
             )
         return " ".join(dict.fromkeys(sentences))
 
-    def _obstacle(self, task: Task, shape: Shape, capacity: Capacity) -> list[str]:
-        state, node, request = self._state, capacity.node, shape.request
-        if shape.kind == "group":
+    def _obstacle(self, task: Task, sched_class: SchedulingClass, capacity: Capacity) -> list[str]:
+        state, node, request = self._state, capacity.node, sched_class.request
+        if sched_class.kind == "group":
             trial, short = capacity.copy(), "hold" if state.hold else ""
             for bundle in request.bundles:
                 grant = trial.fit(bundle, 0)
@@ -186,13 +207,13 @@ class Teller:
                     break
                 trial.adjust(grant, -1)
         else:
-            grant = dispatch.try_fit(state, shape, task, capacity)
+            grant = dispatch.try_fit(state, sched_class, task, capacity)
             short = grant if isinstance(grant, str) else ""
         if not short:
             return []
         if short == "node":
             return [f"Node {node.name} is {node.state}."]
-        if short == "crowd":
+        if short == "worker limit":
             return [
                 f"On {node.name}, so many like tasks have a process but no CPU that it waits for one to end."
             ]
@@ -207,10 +228,10 @@ class Teller:
                 sentences.append(f"{filled} {show_size(memory)}.")
             elif usage.others * 2 > memory > 0 and not request.gpu_ids:
                 sentences.append(f"{filled} {show_size(memory)}; gpu_ids={index} takes it anyway.")
-        return sentences[:4] + self._holders(shape, capacity, short)
+        return sentences[:4] + self._holders(sched_class, capacity, short)
 
-    def _holders(self, shape: Shape, capacity: Capacity, short: str) -> list[str]:
-        node, wanted = capacity.node, shape.request.gpu_ids
+    def _holders(self, sched_class: SchedulingClass, capacity: Capacity, short: str) -> list[str]:
+        node, wanted = capacity.node, sched_class.request.gpu_ids
 
         def has_it(grant: Grant) -> bool:
             if short == "gpus":
@@ -257,19 +278,19 @@ class Teller:
         return [sentence for sentence in sentences if sentence]
 
     def _whose(self, thing: Actor | Task | Group) -> str:
-        name, origin = label(thing.plan), thing.plan.template.origin
+        name, origin = label(thing.plan), thing.plan.task_spec.origin
         if thing.plan.owner is not self._asker.owner:
             return f"{name} of another notebook"
-        return f"{name} from {origin}" if origin and origin != thing.plan.template.name else name
+        return f"{name} from {origin}" if origin and origin != thing.plan.task_spec.name else name
 
     def _lifeline(self, actor: Actor) -> str:
-        template, who = actor.plan.template, capital(label(actor.plan))
+        task_spec, who = actor.plan.task_spec, capital(label(actor.plan))
         if actor.state == "dead":
             return f"{who} is being stopped."
-        if template.kind == "workspace":
-            return f"`%cluster close {template.name}` ends that workspace."
-        if template.request.name:
-            return f"{who} lives until nbc.kill(nbc.get_actor({template.name!r}))."
+        if task_spec.kind == "workspace":
+            return f"`%cluster close {task_spec.name}` ends that workspace."
+        if task_spec.request.name:
+            return f"{who} lives until nbc.kill(nbc.get_actor({task_spec.name!r}))."
         if actor.id in self._asker.holds:
             self._handles[actor.id] = who
             return ""

@@ -19,7 +19,7 @@ _GIVE_UP_AFTER = 45.0
 Progress = Callable[[int, int], None]
 
 
-class Road(Protocol):
+class ChunkSource(Protocol):
     def ask(self, segment: str, offset: int) -> None: ...
 
     def take(self) -> bytes:
@@ -28,7 +28,7 @@ class Road(Protocol):
     def close(self) -> None: ...
 
 
-class RoadThroughHead:
+class RelayedChunkSource:
     def __init__(self, replies: Replies, store: str) -> None:
         self._replies, self._store = replies, store
         self._waits: deque[Callable[[float | None], bytes]] = deque()
@@ -72,17 +72,17 @@ def pull(replies: Replies, segment: str, ways: Callable[[m.Source, int], Iterato
         time.sleep(0.3)
 
 
-def download(road: Road, segment: str, size: int, progress: Progress | None = None) -> int:
+def download(chunks: ChunkSource, segment: str, size: int, progress: Progress | None = None) -> int:
     offsets = range(0, size, m.CHUNK)
-    with closing(road), open(system.memory_file(), "wb") as file:
+    with closing(chunks), open(system.memory_file(), "wb") as file:
         for offset in offsets[:IN_FLIGHT]:
-            road.ask(segment, offset)
+            chunks.ask(segment, offset)
         for number, offset in enumerate(offsets):
-            chunk = road.take()
+            chunk = chunks.take()
             if len(chunk) != min(m.CHUNK, size - offset):
                 raise LookupError("its copy is missing")
             if number + IN_FLIGHT < len(offsets):
-                road.ask(segment, offsets[number + IN_FLIGHT])
+                chunks.ask(segment, offsets[number + IN_FLIGHT])
             file.write(chunk)
             if progress:
                 progress(offset + len(chunk), size)

@@ -1,4 +1,4 @@
-"""The direct road for large values between two nodes: one serves chunks, the other asks for them."""
+"""Moving large values directly between two nodes: one serves chunks, the other asks for them."""
 
 import struct
 import threading
@@ -37,7 +37,7 @@ class ChunkServer:
         self._context.term()
 
 
-class DirectRoad:
+class DirectChunkSource:
     def __init__(self, address: str, keys: Keys | None) -> None:
         self._context: zmq.Context[sockets.Socket] = zmq.Context()
         self._socket = sockets.dealer(self._context, address, keys)

@@ -1,6 +1,6 @@
 """The three ways between a node and its worker.
 
-- Jobs go one to a datagram. The node keeps the worker's end open, so it can read unstarted jobs back
+- Assignments go one to a datagram. The node keeps the worker's end open, so it can read unstarted ones back
   out even while the worker holds the GIL.
 - All other messages go both ways on a stream.
 - Output goes down the worker's own standard output, in frames between the raw bytes that C code and
@@ -20,29 +20,29 @@ from nbcluster.protocol import messages as m
 
 DATAGRAM_LIMIT = 32 * 1024 if system.LINUX else 1024
 _LENGTH = struct.Struct("<I")
-_decode_job = msgspec.msgpack.Decoder(m.Job).decode
+_decode_assignment = msgspec.msgpack.Decoder(m.Assignment).decode
 _FD_SPACE = socket.CMSG_SPACE(4)
 
 
-def send_job(sock: socket.socket, job: bytes) -> None:
-    """Raises BlockingIOError when the socket is full. A large job goes as a file."""
-    if len(job) <= DATAGRAM_LIMIT:
-        sock.send(job)
+def send_assignment(sock: socket.socket, assignment: bytes) -> None:
+    """Raises BlockingIOError when the socket is full. A large assignment goes as a file."""
+    if len(assignment) <= DATAGRAM_LIMIT:
+        sock.send(assignment)
         return
     with open(system.memory_file(), "wb") as file:
-        file.write(job)
+        file.write(assignment)
         file.flush()
         socket.send_fds(sock, [b"\0"], [file.fileno()])
 
 
-def receive_job(sock: socket.socket, flags: int = 0) -> m.Job | None:
+def receive_assignment(sock: socket.socket, flags: int = 0) -> m.Assignment | None:
     """None when the other end has closed."""
     data, rights, _, _ = sock.recvmsg(DATAGRAM_LIMIT, _FD_SPACE, flags)
     if rights:
         with open(struct.unpack("i", rights[0][2])[0], "rb") as file:
             file.seek(0)
             data = file.read()
-    return _decode_job(data) if data else None
+    return _decode_assignment(data) if data else None
 
 
 def stream_frame(messages: Sequence[m.Message]) -> bytes:

@@ -1,4 +1,4 @@
-"""Putting a client's surroundings in place in a worker, and importing its local modules from them."""
+"""Putting a client's runtime environment in place in a worker, and importing its local modules from it."""
 
 import contextlib
 import gc
@@ -12,14 +12,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import decode_source
 from typing import Any
 
-from nbcluster.values.surroundings import Surroundings
+from nbcluster.values.runtime_env import RuntimeEnv
 
 
 class Importer:
     """Source always comes from the client, never from a `.pyc`, which cannot see two edits in one second."""
 
     def __init__(self) -> None:
-        self._here = Surroundings()
+        self._here = RuntimeEnv()
         self._home = os.getcwd()
         self._added: list[str] = []
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
@@ -57,7 +57,7 @@ class Importer:
             with contextlib.suppress(OSError):
                 os.chdir(self._home)
 
-    def apply(self, new: Surroundings, namespace: dict[str, Any] | None) -> None:
+    def apply(self, new: RuntimeEnv, namespace: dict[str, Any] | None) -> None:
         """`namespace` is a workspace's: what it holds of an edited module is brought up to date."""
         old, self._here = self._here, new
         if new.directory != old.directory:

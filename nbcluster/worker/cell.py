@@ -22,7 +22,7 @@ def _shell() -> Any:
         # Imported late, as the notebook imports this module too, only to name its functions.
         from nbcluster.worker import shell
 
-        return shell.start(process.runner.wire)
+        return shell.start(process.runner.output_pipe)
 
 
 def run_once(order: Order, *payloads: Pickled) -> Noted:
@@ -35,7 +35,7 @@ def run_once(order: Order, *payloads: Pickled) -> Noted:
         visit.retain(shell.user_ns, shell.furniture, [])
         for filename in order.sources:
             linecache.cache.pop(filename, None)
-        if process.runner.seat.gpus:
+        if process.runner.allocation.gpus:
             gc.collect()  # The next cell on this GPU needs the memory that cycles hold.
 
 
@@ -76,7 +76,7 @@ def _run(order: Order, payloads: tuple[Pickled, ...], workspace: bool) -> Noted:
     history.update(
         (int(name[1:]), value) for name, value in shell.user_ns.items() if re.fullmatch(r"_\d+", name)
     )
-    outcome, note = Outcome(runner.seat.node), ""
+    outcome, note = Outcome(runner.allocation.node), ""
     try:
         try:
             _execute(order, shell, outcome)

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbcluster.client.client import Client
-from nbcluster.client.front import Front, Origin
+from nbcluster.client.frontend import Frontend, Origin
 from nbcluster.client.refs import Ref, Slot
 from nbcluster.protocol import messages as m
 from nbcluster.transport import pair
@@ -20,15 +20,15 @@ from nbcluster.worker.interrupts import Interrupts
 _TICK = 0.5
 
 
-class WorkFront(Front):
+class WorkerFrontend(Frontend):
     """Work that a task submits is that task's child, and prints under the same cell."""
 
     def __init__(self) -> None:
-        self.latest: tuple[m.Template, m.Run] | None = None
+        self.latest: tuple[m.TaskSpec, m.Run] | None = None
         """For threads that user code starts, which have no context of ours."""
-        self.work: ContextVar[tuple[m.Template, m.Run] | None] = ContextVar("nbcluster_work", default=None)
+        self.work: ContextVar[tuple[m.TaskSpec, m.Run] | None] = ContextVar("nbcluster_work", default=None)
 
-    def current(self) -> tuple[m.Template, m.Run]:
+    def current(self) -> tuple[m.TaskSpec, m.Run]:
         work = self.work.get() or self.latest
         assert work
         return work
@@ -38,13 +38,13 @@ class WorkFront(Front):
         return work[0].tag if work else ""
 
     def origin(self, client_id: str) -> Origin:
-        template, run = self.current()
-        return Origin(template.tag, template.origin, run.id)
+        task_spec, run = self.current()
+        return Origin(task_spec.tag, task_spec.origin, run.id)
 
 
 class WorkerClient(Client):
     def __init__(self, process: str, stream: socket.socket, home: m.Source, interrupts: Interrupts) -> None:
-        self.work = WorkFront()
+        self.work = WorkerFrontend()
         super().__init__(process, self.work)
         self.home = home
         self.around: Ref[Any] | None = None
@@ -56,7 +56,7 @@ class WorkerClient(Client):
         self._waits: dict[object, m.Blocked] = {}
         threading.Thread(target=self._read, name="nbcluster-reader", daemon=True).start()
 
-    def surroundings(self) -> Ref[Any] | None:
+    def runtime_env(self) -> Ref[Any] | None:
         return self.around
 
     def send(self, message: m.Message) -> None:

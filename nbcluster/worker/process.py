@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from nbcluster import system
 from nbcluster._imports import when_imported
-from nbcluster.api import config, looking, session
+from nbcluster.api import config, session, state
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.transport import pair
@@ -16,7 +16,7 @@ from nbcluster.worker import main_module
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.interrupts import Interrupts
 from nbcluster.worker.runner import Runner
-from nbcluster.worker.streams import Stream, Wire
+from nbcluster.worker.streams import OutputPipe, Stream
 
 runner: Runner
 """This worker's. It is set by `main`."""
@@ -36,25 +36,27 @@ def _start_shell(_: object) -> None:
     from nbcluster.worker import shell
 
     if hasattr(shell, "start"):  # Otherwise it is that module which is importing IPython.
-        shell.start(runner.wire)
+        shell.start(runner.output_pipe)
 
 
-def _context() -> looking.Context:
-    template, run = runner.client.work.current()
-    env = runner.seat.env
-    cores = system.allowed_cores() if system.CAN_PIN else list(runner.seat.cores)
-    attempt = runner.restarts if template.actor else run.attempt
+def _context() -> state.Context:
+    task_spec, run = runner.client.work.current()
+    env = runner.allocation.env
+    cores = system.allowed_cores() if system.CAN_PIN else list(runner.allocation.cores)
+    attempt = runner.restarts if task_spec.actor else run.attempt
     rank, world_size = (
         int(env[name]) if env.get(name, "").isdecimal() else 0 for name in ("RANK", "WORLD_SIZE")
     )
-    return looking.Context(runner.seat.node, cores, list(runner.seat.gpus), rank, world_size or 1, attempt)
+    return state.Context(
+        runner.allocation.node, cores, list(runner.allocation.gpus), rank, world_size or 1, attempt
+    )
 
 
 def main() -> None:
     global runner
-    process, jobs_fd, stream_fd, lifeline_fd, node, store = sys.argv[1:]
+    process, assignments_fd, stream_fd, lifeline_fd, node, store = sys.argv[1:]
     del sys.argv[1:]
-    for fd in (jobs_fd, stream_fd, lifeline_fd):
+    for fd in (assignments_fd, stream_fd, lifeline_fd):
         os.set_inheritable(int(fd), False)
     system.adopt_orphans()
     sys.modules["__main__"] = main_module.make(lambda: runner.function)
@@ -63,18 +65,18 @@ def main() -> None:
     client = WorkerClient(
         process, socket.socket(fileno=int(stream_fd)), m.Source(node, path=store), interrupts
     )
-    wire = Wire(client.work.tag)
-    runner = Runner(client, interrupts, wire)
+    output_pipe = OutputPipe(client.work.tag)
+    runner = Runner(client, interrupts, output_pipe)
     session.adopt(session.Session(client, config.Config()))
-    looking.find_context = _context
-    sys.stdout, sys.stderr = Stream(wire, 1), Stream(wire, 2)
+    state.find_context = _context
+    sys.stdout, sys.stderr = Stream(output_pipe, 1), Stream(output_pipe, 2)
     vars(builtins).update(input=_no_input, display=_display)
     when_imported("getpass", lambda getpass: setattr(getpass, "getpass", _no_input))
     # `display` and figures need a shell, which is slow to load and which most tasks never use.
     when_imported("IPython", _start_shell)
-    jobs = socket.socket(fileno=int(jobs_fd))
-    while job := pair.receive_job(jobs):
-        runner.take(job)
-        del job
+    assignments = socket.socket(fileno=int(assignments_fd))
+    while assignment := pair.receive_assignment(assignments):
+        runner.take(assignment)
+        del assignment
         runner.wait_for_room()
     runner.retire()

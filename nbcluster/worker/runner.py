@@ -1,4 +1,4 @@
-"""Running one job: loading its function and inputs, calling it, and sending what came of it."""
+"""Running one assignment: loading its function and inputs, calling it, and sending what came of it."""
 
 import os
 import pickle
@@ -20,11 +20,11 @@ from nbcluster.values.importer import Importer
 from nbcluster.values.pickling import ATOMS
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.interrupts import Interrupts
-from nbcluster.worker.streams import Wire
+from nbcluster.worker.streams import OutputPipe
 
 _CACHED = 64
 _NONE = m.Value(pickle.dumps(None))
-_decode_template = msgspec.msgpack.Decoder(m.Template).decode
+_decode_task_spec = msgspec.msgpack.Decoder(m.TaskSpec).decode
 
 
 class Noted:
@@ -35,57 +35,59 @@ class Noted:
 
 
 class Runner:
-    def __init__(self, client: WorkerClient, interrupts: Interrupts, wire: Wire) -> None:
-        self.client, self.interrupts, self.wire = client, interrupts, wire
-        self.seat = m.Seat("", (), (), {})
+    def __init__(self, client: WorkerClient, interrupts: Interrupts, output_pipe: OutputPipe) -> None:
+        self.client, self.interrupts, self.output_pipe = client, interrupts, output_pipe
+        self.allocation = m.Allocation("", (), (), {})
         self.namespace: dict[str, Any] | None = None
         """A workspace's variables."""
         self.function: Any = None
         """The function or method that is running, or in an actor the last that did. None in a cell."""
         self._importer = Importer()
         self._flush_c = system.c_flusher()
-        self._seat_bytes = b""
-        self._templates: dict[str, m.Template] = {}
+        self._allocation_bytes = b""
+        self._task_specs: dict[str, m.TaskSpec] = {}
         self._functions: dict[bytes, Any] = {}
         self._actor: Any = None
         self._limited = False
         """Whether each call on its actor has a time limit."""
         self.restarts = 0
-        self._lanes: Any = None
+        self._executor: Any = None
         self._loop: Any = None
 
-    def take(self, job: m.Job) -> None:
-        """On the main thread, for each job in order."""
-        run = job.run
-        template = self._templates.get(run.template)
-        if template is None:
-            if len(self._templates) >= _CACHED:
-                self._templates.clear()
-            template = self._templates[run.template] = _decode_template(job.template)
-        if job.seat != self._seat_bytes:
-            self._sit(job.seat)
-        self.client.work.latest = template, run
-        self.wire.address(template.tag)
-        if template.kind in ("actor", "workspace"):
-            self.restarts, self._limited = run.attempt, bool(template.request.time_limit)
+    def take(self, assignment: m.Assignment) -> None:
+        """On the main thread, for each assignment in order."""
+        run = assignment.run
+        task_spec = self._task_specs.get(run.task_spec)
+        if task_spec is None:
+            if len(self._task_specs) >= _CACHED:
+                self._task_specs.clear()
+            task_spec = self._task_specs[run.task_spec] = _decode_task_spec(assignment.task_spec)
+        if assignment.allocation != self._allocation_bytes:
+            self._apply_allocation(assignment.allocation)
+        self.client.work.latest = task_spec, run
+        self.output_pipe.address(task_spec.tag)
+        if task_spec.kind in ("actor", "workspace"):
+            self.restarts, self._limited = run.attempt, bool(task_spec.request.time_limit)
             self.interrupts.spares_imports = False  # Its state is worth more than a clean import.
-        if template.kind == "actor" and (template.request.asynchronous or template.request.concurrency > 1):
-            from nbcluster.worker import lanes
+        if task_spec.kind == "actor" and (
+            task_spec.request.asynchronous or task_spec.request.concurrency > 1
+        ):
+            from nbcluster.worker import executors
 
-            self._lanes = lanes.for_actor(self, template)
-            self.client.alone = template.request.concurrency <= 1
-        if self._lanes:
-            self._lanes.run(template, run)
+            self._executor = executors.for_actor(self, task_spec)
+            self.client.alone = task_spec.request.concurrency <= 1
+        if self._executor:
+            self._executor.run(task_spec, run)
         else:
-            self.run(template, run)
+            self.run(task_spec, run)
 
     def wait_for_room(self) -> None:
-        """A job that is read has started, as far as the node can tell.
+        """An assignment that is read has started, as far as the node can tell.
 
         So none is read before it can start.
         """
-        if self._lanes:
-            self._lanes.wait_for_room()
+        if self._executor:
+            self._executor.wait_for_room()
 
     def retire(self) -> None:
         """Let go of users' objects, so that their files are closed before the process ends."""
@@ -93,15 +95,15 @@ class Runner:
         if self.namespace:
             self.namespace.clear()
 
-    def _sit(self, seat: bytes) -> None:
-        self._seat_bytes = seat
-        self.seat = msgspec.msgpack.decode(seat, type=m.Seat)
-        os.environ.update(self.seat.env)
-        tensors.load_on_gpu = bool(self.seat.gpus)
+    def _apply_allocation(self, allocation: bytes) -> None:
+        self._allocation_bytes = allocation
+        self.allocation = msgspec.msgpack.decode(allocation, type=m.Allocation)
+        os.environ.update(self.allocation.env)
+        tensors.load_on_gpu = bool(self.allocation.gpus)
 
-    def run(self, template: m.Template, run: m.Run) -> None:
+    def run(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         interrupts = self.interrupts
-        main = not self._lanes
+        main = not self._executor
         began = time.perf_counter()
         try:
             try:
@@ -109,7 +111,7 @@ class Runner:
                     interrupts.running = run.id
                 if run.id in interrupts.wanted:
                     raise KeyboardInterrupt
-                function, args, kwargs = self.load(template, run)
+                function, args, kwargs = self.load(task_spec, run)
                 began = time.perf_counter()
                 result = function(*args, **kwargs)
                 if type(result) is types.CoroutineType:
@@ -118,9 +120,9 @@ class Runner:
                 if main:
                     interrupts.running = ""
         except BaseException as error:
-            self.finish(template, run, began, None, error)
+            self.finish(task_spec, run, began, None, error)
         else:
-            self.finish(template, run, began, result, None)
+            self.finish(task_spec, run, began, result, None)
 
     def run_coroutine(self, coroutine: Any) -> Any:
         import asyncio
@@ -137,17 +139,17 @@ class Runner:
                 task.cancel()
                 self._loop.run_until_complete(asyncio.wait([task], timeout=1))
 
-    def load(self, template: m.Template, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+    def load(self, task_spec: m.TaskSpec, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         client = self.client
-        if template.surroundings:
-            self._enter(template)
-        refreshing = classes.refresh.set(not template.actor)
+        if task_spec.runtime_env:
+            self._enter(task_spec)
+        refreshing = classes.refresh.set(not task_spec.actor)
         try:
             function, args, kwargs, holes = pickling.loads(shipping.unpack(client, run.args), "An argument")
-            if template.actor:
-                function = getattr(self._actor, template.method)
+            if task_spec.actor:
+                function = getattr(self._actor, task_spec.method)
             elif function is None:
-                function = self._function(template)
+                function = self._function(task_spec)
         finally:
             classes.refresh.reset(refreshing)
         if holes:
@@ -161,46 +163,46 @@ class Runner:
                 value = given._slot.value if isinstance(given, refs.Ref) else given
                 assert value
                 (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
-        if template.request.time_limit or self._limited:
+        if task_spec.request.time_limit or self._limited:
             client.send(m.Started(run.id))
-        if template.kind != "cell" and self.namespace is None:
+        if task_spec.kind != "cell" and self.namespace is None:
             self.function = function
         return function, args, kwargs or {}
 
-    def _function(self, template: m.Template) -> Any:
-        value = template.function
+    def _function(self, task_spec: m.TaskSpec) -> Any:
+        value = task_spec.function
         assert value
         key = value.data or value.segment.encode()
         function = self._functions.get(key)
         if function is None:
-            function = pickling.loads(shipping.unpack(self.client, value), f"The function {template.name}")
-            if template.constant:
+            function = pickling.loads(shipping.unpack(self.client, value), f"The function {task_spec.name}")
+            if task_spec.constant:
                 if len(self._functions) >= _CACHED:
                     self._functions.clear()
                 self._functions[key] = function
         return function
 
-    def _enter(self, template: m.Template) -> None:
+    def _enter(self, task_spec: m.TaskSpec) -> None:
         around = self.client.around
-        if around is None or around.id != template.surroundings:
-            ref = refs.restore(template.surroundings, "local modules")
+        if around is None or around.id != task_spec.runtime_env:
+            ref = refs.restore(task_spec.runtime_env, "local modules")
             self.client.wait([ref], 1, None, lend=False)
             self._functions.clear()
             self._importer.apply(ref.result(), self.namespace)
             self.client.around = ref
-        if not template.actor:
+        if not task_spec.actor:
             self._importer.enter_directory()  # Earlier work may have left it.
 
     def finish(
-        self, template: m.Template, run: m.Run, began: float, result: Any, error: BaseException | None
+        self, task_spec: m.TaskSpec, run: m.Run, began: float, result: Any, error: BaseException | None
     ) -> None:
         seconds = time.perf_counter() - began
         if os.getpid() != self.client.pid:
             os._exit(0)  # User code forked, and the child came back here.
         pickled = None
-        if not template.actor:
+        if not task_spec.actor:
             self.function = None
-        if error is None and template.kind in ("actor", "workspace"):
+        if error is None and task_spec.kind in ("actor", "workspace"):
             self._actor, value = result, _NONE
         elif error is None and type(result) in ATOMS and sys.getsizeof(result) < m.INLINE_LIMIT // 2:
             value = m.Value(pickle.dumps(result, 5))
@@ -209,31 +211,31 @@ class Runner:
                 note = ""
                 if type(result) is Noted:
                     result, note = result.value, result.note
-                pickled = pickling.dumps(result, f"The result of {template.name}", "result")
+                pickled = pickling.dumps(result, f"The result of {task_spec.name}", "result")
                 value = shipping.pack(self.client, pickled)
                 value.note = note
             except BaseException as failure:
                 error = failure
         if error is not None:
-            value, pickled = self._failure(template, run, error)
-        if self.wire.unsent:
-            self.wire.flush()
+            value, pickled = self._failure(task_spec, run, error)
+        if self.output_pipe.unsent:
+            self.output_pipe.flush()
         self._flush_c(None)
         self.client.send(m.Done(run.lease, run.id, value, seconds))
         del pickled  # Its Refs were held until the message that mentions them had gone.
 
-    def _failure(self, template: m.Template, run: m.Run, error: BaseException) -> tuple[m.Value, Any]:
+    def _failure(self, task_spec: m.TaskSpec, run: m.Run, error: BaseException) -> tuple[m.Value, Any]:
         from nbcluster.values import exceptions
 
         if run.id in self.interrupts.wanted and not isinstance(error, Exception):
-            return m.failure(m.CANCELLED, f"{template.name} was interrupted."), None
+            return m.failure(m.CANCELLED, f"{task_spec.name} was interrupted."), None
         if not isinstance(error, Exception):
             # Raised as it is, it would end or interrupt the caller's own program.
             what = (
                 f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else f"raised {error!r}"
             )
             error = ClusterError(
-                f"{template.name} {what}. Return or raise an Exception instead."
+                f"{task_spec.name} {what}. Return or raise an Exception instead."
             ).with_traceback(error.__traceback__)
         self.name_missing_module(error)
         note = exceptions.describe(error)
@@ -247,7 +249,6 @@ class Runner:
 
     def name_missing_module(self, error: BaseException) -> None:
         if isinstance(error, ModuleNotFoundError) and " (on node " not in str(error):
-            error.msg = (
-                f"{error.msg} (on node {self.seat.node}, whose Python is {sys.executable}; install it there)"
-            )
+            node = self.allocation.node
+            error.msg = f"{error.msg} (on node {node}, whose Python is {sys.executable}; install it there)"
             error.args = (error.msg,)

@@ -14,18 +14,18 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbcluster._imports import when_imported
-from nbcluster.worker.streams import Wire
+from nbcluster.worker.streams import OutputPipe
 
 Message = tuple[str, dict[str, Any]]
 
 
 class _Publisher(DisplayPublisher):
-    wire: Wire
+    output_pipe: OutputPipe
     held: list[Message] | None = None
 
     def send(self, kind: str, content: dict[str, Any]) -> None:
         if self.held is None:
-            self.wire.publish(kind, content)
+            self.output_pipe.publish(kind, content)
         else:
             self.held.append((kind, content))
 
@@ -46,7 +46,9 @@ class _Comm(comm.base_comm.BaseComm):
         self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **keys: Any
     ) -> None:
         content = {"data": data or {}, "comm_id": self.comm_id, **keys}
-        _Publisher.wire.publish(msg_type, {"content": content, "metadata": metadata, "buffers": buffers})
+        _Publisher.output_pipe.publish(
+            msg_type, {"content": content, "metadata": metadata, "buffers": buffers}
+        )
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a widget belongs to the process that made it")
@@ -83,10 +85,10 @@ class ZMQInteractiveShell(InteractiveShell):
             _Publisher.held = None
 
 
-def start(wire: Wire) -> ZMQInteractiveShell:
+def start(output_pipe: OutputPipe) -> ZMQInteractiveShell:
     if ZMQInteractiveShell.initialized():
         return ZMQInteractiveShell.instance()
-    _Publisher.wire = wire
+    _Publisher.output_pipe = output_pipe
     comm.create_comm = _Comm
     config = Config()
     config.HistoryManager.enabled = False

@@ -15,7 +15,7 @@ _PARTIAL_LINE = 0.1
 _FLOOD = 200
 
 
-class Wire:
+class OutputPipe:
     """The worker's end of its output pipe."""
 
     def __init__(self, current_tag: Callable[[], str]) -> None:
@@ -95,11 +95,11 @@ def _jsonable(value: Any) -> Any:
 
 
 class _Bytes(io.RawIOBase):
-    def __init__(self, wire: Wire, kind: bytes) -> None:
-        self._wire, self._kind = wire, kind
+    def __init__(self, output_pipe: OutputPipe, kind: bytes) -> None:
+        self._output_pipe, self._kind = output_pipe, kind
 
     def write(self, data: Any) -> int:
-        self._wire.write(self._kind, bytes(data))
+        self._output_pipe.write(self._kind, bytes(data))
         return len(data)
 
     def writable(self) -> bool:
@@ -112,20 +112,20 @@ class _Bytes(io.RawIOBase):
 class Stream(io.TextIOBase):
     encoding = "utf-8"
 
-    def __init__(self, wire: Wire, fd: int) -> None:
-        self._wire, self._fd = wire, fd
+    def __init__(self, output_pipe: OutputPipe, fd: int) -> None:
+        self._output_pipe, self._fd = output_pipe, fd
         self._kind = pair.STDOUT if fd == 1 else pair.STDERR
         self.name = "stdout" if fd == 1 else "stderr"
-        self.buffer = _Bytes(wire, self._kind)
+        self.buffer = _Bytes(output_pipe, self._kind)
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        self._wire.write(self._kind, text.encode("utf-8", "backslashreplace"))
+        self._output_pipe.write(self._kind, text.encode("utf-8", "backslashreplace"))
         return len(text)
 
     def flush(self) -> None:
-        self._wire.flush()
+        self._output_pipe.flush()
 
     def fileno(self) -> int:
         return self._fd

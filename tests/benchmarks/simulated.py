@@ -65,14 +65,14 @@ def seconds_an_event(nodes):
     for number in range(nodes):
         spec = m.NodeSpec(f"node{number}", CPUS_A_NODE * UNIT, tuple(range(CPUS_A_NODE)), 10**11)
         world.inbox.append((spec.name, [m.Join(spec)]))
-    cls = world.send(m.Template, "actor", "Counter", Request(cpus=UNIT))
+    cls = world.send(m.TaskSpec, "actor", "Counter", Request(cpus=UNIT))
     actors = [world.send(m.Submit, cls, m.Value()) for _ in range(nodes * ACTORS_A_NODE)]
     world.run()
     check(sum(actor.state == "alive" for actor in world.scheduler.state.actors.values()), len(actors))
     for actor in actors:
-        method = world.send(m.Template, "call", "add", Request(), actor=actor, method="add", refs=(actor,))
+        method = world.send(m.TaskSpec, "call", "add", Request(), actor=actor, method="add", refs=(actor,))
         world.send(m.Submit, method, m.Value())
-    function = world.send(m.Template, "task", "increment", Request(retries=2))
+    function = world.send(m.TaskSpec, "task", "increment", Request(retries=2))
     for _ in range(nodes * TASKS_A_NODE):
         world.send(m.Submit, function, m.Value())
     world.run()

@@ -1,7 +1,7 @@
 import pickle
 import sys
 
-from nbcluster.values.surroundings import Watcher
+from nbcluster.values.runtime_env import Watcher
 
 
 def test_an_edit_takes_effect_on_the_next_cell_task_and_workspace_cell(kernel):

@@ -134,8 +134,8 @@ class World:
 
     def submit(self, kind="task", **request):
         name = f"user-{next(self.numbers)}"
-        template = m.Template(f"{name}t", kind, "work", Request(**request), tag="user-0")
-        self.send("user", [template, m.Submit(name, template.id, m.Value())])
+        task_spec = m.TaskSpec(f"{name}t", kind, "work", Request(**request), tag="user-0")
+        self.send("user", [task_spec, m.Submit(name, task_spec.id, m.Value())])
         return name
 
     def join(self, job, name):

@@ -159,7 +159,7 @@ def test_a_pickle_sent_to_the_port_is_never_loaded(file, tmp_path):
         (data(b"\x91" + b"\x93\xa5Relay\xa0" * 100_000), "a malformed message"),
         (struct.pack("<cQQ", link.PING, 0, 99), "never sent"),
         (data(m.encode([m.Done("", "", m.Value())])), "a client's Done"),
-        (data(m.encode([m.Submit("x-1", "x-0", m.Value())])), "without its template"),
+        (data(m.encode([m.Submit("x-1", "x-0", m.Value())])), "without its task spec"),
         (data(m.encode([m.Promise("p", m.NodeSpec("", 2**60, (0,), 1), 1)])), "too many"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

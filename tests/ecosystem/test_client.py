@@ -52,7 +52,9 @@ def test_threads_submit_put_wait_and_drop_at_once(cluster, together):
         return nbc.get(nbc.put(bytes([number]) * 1_000_000))[-1]
 
     assert together(work) == list(range(THREADS))
-    until(lambda: len(session.client().holds._slots) <= 5)  # `box`, two templates and the surroundings.
+    until(
+        lambda: len(session.client().holds._slots) <= 5
+    )  # `box`, two task specs and the runtime environment.
 
 
 def test_an_actor_gets_each_threads_calls_in_order(cluster, together):

@@ -26,7 +26,7 @@ class ScriptedCluster(Client):
     """It is also the client, so the panel can read it as it reads any cluster."""
 
     def __init__(self):
-        super().__init__("notebook", session.front)
+        super().__init__("notebook", session.frontend)
         self.scheduler = Scheduler()
         self.now = 1000.0
         self.log = "joined\n"
@@ -82,13 +82,13 @@ class ScriptedCluster(Client):
         if bundles:
             request = replace(request, bundles=bundles, strategy="spread")
         method = title.rpartition(".")[2] if "." in title else "unnamed"
-        template = m.Template(
+        task_spec = m.TaskSpec(
             f"{sender}-t{next(self._ids)}", kind, title, request, actor=actor, method=method, origin=origin
         )
         instant = kind in ("actor", "workspace") and seconds == FOREVER
-        self._scripts[template.id] = (0 if instant else seconds, fails, itertools.count())
-        submits = [m.Submit(f"{sender}-s{next(self._ids)}", template.id, m.Value()) for _ in range(count)]
-        self._handle(sender, [template, *submits])
+        self._scripts[task_spec.id] = (0 if instant else seconds, fails, itertools.count())
+        submits = [m.Submit(f"{sender}-s{next(self._ids)}", task_spec.id, m.Value()) for _ in range(count)]
+        self._handle(sender, [task_spec, *submits])
         self.advance(0)
         return submits[0].id
 
@@ -130,7 +130,7 @@ class ScriptedCluster(Client):
         elif isinstance(message, m.Ask):
             yield m.Answer(message.id, m.encode(self.log))
         elif isinstance(message, m.Run):
-            *script, numbers = self._scripts[message.template]
+            *script, numbers = self._scripts[message.task_spec]
             number = next(numbers)
             seconds, failure = (each(number) if callable(each) else each for each in script)
             value = m.failure(m.RAISED, failure) if failure else m.Value()

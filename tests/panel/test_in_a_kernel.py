@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from nbcluster.jupyter.panel import deck
+from nbcluster.jupyter.panel import live_cards
 from tests.support.kernel import Kernel
 
 VIEW = "application/vnd.jupyter.widget-view+json"
@@ -215,8 +215,8 @@ def test_many_cards_are_bounded_and_stay_on_the_page(page):
     before = int(page.kernel.value("len(comm.get_comm_manager().comms)"))
     cell = page.kernel.run("refs = [held.remote('never') for _ in range(250)]; display(*refs)")
     cards = [data[VIEW]["model_id"] for data in cell.displays]
-    assert int(page.kernel.value("len(comm.get_comm_manager().comms)")) <= before + deck.MOST_OPEN + 2
-    assert sum("no longer kept up to date" in page.text(card) for card in cards) == 250 - deck.MOST_LIVE
+    assert int(page.kernel.value("len(comm.get_comm_manager().comms)")) <= before + live_cards.MOST_OPEN + 2
+    assert sum("no longer kept up to date" in page.text(card) for card in cards) == 250 - live_cards.MOST_LIVE
     page.kernel.run("%cluster cancel held")
     page.wait(cards[-1], "Cancelled")
 

@@ -50,8 +50,8 @@ class Trial:
         }
         for kind, request in work.items():
             actor = f"{name}-actor" * (kind == "call")
-            template = m.Template(f"{name}-{kind}s", kind, kind, request, actor=actor, refs=(actor,))
-            self.send(name, [template, m.Submit(f"{name}-{kind}", template.id, m.Value())])
+            task_spec = m.TaskSpec(f"{name}-{kind}s", kind, kind, request, actor=actor, refs=(actor,))
+            self.send(name, [task_spec, m.Submit(f"{name}-{kind}", task_spec.id, m.Value())])
         for lease in [lease for lease in self.state.leases.values() if not lease.process]:
             self.send(lease.node.id, [m.Opened(lease.id, self.new_name(), 1)])
 
@@ -63,7 +63,7 @@ class Trial:
                 *state.tasks,
                 *(f"{self.sender}-{next(self.numbers)}" for _ in range(len(state.tasks) + 1)),
             ],
-            "template": state.plans,
+            "task_spec": state.plans,
             "lease": state.leases,
             "process": state.processes,
             "actor": state.actors,
@@ -88,7 +88,7 @@ class Trial:
         node = random.choice([*state.nodes.values()])
         sender, kinds = random.choices(
             [
-                (random.choice(clients), [*machine._FROM_PROCESS, *[m.Submit, m.Template, m.Ask] * 3]),
+                (random.choice(clients), [*machine._FROM_PROCESS, *[m.Submit, m.TaskSpec, m.Ask] * 3]),
                 (node.id, [*machine._FROM_NODE, m.Done, m.Done]),
                 (self.new_name(), [m.Join]),
                 (random.choice([*clients, node.id]), senseless.KINDS),
@@ -101,7 +101,7 @@ class Trial:
             message.process = self.sender = random.choice([*node.processes, message.process])
             message.message = senseless.message(random, random.choice([*machine._FROM_PROCESS]), self.word)
         self.send(sender, [message])
-        if isinstance(message, m.Template):
+        if isinstance(message, m.TaskSpec):
             self.send(sender, [m.Submit(f"{sender}-{next(self.numbers)}", message.id, m.Value())])
 
     def check_that_a_newcomer_is_served(self):
@@ -112,8 +112,8 @@ class Trial:
             if peer != "good":
                 self.send(peer, PeerLeft("it disconnected"))
         self.add_node("sound")
-        template = m.Template("good-1", "task", "fit", Request(cpus=1, priority=2**62))
-        sent = self.send("good", [template, m.Submit("good-2", template.id, m.Value())])
+        task_spec = m.TaskSpec("good-1", "task", "fit", Request(cpus=1, priority=2**62))
+        sent = self.send("good", [task_spec, m.Submit("good-2", task_spec.id, m.Value())])
         while not (wanted := [it for it in sent if type(it) is m.Run and it.id == "good-2"]):
             # What a detached actor left behind may go first.
             done = [m.Done(it.lease, it.id, m.Value()) for it in sent if type(it) is m.Run]

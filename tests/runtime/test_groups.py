@@ -30,8 +30,8 @@ def state_of(group):
 def test_each_bundle_has_its_own_gpu_whatever_its_keys_are_called():
     with nbc.placement_group([{"CPU": 1, "GPU": 1}, {"cpu": 1, "gpus": 1}], name="pair") as group:
         assert (nbc.resources().free["cpus"], nbc.resources().free["gpus"]) == (0, 0)
-        seats = nbc.get([call.options(group=group, bundle=n, gpus=1).remote(nbc.context) for n in (1, 0)])
-        assert [seat.gpu_ids for seat in seats] == [[1], [0]]
+        contexts = nbc.get([call.options(group=group, bundle=n, gpus=1).remote(nbc.context) for n in (1, 0)])
+        assert [context.gpu_ids for context in contexts] == [[1], [0]]
         row = nbc.groups()[0]
         assert (row.name, row.state, row.nodes) == ("pair", "ready", ["local"] * 2)
     assert nbc.resources().free == nbc.resources().total

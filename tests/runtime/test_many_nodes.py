@@ -66,8 +66,8 @@ def test_labels_narrow_it():
 def test_gpu_ids_need_a_node_when_several_have_gpus():
     with pytest.raises(nbc.UnschedulableError, match="Say which node you mean, as with node='local-"):
         call.options(gpu_ids=0).remote(nbc.context).result()
-    seat = call.options(gpu_ids=0, node="local-3").remote(nbc.context).result()
-    assert (seat.node, seat.gpu_ids) == ("local-3", [0])
+    context = call.options(gpu_ids=0, node="local-3").remote(nbc.context).result()
+    assert (context.node, context.gpu_ids) == ("local-3", [0])
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_gpu_ids_need_a_node_when_several_have_gpus():
 )
 def test_strategies(strategy, bundles, nodes):
     with nbc.placement_group([{"cpus": 1}] * bundles, strategy=strategy) as group:
-        seats = nbc.get([call.options(group=group, bundle=n).remote(nbc.context) for n in range(bundles)])
-    assert len({seat.node for seat in seats}) == nodes
+        contexts = nbc.get([call.options(group=group, bundle=n).remote(nbc.context) for n in range(bundles)])
+    assert len({context.node for context in contexts}) == nodes
 
 
 @pytest.mark.parametrize(("strategy", "bundles"), [("strict_pack", 3), ("strict_spread", 6), ("pack", 11)])

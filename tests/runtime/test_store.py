@@ -13,7 +13,7 @@ import pytest
 
 import nbcluster as nbc
 from nbcluster import system
-from nbcluster.store.shelf import Shelf
+from nbcluster.store.object_store import ObjectStore
 from tests.support.waiting import until
 
 MB = 2**20
@@ -189,24 +189,24 @@ def segment(data):
     return fd
 
 
-def test_a_shelf_spills_on_descriptors_as_well_as_bytes(tmp_path):
-    shelf = Shelf(str(tmp_path), budget=MB, most_open=2)
+def test_an_object_store_spills_on_descriptors_as_well_as_bytes(tmp_path):
+    object_store = ObjectStore(str(tmp_path), budget=MB, most_open=2)
     for name in "abcd":
-        shelf.admit(name, segment(name.encode()))
-    assert (shelf.stored, shelf.spilled) == (2, 2)
-    assert [shelf.read(name, 0) for name in "abcd"] == [b"a", b"b", b"c", b"d"]
-    shelf.close()
+        object_store.admit(name, segment(name.encode()))
+    assert (object_store.stored, object_store.spilled) == (2, 2)
+    assert [object_store.read(name, 0) for name in "abcd"] == [b"a", b"b", b"c", b"d"]
+    object_store.close()
     assert not list(tmp_path.iterdir())
 
 
 def test_values_that_arrive_together_spill_no_more_than_they_must(tmp_path):
-    shelf = Shelf(str(tmp_path), budget=4, most_open=9)
-    with ThreadPoolExecutor(6) as threads, shelf._spilling:  # As if the disk were slow.
+    object_store = ObjectStore(str(tmp_path), budget=4, most_open=9)
+    with ThreadPoolExecutor(6) as threads, object_store._spilling:  # As if the disk were slow.
         for name in "abcdef":
-            threads.submit(shelf.admit, name, segment(b"x"))
-        until(lambda: shelf.stored == 6)
-    assert (shelf.stored, shelf.spilled) == (4, 2)
-    shelf.close()
+            threads.submit(object_store.admit, name, segment(b"x"))
+        until(lambda: object_store.stored == 6)
+    assert (object_store.stored, object_store.spilled) == (4, 2)
+    object_store.close()
 
 
 def test_values_larger_than_dev_shm_work(run_script, with_small_tmpfs):

@@ -6,7 +6,7 @@ import pytest
 
 import nbcluster as nbc
 from nbcluster.api import session
-from nbcluster.scheduler.crowds import CROWD
+from nbcluster.scheduler.worker_limits import WORKER_LIMIT
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
@@ -102,11 +102,11 @@ def test_why_says_what_would_free_an_actors_gpu():
 
 @pytest.mark.slow
 def test_tasks_that_reserve_no_cpu_do_not_start_a_process_each(gate):
-    refs = [call.options(cpus=0).remote(gate.pause) for _ in range(CROWD + 20)]
+    refs = [call.options(cpus=0).remote(gate.pause) for _ in range(WORKER_LIMIT + 20)]
     assert "have a process but no CPU" in nbc.why(refs[-1])
-    gate.reached(CROWD)
+    gate.reached(WORKER_LIMIT)
     gate.open()
-    assert len(nbc.get(refs)) == len(gate.arrivals()) and len(set(gate.arrivals())) <= CROWD
+    assert len(nbc.get(refs)) == len(gate.arrivals()) and len(set(gate.arrivals())) <= WORKER_LIMIT
     until(lambda: len(nbc.workers()) <= 3)
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import nbcluster as nbc
-from nbcluster.api import looking, session
+from nbcluster.api import session, state
 from tests.support.waiting import is_running, until
 
 
@@ -60,8 +60,7 @@ def test_each_process_is_listed_with_its_reason_and_logged(cluster, gate):
     assert rows.pop(inner) == ("local", "busy", f"task 'inner', submitted by task 'outer' (pid {outer})")
     assert list(rows.values()) == [("local", "spare", "a spare, kept ready for the next piece of work")]
     assert (
-        f"worker {inner} started for task 'inner'"
-        in looking.ask_nodes(session.client(), "logs", str)["local"]
+        f"worker {inner} started for task 'inner'" in state.ask_nodes(session.client(), "logs", str)["local"]
     )
 
 

@@ -10,7 +10,7 @@ from tests.scheduler.processes import Frame, Process
 
 
 @dataclass(eq=False)
-class Post:
+class NodeLease:
     order: m.Open
     worker: Process
     queue: deque = field(default_factory=deque)
@@ -25,7 +25,7 @@ class Node:
     def __init__(self, world, spec, jobs, judge=lambda *_: None):
         self.world, self.spec, self.jobs, self.judge = world, spec, jobs, judge
         self.id = world.name("node")
-        self.posts, self.workers, self.templates = {}, {}, {}
+        self.leases, self.workers, self.task_specs = {}, {}, {}
         self.idle = []
         self.alive = True
         world.peers[self.id] = self
@@ -48,31 +48,31 @@ class Node:
             self.world.after(lingering, end) if lingering else end()
 
     def receive(self, message):
-        post = self.posts.get(getattr(message, "lease", ""))
+        lease = self.leases.get(getattr(message, "lease", ""))
         match message:
-            case m.Template():
-                self.templates[message.id] = message
+            case m.TaskSpec():
+                self.task_specs[message.id] = message
             case m.Open():
                 self._open(message)
-            case m.Run() if post:
-                post.queue.append((message, self.templates[message.template]))
-                self.world.seen["sent ahead"] += len(post.queue) > 1 and not post.order.actor
-                self.world.after(self.world.rng.choice([0, 0, 0.02]), lambda: self._take(post))
-            case m.Recall() if post:
-                self._recall(post)
-            case m.Interrupt() if post:
-                self._interrupt(post, message)
-            case m.Close(kill=True) if post:
-                self.kill(post)
-            case m.Close() if post:
-                assert not post.running and not post.queue, "a lease with work was closed"
-                del self.posts[message.lease]
-                self.idle.append(post.worker)
-                if post.dying:
-                    self._exited(post.worker)
+            case m.Run() if lease:
+                lease.queue.append((message, self.task_specs[message.task_spec]))
+                self.world.seen["sent ahead"] += len(lease.queue) > 1 and not lease.order.actor
+                self.world.after(self.world.rng.choice([0, 0, 0.02]), lambda: self._take(lease))
+            case m.Recall() if lease:
+                self._recall(lease)
+            case m.Interrupt() if lease:
+                self._interrupt(lease, message)
+            case m.Close(kill=True) if lease:
+                self.kill(lease)
+            case m.Close() if lease:
+                assert not lease.running and not lease.queue, "a lease with work was closed"
+                del self.leases[message.lease]
+                self.idle.append(lease.worker)
+                if lease.dying:
+                    self._exited(lease.worker)
             case m.Relay() if message.process in self.workers:
                 self.workers[message.process][0].receive(message.message)
-            case m.Forget() if not self.templates.pop(message.id, None):
+            case m.Forget() if not self.task_specs.pop(message.id, None):
                 for worker in [worker for worker in self.idle if self.workers[worker.id][1] == message.id]:
                     self._exited(worker)
             case m.Replicate():
@@ -89,10 +89,10 @@ class Node:
             name = self.world.name("worker")
             worker = Process(self.world, name, lambda it: self.send(m.Relay(name, it)), self.jobs, self.judge)
             self.workers[name] = worker, order.client
-        post = self.posts[order.lease] = Post(order, worker)
+        lease = self.leases[order.lease] = NodeLease(order, worker)
 
         def lent(blocked):
-            post.has_lent = True
+            lease.has_lent = True
             self.world.seen["CPUs lent"] += 1
             blocked.forever = blocked.forever and order.request.concurrency <= 1
             worker.send(blocked)
@@ -109,39 +109,39 @@ class Node:
         total = {"cpus": spec.cpus, "memory": spec.memory, "workers": spec.max_workers or 10**9}
         total |= {gpu.index: UNIT for gpu in spec.gpus} | dict(spec.resources)
         used = Counter()
-        for post in self.posts.values():
-            request = post.order.request
-            floats = post.order.kind == "task" and not request.group and not request.reserve_nothing
+        for lease in self.leases.values():
+            request = lease.order.request
+            floats = lease.order.kind == "task" and not request.group and not request.reserve_nothing
             cpus = UNIT * floats if request.cpus is None else request.cpus
             used.update(
-                cpus=cpus * (not post.has_lent), memory=request.memory, workers=not request.reserve_nothing
+                cpus=cpus * (not lease.has_lent), memory=request.memory, workers=not request.reserve_nothing
             )
             used.update(dict(request.resources))
-            for index in post.order.gpus:
+            for index in lease.order.gpus:
                 share = request.gpu_memory * UNIT // spec.gpus[index].memory
                 used[index] += max(share, min(request.gpus, UNIT)) or UNIT
         assert all(used[name] <= total.get(name, 0) for name in used), f"granted twice: {used} of {total}"
 
-    def _take(self, post):
-        lanes = post.order.request.concurrency or 1
-        while self.alive and post.queue and len(post.running) < lanes and not post.dying:
-            self._begin(post, *post.queue.popleft())
+    def _take(self, lease):
+        concurrency = lease.order.request.concurrency or 1
+        while self.alive and lease.queue and len(lease.running) < concurrency and not lease.dying:
+            self._begin(lease, *lease.queue.popleft())
 
-    def _begin(self, post, run, template):
-        if run.id in post.interrupted:
+    def _begin(self, lease, run, task_spec):
+        if run.id in lease.interrupted:
             self.send(m.Done(run.lease, run.id, m.failure(m.CANCELLED, "interrupted")))
             return
-        frame = post.running[run.id] = Frame(post.worker, run.id)
+        frame = lease.running[run.id] = Frame(lease.worker, run.id)
         stamp = f"{self.id} {run.lease}".encode()
         if job := self.jobs.get(run.id):
             job.starts += 1
             if self.id in self.world.state.nodes:
                 job.latest_start = stamp
-            once = template.kind == "task" and not template.request.retries
+            once = task_spec.kind == "task" and not task_spec.request.retries
             assert not once or job.starts == 1, f"{run.id} ran twice without a retry"
-            if template.kind == "call":
-                assert post.last_call.get(job.caller, -1) < job.number, "calls ran out of order"
-                post.last_call[job.caller] = job.number
+            if task_spec.kind == "call":
+                assert lease.last_call.get(job.caller, -1) < job.number, "calls ran out of order"
+                lease.last_call[job.caller] = job.number
         assert all(value and not value.error for _, value in run.deps), "it started without an input"
         frame.acquire(*(ref for ref in run.args.refs if ref != run.args.segment))
         began = self.world.now
@@ -149,47 +149,47 @@ class Node:
         def ended(value):
             value = value or m.Value()
             value.data = stamp
-            self._finish(post, frame, value, self.world.now - began)
+            self._finish(lease, frame, value, self.world.now - began)
 
-        post.worker.start(frame, job.program if job else lambda _: iter([0.1]), ended)
+        lease.worker.start(frame, job.program if job else lambda _: iter([0.1]), ended)
 
-    def _finish(self, post, frame, value, seconds):
-        del post.running[frame.task]
-        self.send(m.Done(post.order.lease, frame.task, value, seconds))
+    def _finish(self, lease, frame, value, seconds):
+        del lease.running[frame.task]
+        self.send(m.Done(lease.order.lease, frame.task, value, seconds))
         frame.drop(*list(frame.held))
-        self.world.after(0, lambda: self._take(post))
+        self.world.after(0, lambda: self._take(lease))
 
-    def _recall(self, post):
-        taken = [run.id for run, _ in post.queue]
-        post.queue.clear()
+    def _recall(self, lease):
+        taken = [run.id for run, _ in lease.queue]
+        lease.queue.clear()
         self.world.seen["taken back"] += len(taken)
-        self.send(m.Returned(post.order.lease, taken))
+        self.send(m.Returned(lease.order.lease, taken))
 
-    def _interrupt(self, post, message):
-        if message.id not in post.running and all(run.id != message.id for run, _ in post.queue):
+    def _interrupt(self, lease, message):
+        if message.id not in lease.running and all(run.id != message.id for run, _ in lease.queue):
             return
-        if not post.order.actor:
-            self._recall(post)
-        frame = post.running.get(message.id)
+        if not lease.order.actor:
+            self._recall(lease)
+        frame = lease.running.get(message.id)
         if frame is None:
-            post.interrupted |= {message.id} if post.order.actor else set()
-        elif message.kill or (not post.order.actor and self.world.chance(0.2)):
-            self.kill(post, m.CANCELLED)
-        elif not post.dying:
-            post.worker.stop(frame)
-            self._finish(post, frame, m.failure(m.CANCELLED, "interrupted"), 0.0)
+            lease.interrupted |= {message.id} if lease.order.actor else set()
+        elif message.kill or (not lease.order.actor and self.world.chance(0.2)):
+            self.kill(lease, m.CANCELLED)
+        elif not lease.dying:
+            lease.worker.stop(frame)
+            self._finish(lease, frame, m.failure(m.CANCELLED, "interrupted"), 0.0)
 
-    def kill(self, post, error="WorkerLostError"):
+    def kill(self, lease, error="WorkerLostError"):
         """The worker stops at once, and the node finds out a little later."""
 
         def reap():
-            if self.posts.pop(post.order.lease, None):
-                del self.workers[post.worker.id]
-                self.send(m.Exited(post.worker.id, post.order.lease, error, "died.", list(post.running)))
+            if self.leases.pop(lease.order.lease, None):
+                del self.workers[lease.worker.id]
+                self.send(m.Exited(lease.worker.id, lease.order.lease, error, "died.", list(lease.running)))
 
-        if not post.dying:
-            post.dying = True
-            post.worker.frames.clear()
+        if not lease.dying:
+            lease.dying = True
+            lease.worker.frames.clear()
             self.world.after(self.world.rng.uniform(0, 0.1), reap)
 
     def _exited(self, worker):

@@ -18,7 +18,7 @@ class Wait:
 
 
 @dataclass
-class Job:
+class SimulatedTask:
     """What a task's arguments would say."""
 
     name: str
@@ -76,20 +76,20 @@ class Frame:
         made, tag = self._new(), f"{self.process.id}-0"
         refs = (actor,) * bool(actor)
         self.process.send(
-            m.Template(made, kind, name, request, actor=actor, tag=tag, parent=self.task, refs=refs)
+            m.TaskSpec(made, kind, name, request, actor=actor, tag=tag, parent=self.task, refs=refs)
         )
         return made
 
     def submit(self, kind, name, request, program=None, deps=(), refs=(), actor="", count=1):
-        process, template = self.process, self.define(kind, name, request, actor)
+        process, task_spec = self.process, self.define(kind, name, request, actor)
         made = [self._new() for _ in range(count)]
         for each in made:
-            process.jobs[each] = Job(name, request, program, self, len(process.jobs))
+            process.jobs[each] = SimulatedTask(name, request, program, self, len(process.jobs))
             process.unsettled.add(each)
             process.send(
-                m.Submit(each, template, m.Value(refs=tuple(dict.fromkeys((*deps, *refs)))), tuple(deps))
+                m.Submit(each, task_spec, m.Value(refs=tuple(dict.fromkeys((*deps, *refs)))), tuple(deps))
             )
-        self.drop(template)
+        self.drop(task_spec)
         return made
 
     def ask(self, topic, subject="", kind=object):

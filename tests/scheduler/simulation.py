@@ -9,7 +9,7 @@ import traceback
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.views import Demand
-from nbcluster.scheduler.why import Teller
+from nbcluster.scheduler.why import Explainer
 from tests.scheduler.nodes import Node
 from tests.scheduler.processes import Client, Frame
 from tests.scheduler.users import ANCHOR, GB, Users
@@ -95,9 +95,9 @@ class Simulation:
         world, rng = self.world, self.rng
         node = rng.choice([node for node in self.nodes if node.id in world.peers])
         fault = rng.choice(["worker"] * 4 + ["node", "node", "drain", "busy GPU", "client"])
-        if fault == "worker" and node.posts:
+        if fault == "worker" and node.leases:
             node.kill(
-                rng.choice(list(node.posts.values())),
+                rng.choice(list(node.leases.values())),
                 rng.choice(["WorkerLostError"] * 3 + ["MemoryLimitError"]),
             )
         elif fault == "node" and node is not self.anchor and self.nodes_crash:
@@ -140,12 +140,14 @@ class Simulation:
 
     def _stuck(self):
         state = self.world.state
-        teller = Teller(state, state.processes[self.pool.id])
-        return "".join(f"\n{task.id}: {teller.task(task)}" for task in list(state.tasks.values())[:12])
+        explainer = Explainer(state, state.processes[self.pool.id])
+        return "".join(f"\n{task.id}: {explainer.task(task)}" for task in list(state.tasks.values())[:12])
 
     def _check_nothing_is_left(self):
         state = self.world.state
-        tables = "entries segments plans tasks actors names groups groups_by_creator leases shapes waiting"
+        tables = (
+            "entries segments plans tasks actors names groups groups_by_creator leases sched_classes waiting"
+        )
         left = [
             name
             for name in f"{tables} loaded blocked on_join preparations hold".split()
@@ -157,7 +159,7 @@ class Simulation:
                 node.capacity.free == node.capacity.total
                 and node.capacity.gpu_free == node.capacity.gpu_total
             )
-            assert not self.world.peers[node.id].templates and not self.world.peers[node.id].posts
+            assert not self.world.peers[node.id].task_specs and not self.world.peers[node.id].leases
 
 
 if __name__ == "__main__":

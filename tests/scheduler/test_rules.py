@@ -7,8 +7,8 @@ import pytest
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
-from nbcluster.scheduler.crowds import CROWD
 from nbcluster.scheduler.queues import RETURN_GRACE
+from nbcluster.scheduler.worker_limits import WORKER_LIMIT
 from tests.scheduler.nodes import Node
 from tests.scheduler.processes import Client, Frame, Wait
 from tests.scheduler.simulation import spec
@@ -134,8 +134,8 @@ def test_nested_work_goes_deepest_first(scene):
     assert 2 <= most <= 6
 
 
-@pytest.mark.parametrize(("seconds", "crowds"), [(0.2, 1), (3, 4)])
-def test_tasks_that_wait_for_a_slow_actor_do_not_start_a_process_each(scene, seconds, crowds):
+@pytest.mark.parametrize(("seconds", "factor"), [(0.2, 1), (3, 4)])
+def test_tasks_that_wait_for_a_slow_actor_do_not_start_a_process_each(scene, seconds, factor):
     def caller(frame):
         yield Wait(frame.submit("call", "step", Request(), lambda _: iter([seconds]), actor=actor))
 
@@ -144,13 +144,13 @@ def test_tasks_that_wait_for_a_slow_actor_do_not_start_a_process_each(scene, sec
     (actor,) = scene.notebook.submit("actor", "server", Request(), lambda _: iter(()))
     last = scene.notebook.submit("task", "caller", Request(), caller, count=200)[-1]
     assert scene.outcome(last, within=210 * seconds)
-    assert CROWD <= len(node.workers) <= crowds * CROWD + 3
+    assert WORKER_LIMIT <= len(node.workers) <= factor * WORKER_LIMIT + 3
 
 
-def test_more_tasks_than_a_crowd_can_wait_for_each_other(scene):
+def test_more_tasks_than_the_worker_limit_can_wait_for_each_other(scene):
     def attend(_):
         arrived.append(None)
-        while len(arrived) < 3 * CROWD:
+        while len(arrived) < 3 * WORKER_LIMIT:
             yield 0.5
 
     def caller(frame):
@@ -159,7 +159,9 @@ def test_more_tasks_than_a_crowd_can_wait_for_each_other(scene):
     scene.world.check_every, arrived = 50, []
     scene.add("a", 2)
     (actor,) = scene.notebook.submit("actor", "barrier", Request(concurrency=1000), lambda _: iter(()))
-    assert scene.outcome(scene.notebook.submit("task", "caller", Request(), caller, count=3 * CROWD)[0], 10)
+    assert scene.outcome(
+        scene.notebook.submit("task", "caller", Request(), caller, count=3 * WORKER_LIMIT)[0], 10
+    )
 
 
 def test_a_group_that_loses_a_node_starts_nothing_in_its_other_bundles(scene):
@@ -188,13 +190,13 @@ def test_a_pool_that_could_hold_only_part_of_a_group_does_not_hide_a_deadlock(sc
 def test_a_new_node_runs_on_join_functions_in_order_before_any_work(scene):
     scene.add("a", 1)
     for name in ("install", "copy"):
-        template = scene.notebook.define("task", name, Request(reserve_nothing=True))
-        scene.notebook.process.send(m.OnJoin(template, m.Value(), (), ("a",)))
+        task_spec = scene.notebook.define("task", name, Request(reserve_nothing=True))
+        scene.notebook.process.send(m.OnJoin(task_spec, m.Value(), (), ("a",)))
     scene.submit("work", Request(), 100, count=3)
     late, running = scene.add("late", 2), []
     for _ in range(100):
         scene.world.run_for(0.01)
-        running.append([post.order.reason for post in late.posts.values()])
+        running.append([lease.order.reason for lease in late.leases.values()])
     steps = [step for step, _ in itertools.groupby(filter(None, running))]
     assert steps == [["task 'install'"], ["task 'copy'"], ["task 'work'"] * 2]
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from nbcluster.scheduler import capacity, crowds, placement, state
+from nbcluster.scheduler import capacity, placement, state, worker_limits
 from tests.scheduler.simulation import Simulation
 
 
@@ -25,9 +25,9 @@ def test_random_work_survives_random_faults():
     assert [feature for feature in features if not seen[feature]] == []
 
 
-def test_the_bound_on_crowds_stops_no_work(monkeypatch):
-    monkeypatch.setattr(crowds, "CROWD", 1)
-    monkeypatch.setattr(crowds, "_bound", lambda node: 1)
+def test_the_worker_limit_stops_no_work(monkeypatch):
+    monkeypatch.setattr(worker_limits, "WORKER_LIMIT", 1)
+    monkeypatch.setattr(worker_limits, "_bound", lambda node: 1)
     assert run(range(20))["CPUs lent"]
 
 
@@ -48,11 +48,11 @@ def test_two_thousand_nodes():
 def test_it_fails_if_feasibility_is_judged_against_what_is_free(monkeypatch):
     against_totals = placement.is_feasible
 
-    def against_free(state, shape):
+    def against_free(state, sched_class):
         wholes = {node: node.whole for node in state.nodes.values()}
         for node in wholes:
             node.whole = node.capacity
-        feasible = against_totals(state, shape)
+        feasible = against_totals(state, sched_class)
         for node, whole in wholes.items():
             node.whole = whole
         return feasible

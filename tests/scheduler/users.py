@@ -179,8 +179,8 @@ class Users:
                 self.shared += [each for each in self._some(refs) if each in self.world.state.entries]
                 refs += theirs
             elif act == "on_join" and self.world.chance(0.4):
-                template = frame.define("task", "prepare", Request(reserve_nothing=True))
-                send(m.OnJoin(template, m.Value(), (), (ANCHOR,)))
+                task_spec = frame.define("task", "prepare", Request(reserve_nothing=True))
+                send(m.OnJoin(task_spec, m.Value(), (), (ANCHOR,)))
             elif act == "look":
                 yield from frame.ask(rng.choice(["snapshot", "tasks", "actors", "groups", "nodes", "why"]))
                 for thing in self._some(refs + made, 3):

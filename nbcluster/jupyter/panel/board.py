@@ -11,8 +11,8 @@ from nbcluster.errors import ClusterLostError
 from nbcluster.jupyter.panel import header, nodes, processes, reading, ticker, timeline, work
 from nbcluster.jupyter.panel.buttons import Buttons, key_of
 from nbcluster.jupyter.panel.colours import Colours
-from nbcluster.jupyter.panel.kit import Kit, Row, Rows, set_class, view_of
 from nbcluster.jupyter.panel.markup import style, tag, traceback
+from nbcluster.jupyter.panel.widgets import Row, Rows, WidgetFactory, set_class, view_of
 from nbcluster.protocol.views import Snapshot
 
 _TABS = ("Timeline", "Processes", "Logs")
@@ -23,38 +23,38 @@ _UNSEEN_LOG = 10.0
 
 class Board:
     def __init__(self) -> None:
-        kit = self._kit = Kit()
+        factory = self._factory = WidgetFactory()
         self._lock = threading.Lock()
         self._colours, self._buttons = Colours(), Buttons()
         self._client: Client | None = None
         self._log_due = 0.0
 
-        self._title, self._figures, self._heading = kit.html(), kit.html(), kit.html("grow")
-        self._filter = kit.make(ipywidgets.Text, "filter hidden", placeholder="Filter by name")
-        self._overview, self._footnote = kit.html(), kit.html()
-        self._nodes = Rows(kit, "nodes")
-        self._work = Rows(kit, "work", self._buttons.click)
+        self._title, self._figures, self._heading = factory.html(), factory.html(), factory.html("grow")
+        self._filter = factory.make(ipywidgets.Text, "filter hidden", placeholder="Filter by name")
+        self._overview, self._footnote = factory.html(), factory.html()
+        self._nodes = Rows(factory, "nodes")
+        self._work = Rows(factory, "work", self._buttons.click)
         self._timeline, self._processes, self._log = (
-            kit.html("timeline"),
-            kit.html("processes"),
-            kit.html("log"),
+            factory.html("timeline"),
+            factory.html("processes"),
+            factory.html("log"),
         )
-        self._log_node = kit.make(ipywidgets.Dropdown, tooltip="The node whose log is shown")
-        pages = self._timeline, self._processes, kit.box("column", self._log_node, self._log)
-        self._tabs = kit.make(ipywidgets.Tab, "tabs", children=pages, titles=_TABS)
-        self._body = kit.box(
+        self._log_node = factory.make(ipywidgets.Dropdown, tooltip="The node whose log is shown")
+        pages = self._timeline, self._processes, factory.box("column", self._log_node, self._log)
+        self._tabs = factory.make(ipywidgets.Tab, "tabs", children=pages, titles=_TABS)
+        self._body = factory.box(
             "column hidden",
             self._figures,
-            kit.box("across", self._heading, self._filter),
+            factory.box("across", self._heading, self._filter),
             self._overview,
             self._nodes.box,
-            kit.html(value=tag(".heading", tag("b", "Work"))),
+            factory.html(value=tag(".heading", tag("b", "Work"))),
             self._work.box,
             self._footnote,
             self._tabs,
         )
-        self.root = kit.box(
-            "root panel column", kit.html("hidden", style("theme", "panel")), self._title, self._body
+        self.root = factory.box(
+            "root panel column", factory.html("hidden", style("theme", "panel")), self._title, self._body
         )
         for widget, trait in (
             (self._filter, "value"),
@@ -65,7 +65,7 @@ class Board:
 
     @property
     def is_open(self) -> bool:
-        return self._kit.intact and self.root.comm is not None
+        return self._factory.intact and self.root.comm is not None
 
     def refresh(self) -> bool:
         """A widget sends only a value that differs from the last, so an unchanged cluster sends nothing."""
@@ -130,7 +130,7 @@ class Board:
 
     def close(self) -> None:
         with self._lock:
-            self._kit.close()
+            self._factory.close()
 
 
 _board: Board | None = None

@@ -7,7 +7,7 @@ from ipykernel.kernelbase import Kernel
 
 from nbcluster.client.client import Client
 from nbcluster.jupyter.panel import ticker
-from nbcluster.jupyter.panel.kit import CONFIRM
+from nbcluster.jupyter.panel.widgets import CONFIRM
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Resident, Snapshot, WorkView
 

@@ -55,12 +55,12 @@ def _work(snapshot: Snapshot) -> Iterator[str]:
         state = work.state_of(view.progress) if single else work.counts(view.progress).replace(" ·", ",")
         yield f"  {view.kind} {view.name}: {state}" + f" on {view.place}" * (state == "running")
         if view.why:
-            yield f"    {session.front.tell(view.why)}"
+            yield f"    {session.frontend.tell(view.why)}"
         if view.failure:
             yield f"    {error_line(view.failure)}"
     for each in snapshot.residents:
         yield f"  {each.kind} {each.name}: {each.state}" + f" on {each.place}" * bool(each.place)
         if each.why:
-            yield f"    {session.front.tell(each.why)}"
+            yield f"    {session.frontend.tell(each.why)}"
     if count := snapshot.more.get("work", 0) + snapshot.more.get("residents", 0):
         yield f"  and {count:,} more"

@@ -68,7 +68,7 @@ def _why(view: WorkView | Resident, state: str) -> Html | None:
     """Without the name that the row has already. A queue that is moving gets only a line."""
     if view.why is None:
         return None
-    text = whole = session.front.tell(view.why)
+    text = whole = session.frontend.tell(view.why)
     moving = state == "running"
     for name in (repr(view.name), view.name):
         if text.startswith(subject := f"{view.kind.capitalize()} {name} "):

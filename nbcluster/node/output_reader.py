@@ -16,7 +16,7 @@ _STREAMS = {pair.RAW: "stdout", pair.STDOUT: "stdout", pair.STDERR: "stderr"}
 _READ = 256 * 1024
 
 
-class Prints:
+class OutputReader:
     def __init__(self, send: Callable[[m.Message], None]) -> None:
         self._send = send
         (self.out, out), (self.err, err) = os.pipe(), os.pipe()

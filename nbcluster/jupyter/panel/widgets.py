@@ -18,7 +18,7 @@ _STYLES = {
 }
 
 
-class Kit:
+class WidgetFactory:
     """Left alone, each widget would open a layout and a style of its own, and never close them."""
 
     def __init__(self) -> None:
@@ -89,10 +89,10 @@ class Row:
 
 
 class _Slot:
-    def __init__(self, kit: Kit) -> None:
-        self.html, self.failure = kit.html("main"), kit.html("below")
+    def __init__(self, factory: WidgetFactory) -> None:
+        self.html, self.failure = factory.html("main"), factory.html("below")
         self.button: Any = None
-        self.box = kit.box("row", self.html, self.failure, layout=kit.layout())
+        self.box = factory.box("row", self.html, self.failure, layout=factory.layout())
 
 
 class Rows:
@@ -102,11 +102,13 @@ class Rows:
     rows are ordered by CSS, and a row that goes leaves its slot for the next.
     """
 
-    def __init__(self, kit: Kit, classes: str, clicked: Callable[[str], None] = lambda key: None) -> None:
-        self._kit, self._clicked = kit, clicked
+    def __init__(
+        self, factory: WidgetFactory, classes: str, clicked: Callable[[str], None] = lambda key: None
+    ) -> None:
+        self._factory, self._clicked = factory, clicked
         self._slots: dict[str, _Slot] = {}
         self._spare: list[_Slot] = []
-        self.box = kit.box(f"rows {classes}")
+        self.box = factory.box(f"rows {classes}")
 
     def show(self, rows: Sequence[Row]) -> None:
         for key in self._slots.keys() - {row.key for row in rows}:
@@ -119,7 +121,7 @@ class Rows:
         for number, row in enumerate(rows):
             if row.key not in self._slots:
                 if not self._spare:
-                    self._spare.append(_Slot(self._kit))
+                    self._spare.append(_Slot(self._factory))
                     added.append(self._spare[-1].box)
                 self._slots[row.key] = self._spare.pop()
             slot = self._slots[row.key]
@@ -138,7 +140,7 @@ class Rows:
     def _set_button(self, slot: _Slot, row: Row | None) -> None:
         """A button serves one row only, so a click that had to wait cannot hit the slot's next row."""
         if row and slot.button is None:
-            slot.button = self._kit.make(ipywidgets.Button, description=row.button, tooltip=row.tooltip)
+            slot.button = self._factory.make(ipywidgets.Button, description=row.button, tooltip=row.tooltip)
             slot.button.on_click(partial(self._click, row.key))
             slot.box.children += (slot.button,)
         elif row:
@@ -146,5 +148,5 @@ class Rows:
             set_class(slot.button, "asking", row.button == CONFIRM)
         elif slot.button is not None:
             slot.box.children = slot.box.children[:-1]
-            self._kit.drop(slot.button)
+            self._factory.drop(slot.button)
             slot.button = None

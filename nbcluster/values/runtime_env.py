@@ -13,7 +13,7 @@ _UNSETTLED_NS = 50_000_000
 
 
 @dataclass
-class Surroundings:
+class RuntimeEnv:
     directory: str = ""
     roots: list[str] = field(default_factory=list)
     modules: dict[str, tuple[str, bytes]] = field(default_factory=dict)
@@ -34,12 +34,12 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 class Watcher:
-    """Gives the same `Surroundings` object until something in it changes."""
+    """Gives the same `RuntimeEnv` object until something in it changes."""
 
     def __init__(self) -> None:
         self.mentioned: set[str] = set()
         """Top-level names that cells import. With `sys.modules`, they tell code folders from data folders."""
-        self._current = Surroundings()
+        self._current = RuntimeEnv()
         self._outline: object = None
         self._stamps: dict[str, tuple[int, int] | None] = {}
         self._plain_folders: set[str] = set()
@@ -47,7 +47,7 @@ class Watcher:
         self._sources: dict[str, bytes] = {}
         self._size = 0
 
-    def look(self) -> Surroundings:
+    def look(self) -> RuntimeEnv:
         try:
             directory = os.getcwd()
         except OSError:
@@ -68,12 +68,12 @@ class Watcher:
     def _is_wanted(self, name: str) -> bool:
         return name in self.mentioned or name in sys.modules
 
-    def _scan(self, directory: str) -> Surroundings:
+    def _scan(self, directory: str) -> RuntimeEnv:
         began = time.time_ns()
         known = {path: source for path, source in self._sources.items() if _stamp(path) == self._stamps[path]}
         known = known if self._trusted else {}
         self._stamps, self._sources, self._plain_folders, self._size = {}, {}, set(), 0
-        found = Surroundings(directory)
+        found = RuntimeEnv(directory)
         earlier: list[str] = []
         for entry in (os.path.join(directory, each) for each in sys.path if isinstance(each, str)):
             entry = os.path.normpath(entry)
@@ -96,7 +96,7 @@ class Watcher:
             return []  # `pip install --target` was here.
         return sorted(e for e in listing if e[0].isidentifier() and e[2] != e[1].endswith(".py"))
 
-    def _add_root(self, found: Surroundings, root: str, earlier: list[str], known: dict[str, bytes]) -> None:
+    def _add_root(self, found: RuntimeEnv, root: str, earlier: list[str], known: dict[str, bytes]) -> None:
         # What is in use goes first, in case there is too much to take it all.
         for name, path, is_folder in sorted(
             self._list(root), key=lambda entry: not self._is_wanted(entry[0])
@@ -116,9 +116,7 @@ class Watcher:
             if name not in found.modules and not (rival and rival.origin):
                 self._add(found, name, path, is_folder, known)
 
-    def _add(
-        self, found: Surroundings, name: str, path: str, is_folder: bool, known: dict[str, bytes]
-    ) -> None:
+    def _add(self, found: RuntimeEnv, name: str, path: str, is_folder: bool, known: dict[str, bytes]) -> None:
         if len(self._stamps) > MOST_FILES or name.count(".") > 12:
             return
         if not is_folder:

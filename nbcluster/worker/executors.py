@@ -15,32 +15,32 @@ if TYPE_CHECKING:
     from nbcluster.worker.runner import Runner
 
 
-class _Lanes:
+class _Executor:
     def __init__(self, runner: Runner, count: int) -> None:
         self._runner = runner
-        self._room = threading.Semaphore(count - 1)  # The constructor has the first lane.
+        self._room = threading.Semaphore(count - 1)  # The constructor holds the first permit.
 
     def wait_for_room(self) -> None:
         self._room.acquire()
 
 
-class Threads(_Lanes):
+class ThreadExecutor(_Executor):
     def __init__(self, runner: Runner, count: int) -> None:
         super().__init__(runner, count)
         self._pool = ThreadPoolExecutor(count, "nbcluster-call")
 
-    def run(self, template: m.Template, run: m.Run) -> None:
-        self._pool.submit(self._call, template, run)
+    def run(self, task_spec: m.TaskSpec, run: m.Run) -> None:
+        self._pool.submit(self._call, task_spec, run)
 
-    def _call(self, template: m.Template, run: m.Run) -> None:
-        self._runner.client.work.work.set((template, run))
+    def _call(self, task_spec: m.TaskSpec, run: m.Run) -> None:
+        self._runner.client.work.work.set((task_spec, run))
         try:
-            self._runner.run(template, run)
+            self._runner.run(task_spec, run)
         finally:
             self._room.release()
 
 
-class EventLoop(_Lanes):
+class AsyncExecutor(_Executor):
     """All methods run on one loop, which keeps turning between calls for tasks that they have started."""
 
     def __init__(self, runner: Runner, count: int) -> None:
@@ -49,18 +49,18 @@ class EventLoop(_Lanes):
         self._tasks: set[asyncio.Task[None]] = set()
         threading.Thread(target=self._loop.run_forever, name="nbcluster-loop", daemon=True).start()
 
-    def run(self, template: m.Template, run: m.Run) -> None:
-        self._loop.call_soon_threadsafe(self._start, template, run)
+    def run(self, task_spec: m.TaskSpec, run: m.Run) -> None:
+        self._loop.call_soon_threadsafe(self._start, task_spec, run)
 
-    def _start(self, template: m.Template, run: m.Run) -> None:
-        task = self._loop.create_task(self._call(template, run))
+    def _start(self, task_spec: m.TaskSpec, run: m.Run) -> None:
+        task = self._loop.create_task(self._call(task_spec, run))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _call(self, template: m.Template, run: m.Run) -> None:
+    async def _call(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         runner, task = self._runner, asyncio.current_task()
         assert task
-        runner.client.work.work.set((template, run))
+        runner.client.work.work.set((task_spec, run))
         runner.interrupts.cancellers[run.id] = lambda: self._loop.call_soon_threadsafe(task.cancel)
         began = time.perf_counter()
         result: Any = None
@@ -68,17 +68,17 @@ class EventLoop(_Lanes):
         try:
             if run.id in runner.interrupts.wanted:
                 raise asyncio.CancelledError
-            function, args, kwargs = runner.load(template, run)
+            function, args, kwargs = runner.load(task_spec, run)
             result = function(*args, **kwargs)
             if inspect.iscoroutine(result):
                 result = await result
         except BaseException as caught:
             error = caught
         del runner.interrupts.cancellers[run.id]
-        runner.finish(template, run, began, result, error)
+        runner.finish(task_spec, run, began, result, error)
         self._room.release()
 
 
-def for_actor(runner: Runner, template: m.Template) -> Threads | EventLoop:
-    kind = EventLoop if template.request.asynchronous else Threads
-    return kind(runner, template.request.concurrency or 1)
+def for_actor(runner: Runner, task_spec: m.TaskSpec) -> ThreadExecutor | AsyncExecutor:
+    kind = AsyncExecutor if task_spec.request.asynchronous else ThreadExecutor
+    return kind(runner, task_spec.request.concurrency or 1)

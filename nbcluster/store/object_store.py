@@ -11,7 +11,7 @@ from nbcluster.protocol.amounts import show_size
 from nbcluster.protocol.messages import CHUNK
 
 
-class Shelf:
+class ObjectStore:
     """Safe to use from several threads. Segments are never changed, so readers need no lock."""
 
     def __init__(self, spill_dir: str, budget: int, most_open: int) -> None:

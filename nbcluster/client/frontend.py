@@ -1,4 +1,4 @@
-"""Whatever is in front of a client: a script's terminal here, a notebook or a task in the layers above."""
+"""Where a client shows things: a script's terminal here, a notebook or a task in the layers above."""
 
 import json
 import sys
@@ -18,7 +18,7 @@ class Origin(NamedTuple):
     parent: str = ""
 
 
-class Front:
+class Frontend:
     def origin(self, client_id: str) -> Origin:
         return Origin(f"{client_id}-0")
 

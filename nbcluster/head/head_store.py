@@ -6,25 +6,25 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
 from nbcluster.scheduler import objects, questions
 from nbcluster.scheduler.machine import Scheduler
-from nbcluster.store.shelf import Shelf
+from nbcluster.store.object_store import ObjectStore
 
 
-class Depot:
+class HeadStore:
     def __init__(self, spill_dir: str, scheduler: Scheduler) -> None:
         self._spill_dir = spill_dir
         self._state = scheduler.state
-        self._opened: Shelf | None = None
+        self._opened: ObjectStore | None = None
 
     @property
-    def _shelf(self) -> Shelf:
-        self._opened = self._opened or Shelf(self._spill_dir or tempfile.gettempdir(), 0, 0)
+    def _object_store(self) -> ObjectStore:
+        self._opened = self._opened or ObjectStore(self._spill_dir or tempfile.gettempdir(), 0, 0)
         return self._opened
 
     def handle(self, message: m.Message) -> None:
         if isinstance(message, m.Forget):
-            self._shelf.forget(message.id)
+            self._object_store.forget(message.id)
         elif isinstance(message, m.Read):
-            self._answer(m.Answer(message.id, self._shelf.read(message.segment, message.offset)))
+            self._answer(m.Answer(message.id, self._object_store.read(message.segment, message.offset)))
         elif isinstance(message, m.Write):
             self._answer(
                 m.Answer(message.id, error=self._write(message.segment, message.offset, message.data))
@@ -42,7 +42,7 @@ class Depot:
         if segment is None:
             return "it was released"
         try:
-            self._shelf.write(segment_id, segment.size, offset, data)
+            self._object_store.write(segment_id, segment.size, offset, data)
         except OSError as error:
             return f"writing to its disk failed ({error.strerror})"
         return ""
@@ -54,7 +54,7 @@ class Depot:
                 self._state, m.Read(f"{m.HEAD}-{offset} {segment}", sources[0].name, segment, offset)
             )
         else:
-            self._shelf.forget(segment)
+            self._object_store.forget(segment)
 
     def _pulled(self, answer: m.Answer) -> None:
         start, _, segment = answer.id.partition("-")[2].partition(" ")
@@ -64,7 +64,7 @@ class Depot:
         error = error or self._write(segment, int(start), answer.data)
         end = int(start) + len(answer.data)
         if error:
-            self._shelf.forget(segment)
+            self._object_store.forget(segment)
         elif end < self._state.segments[segment].size:
             self._pull(segment, end)
             return

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nbcluster import system
-from nbcluster.node.prints import Prints
+from nbcluster.node.output_reader import OutputReader
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.transport import pair
 from nbcluster.transport.loop import Loop
 
 
-class Key(NamedTuple):
+class WorkerKey(NamedTuple):
     """What cannot change once user code has run in a process. A worker is reused only for an equal key."""
 
     client: str
@@ -30,17 +30,17 @@ class Key(NamedTuple):
     """What other work left in a process must not count against this work's limit."""
 
 
-class Child:
+class WorkerHandle:
     def __init__(
         self,
         loop: Loop,
         environment: dict[str, str],
         arguments: tuple[str, ...],
         send: Callable[[m.Message], None],
-        on_messages: Callable[["Child", list[m.AnyMessage]], None],
+        on_messages: Callable[["WorkerHandle", list[m.AnyMessage]], None],
     ) -> None:
         self.id = new_process_id()
-        self.key: Key | None = None
+        self.key: WorkerKey | None = None
         self.lease = ""
         self.reason = "a spare, kept ready for the next piece of work"
         self.first_reason = ""
@@ -55,20 +55,20 @@ class Child:
         self.cpu_clock = (0.0, 0.0)
 
         self._loop, self._on_messages = loop, on_messages
-        self._unsent_jobs: deque[tuple[str, bytes]] = deque()
+        self._unsent_assignments: deque[tuple[str, bytes]] = deque()
         self._unsent = bytearray()
         self._reader = pair.StreamReader()
-        self.prints = Prints(send)
-        self._jobs, self._their_jobs = socket.socketpair(type=system.DATAGRAMS)
+        self.output = OutputReader(send)
+        self._assignments, self._their_assignments = socket.socketpair(type=system.DATAGRAMS)
         self._stream, their_stream = socket.socketpair()
         their_lifeline, self._lifeline = os.pipe()
-        passed = (self._their_jobs.fileno(), their_stream.fileno(), their_lifeline)
+        passed = (self._their_assignments.fileno(), their_stream.fileno(), their_lifeline)
         try:
             self._process = subprocess.Popen(
                 system.python_command("nbcluster.worker.process", self.id, *map(str, passed), *arguments),
                 stdin=subprocess.DEVNULL,
-                stdout=self.prints.write_ends[0],
-                stderr=self.prints.write_ends[1],
+                stdout=self.output.write_ends[0],
+                stderr=self.output.write_ends[1],
                 pass_fds=passed,
                 env=environment,
                 start_new_session=True,
@@ -80,19 +80,19 @@ class Child:
             raise
         finally:
             their_stream.close()
-            for fd in (their_lifeline, *self.prints.write_ends):
+            for fd in (their_lifeline, *self.output.write_ends):
                 os.close(fd)
-        self._jobs.setblocking(False)
+        self._assignments.setblocking(False)
         self._stream.setblocking(False)
         self._pipes = select.poll()
         loop.watch(self._stream.fileno(), self._stream_ready)
-        for fd in (self.prints.out, self.prints.err):
+        for fd in (self.output.out, self.output.err):
             self._pipes.register(fd, select.POLLIN)
-            loop.watch(fd, self._read_prints)
+            loop.watch(fd, self._read_output)
 
-    def _read_prints(self) -> None:
+    def _read_output(self) -> None:
         for fd, _ in self._pipes.poll(0):
-            if not self.prints.read(fd):
+            if not self.output.read(fd):
                 self._pipes.unregister(fd)
                 self._loop.ignore(fd)
 
@@ -111,7 +111,7 @@ class Child:
         if not data:
             self._loop.ignore(self._stream.fileno())
             return False
-        self._read_prints()  # What it printed before these messages must arrive before them.
+        self._read_output()  # What it printed before these messages must arrive before them.
         self._on_messages(self, self._reader.feed(data))
         return True
 
@@ -131,32 +131,32 @@ class Child:
             return
         self._loop.watch(self._stream.fileno(), self._stream_ready, write=bool(self._unsent))
 
-    def give(self, task: str, job: bytes) -> None:
-        self._unsent_jobs.append((task, job))
-        if len(self._unsent_jobs) == 1:
-            self.push_jobs()
+    def give(self, task: str, assignment: bytes) -> None:
+        self._unsent_assignments.append((task, assignment))
+        if len(self._unsent_assignments) == 1:
+            self.push_assignments()
 
-    def push_jobs(self) -> None:
-        jobs = self._unsent_jobs
+    def push_assignments(self) -> None:
+        assignments = self._unsent_assignments
         try:
-            while jobs:
-                pair.send_job(self._jobs, jobs[0][1])
-                jobs.popleft()
+            while assignments:
+                pair.send_assignment(self._assignments, assignments[0][1])
+                assignments.popleft()
         except BlockingIOError:
-            self._loop.watch(self._jobs.fileno(), self.push_jobs, write=True)
+            self._loop.watch(self._assignments.fileno(), self.push_assignments, write=True)
             return
         except OSError:
             pass  # Short of memory or descriptors. The next tick tries again.
-        self._loop.ignore(self._jobs.fileno())
+        self._loop.ignore(self._assignments.fileno())
 
     def take_back(self) -> list[str]:
         """Every task that it has not started. It cannot start them after this."""
         taken = []
         with contextlib.suppress(OSError):
-            while job := pair.receive_job(self._their_jobs, socket.MSG_DONTWAIT):
-                taken.append(job.run.id)
-        taken += (task for task, _ in self._unsent_jobs)
-        self._unsent_jobs.clear()
+            while assignment := pair.receive_assignment(self._their_assignments, socket.MSG_DONTWAIT):
+                taken.append(assignment.run.id)
+        taken += (task for task, _ in self._unsent_assignments)
+        self._unsent_assignments.clear()
         return taken
 
     def pin(self, cores: tuple[int, ...]) -> None:
@@ -173,7 +173,7 @@ class Child:
         self.fate = self.fate or ("WorkerLostError", "was stopped.")
         self.kill_at = time.monotonic() + 2
         with contextlib.suppress(OSError):
-            self._jobs.send(b"")
+            self._assignments.send(b"")
 
     def kill(self, error: str = "WorkerLostError", reason: str = "was stopped.") -> None:
         self.fate = self.fate or (error, reason)
@@ -181,23 +181,23 @@ class Child:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
-    def bury(self, status: int) -> list[str]:
+    def finalize(self, status: int) -> list[str]:
         """After `waitpid`: hear its last messages, and return the tasks that it never started."""
         self._process.returncode = status
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         while self._read_stream():
             pass
-        self._read_prints()
+        self._read_output()
         unstarted = self.take_back()
-        for fd in (self._jobs.fileno(), self._stream.fileno(), self.prints.out, self.prints.err):
+        for fd in (self._assignments.fileno(), self._stream.fileno(), self.output.out, self.output.err):
             self._loop.ignore(fd)
         self._close()
         return unstarted
 
     def _close(self) -> None:
-        self.prints.close()
-        for sock in (self._jobs, self._their_jobs, self._stream):
+        self.output.close()
+        for sock in (self._assignments, self._their_assignments, self._stream):
             sock.close()
         os.close(self._lifeline)
 

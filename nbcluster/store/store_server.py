@@ -11,7 +11,7 @@ from nbcluster.errors import ClusterError, ObjectLostError
 _PUT, _GET, _OK, _FAILED = b"P", b"G", b"+", b"-"
 
 
-class Door:
+class StoreServer:
     """Each visit has a thread, as it may wait for a disk or for another node."""
 
     def __init__(self, path: str, admit: Callable[[str, int], None], fetch: Callable[[str], int]) -> None:
@@ -25,27 +25,27 @@ class Door:
 
     def accept(self) -> None:
         try:
-            visitor, _ = self._socket.accept()
+            peer, _ = self._socket.accept()
         except OSError:
-            return  # Out of descriptors for now. The visitor stays in the queue.
-        threading.Thread(target=self._serve, args=(visitor,), name="nbcluster-door", daemon=True).start()
+            return  # Out of descriptors for now. The peer stays in the queue.
+        threading.Thread(target=self._serve, args=(peer,), name="nbcluster-store", daemon=True).start()
 
-    def _serve(self, visitor: socket.socket) -> None:
-        with visitor, contextlib.suppress(OSError):
-            request, fds, _, _ = socket.recv_fds(visitor, 256, 1)
+    def _serve(self, peer: socket.socket) -> None:
+        with peer, contextlib.suppress(OSError):
+            request, fds, _, _ = socket.recv_fds(peer, 256, 1)
             segment = request[1:].decode(errors="replace")
             try:
                 if request[:1] == _PUT and fds:
                     self._admit(segment, fds[0])
-                    visitor.sendall(_OK)
+                    peer.sendall(_OK)
                 elif request[:1] == _GET:
                     fd = self._fetch(segment)
                     try:
-                        socket.send_fds(visitor, [_OK], [fd])
+                        socket.send_fds(peer, [_OK], [fd])
                     finally:
                         os.close(fd)
             except (OSError, ClusterError) as error:
-                visitor.sendall(_FAILED + str(getattr(error, "strerror", None) or error).encode()[:4000])
+                peer.sendall(_FAILED + str(getattr(error, "strerror", None) or error).encode()[:4000])
 
     def close(self) -> None:
         self._socket.close()
@@ -53,11 +53,11 @@ class Door:
 
 def _visit(path: str, request: bytes, fds: list[int], timeout: float | None) -> tuple[bytes, list[int]]:
     """Raises OSError if the store cannot be reached."""
-    with socket.socket(socket.AF_UNIX) as door:
-        door.connect(path)
-        door.settimeout(timeout)
-        socket.send_fds(door, [request], fds) if fds else door.sendall(request)
-        reply, received, _, _ = socket.recv_fds(door, 4096, 1)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(path)
+        connection.settimeout(timeout)
+        socket.send_fds(connection, [request], fds) if fds else connection.sendall(request)
+        reply, received, _, _ = socket.recv_fds(connection, 4096, 1)
     if not reply:
         raise ConnectionResetError("the store hung up")
     return reply, received

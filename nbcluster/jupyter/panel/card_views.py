@@ -1,6 +1,6 @@
 """What the card of an actor, a group, a Ref or a remote variable says.
 
-A face remembers an id or a weak reference, never the handle: a card must not keep anything alive.
+A view remembers an id or a weak reference, never the handle: a card must not keep anything alive.
 """
 
 import weakref
@@ -33,7 +33,7 @@ class Look:
 
 
 @dataclass(frozen=True)
-class Face:
+class CardView:
     key: str
     kind: str
     name: str
@@ -43,12 +43,12 @@ class Face:
     methods: dict[str, str] = field(default_factory=dict)
 
 
-def draw(face: Face, look: Look) -> Html:
-    title = tag(".title", tag("b", face.name), tag("span.dim", face.kind), look.state and badge(look.state))
+def draw(view: CardView, look: Look) -> Html:
+    title = tag(".title", tag("b", view.name), tag("span.dim", view.kind), look.state and badge(look.state))
     facts = [tag("", tag(".label", label), text) for label, text in look.facts.items() if text]
-    methods = [tag("code", name, title=doc) for name, doc in list(face.methods.items())[:_MOST_METHODS]]
-    if len(face.methods) > _MOST_METHODS:
-        methods.append(tag("span.dim", f"and {len(face.methods) - _MOST_METHODS:,} more"))
+    methods = [tag("code", name, title=doc) for name, doc in list(view.methods.items())[:_MOST_METHODS]]
+    if len(view.methods) > _MOST_METHODS:
+        methods.append(tag("span.dim", f"and {len(view.methods) - _MOST_METHODS:,} more"))
     card = tag(
         ".root.card",
         title,
@@ -64,17 +64,17 @@ def _why(client: Client, subject: str) -> tuple[str, str]:
     story = client.ask("why", subject, Story, _PATIENCE)
     if story.state == "unknown":
         return "gone", "The cluster no longer remembers it."
-    return story.state, client.front.tell(story)
+    return story.state, client.frontend.tell(story)
 
 
 def _gpus(ids: list[int], simulated: bool) -> str:
     return f"{'simulated ' * simulated}GPU {show_ids(ids)}" if ids else ""
 
 
-def actor(handle: ActorHandle) -> Face:
+def actor(handle: ActorHandle) -> CardView:
     held = handle._actor
     look = partial(_actor, held._client, held.id)
-    return Face(held.id, "actor", handle._label, look, held._client, handle._methods)
+    return CardView(held.id, "actor", handle._label, look, held._client, handle._methods)
 
 
 def _actor(client: Client, actor_id: str) -> Look:
@@ -96,10 +96,10 @@ def _actor(client: Client, actor_id: str) -> Look:
     return Look(info.state, "" if info.node else _why(client, actor_id)[1], facts)
 
 
-def group(handle: PlacementGroup) -> Face:
+def group(handle: PlacementGroup) -> CardView:
     ready = handle._ready
     look = partial(_group, ready._client, ready.id)
-    return Face(ready.id, "placement group", ready._slot.name, look, ready._client)
+    return CardView(ready.id, "placement group", ready._slot.name, look, ready._client)
 
 
 def _group(client: Client, group_id: str) -> Look:
@@ -118,9 +118,9 @@ def _group(client: Client, group_id: str) -> Look:
     return Look(info.state, "" if info.nodes else _why(client, group_id)[1], facts)
 
 
-def ref(handle: Ref[Any]) -> Face:
+def ref(handle: Ref[Any]) -> CardView:
     look = partial(_ref, handle._client, handle.id, weakref.ref(handle))
-    return Face(handle.id, "Ref", handle._slot.name, look, handle._client)
+    return CardView(handle.id, "Ref", handle._slot.name, look, handle._client)
 
 
 def _ref(client: Client, ref_id: str, handle: Callable[[], Ref[Any] | None]) -> Look:
@@ -132,8 +132,10 @@ def _ref(client: Client, ref_id: str, handle: Callable[[], Ref[Any] | None]) -> 
     return Look(state, text, final=state not in ("waiting", "running"))
 
 
-def variable(stand_in: RemoteVariable) -> Face:
-    return Face("", "remote variable", stand_in._facts()["Name"], partial(_variable, weakref.ref(stand_in)))
+def variable(stand_in: RemoteVariable) -> CardView:
+    return CardView(
+        "", "remote variable", stand_in._facts()["Name"], partial(_variable, weakref.ref(stand_in))
+    )
 
 
 def _variable(stand_in: Callable[[], RemoteVariable | None]) -> Look:

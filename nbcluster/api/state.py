@@ -1,0 +1,112 @@
+"""The state of the cluster: listings, `why` and `context`."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from nbcluster.api import session
+from nbcluster.api.tables import Listing, Text
+from nbcluster.client.client import Client
+from nbcluster.client.refs import Ref
+from nbcluster.errors import ClusterError
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import a_kind
+from nbcluster.protocol.views import ActorInfo, GroupInfo, NodeInfo, Resources, TaskInfo, WorkerInfo
+
+T = TypeVar("T")
+_NODE_PATIENCE = 5.0
+
+
+def nodes() -> Listing[NodeInfo]:
+    """Every node, and those lately lost: `name`, `alive`, `pid`, `cpus`, `cpu_ids`, `labels`, `gpus`."""
+    return Listing(session.client().ask("nodes", "", list[NodeInfo]), "nodes")
+
+
+def tasks() -> Listing[TaskInfo]:
+    """Your tasks, cells and actor calls (the last and the next 10,000), and anyone's that are running."""
+    return Listing(session.client().ask("tasks", "", list[TaskInfo]), "tasks")
+
+
+def actors() -> Listing[ActorInfo]:
+    """Every actor and workspace, and the last 200 that ended."""
+    return Listing(session.client().ask("actors", "", list[ActorInfo]), "actors")
+
+
+def groups() -> Listing[GroupInfo]:
+    """Every placement group, and the last 200 that were removed."""
+    return Listing(session.client().ask("groups", "", list[GroupInfo]), "groups")
+
+
+def resources() -> Resources:
+    """What the cluster has: `nbc.resources().free["gpus"]`, or `.total`."""
+    return session.client().ask("resources", "", Resources)
+
+
+def ask_nodes(client: Client, topic: str, kind: type[T], node: str = "") -> dict[str, T]:
+    """One node's answer, or those of all that answer in time."""
+    names = [node] if node else [each.name for each in client.ask("nodes", "", list[NodeInfo]) if each.alive]
+    waits = {name: client.replies.request(lambda id: m.Ask(id, topic, name)) for name in names}  # noqa: B023
+    answers = {}
+    for name, wait in waits.items():
+        with contextlib.suppress(*(() if node else (TimeoutError, LookupError))):
+            answers[name] = msgspec.msgpack.decode(wait(_NODE_PATIENCE), type=kind)
+    return answers
+
+
+def workers() -> Listing[WorkerInfo]:
+    """Every worker process: `pid`, `node`, `state`, and the `reason` why it exists."""
+    found = ask_nodes(session.client(), "workers", list[m.Process])
+    rows = (
+        WorkerInfo(p.pid, node, p.state, p.reason, p.cpu, p.memory) for node in found for p in found[node]
+    )
+    return Listing(rows, "workers")
+
+
+def subject_of(thing: Any) -> str:
+    if isinstance(thing, str):
+        return thing
+    if isinstance(thing, Ref | TaskInfo | ActorInfo | GroupInfo):
+        return thing.id
+    for attribute in ("_actor", "_ready", "_subject"):
+        if isinstance(ref := getattr(thing, "__dict__", {}).get(attribute), Ref):
+            return ref.id
+    raise TypeError(f"why takes a Ref, an actor, a group, or the id or name of one, not {a_kind(thing)}.")
+
+
+def why(thing: Any = None) -> str:
+    """Say what something waits for, who holds that and what would free it; or how it ended.
+
+    nbc.why(ref)        # also an actor, a group, a row of a listing, an id or a name
+    nbc.why(refs)       # the first ten of a list
+    nbc.why()           # whatever of yours waits
+    """
+    if isinstance(thing, list | tuple) and thing:
+        return Text("\n".join(map(why, thing[:10])))
+    client = session.client()
+    return Text(client.frontend.tell(client.why("" if thing is None else subject_of(thing))))
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where the current work runs. `attempt` counts from 0, and so does `rank`."""
+
+    node: str
+    cpu_ids: list[int]
+    gpu_ids: list[int]
+    rank: int
+    world_size: int
+    attempt: int
+
+
+find_context: Callable[[], Context] | None = None
+"""Set in a worker."""
+
+
+def context() -> Context:
+    """Inside remote work: its `node`, `cpu_ids`, `gpu_ids`, `rank`, `world_size` and `attempt`."""
+    if find_context is None:
+        raise ClusterError("nbc.context() works only inside a task, an actor or a remote cell.")
+    return find_context()
