@@ -17,7 +17,6 @@ from nbcluster.errors import ActorDiedError, UnschedulableError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import a_kind, parse_text
 from nbcluster.protocol.request import ACTOR_OPTIONS, Request, parse_request
-from nbcluster.protocol.views import NamedActor
 
 T = TypeVar("T")
 
@@ -205,7 +204,7 @@ def start(
 
 def find(client: Client, kind: m.Kind, name: str) -> tuple[Ref[Any], str]:
     try:
-        found = client.ask(kind, name, NamedActor)
+        found = client.ask(m.FindWorkspace(name) if kind == "workspace" else m.FindActor(name))
     except LookupError as error:
         raise ValueError(str(error)) from None
     return refs.restore(found.id, name), found.interface
@@ -233,5 +232,5 @@ def end(thing: Ref[Any], reason: str) -> None:
     if not client.ended:
         client.send(m.End(thing.id, reason))
         deadline = time.monotonic() + 10  # A frozen node cannot hold the caller for longer.
-        while client.ask("holds resources", thing.id, bool) and time.monotonic() < deadline:
+        while client.ask(m.HoldsResources(thing.id)) and time.monotonic() < deadline:
             time.sleep(0.002)

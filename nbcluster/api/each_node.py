@@ -23,7 +23,7 @@ T = TypeVar("T")
 def matching_nodes(client: Client, request: Request) -> list[NodeInfo]:
     return [
         node
-        for node in client.ask("nodes", "", list[NodeInfo])
+        for node in client.ask(m.ListNodes())
         if node.alive and node.state != "draining" and request.node in ("", node.name)
         if all(node.labels.get(key) == value for key, value in request.labels)
     ]

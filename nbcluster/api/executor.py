@@ -15,7 +15,6 @@ from nbcluster.errors import ClusterLostError, SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import parse_request
-from nbcluster.protocol.views import Resources
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -105,9 +104,7 @@ class Executor(concurrent.futures.Executor):
     @property
     def _max_workers(self) -> int:
         """Dask reads this to know how many calls to keep in flight."""
-        return max(
-            1, int(session.client().ask("resources", "", Resources).total["cpus"] * UNIT // self._cpus)
-        )
+        return max(1, int(session.client().ask(m.GetResources()).total["cpus"] * UNIT // self._cpus))
 
     def submit(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs

@@ -12,6 +12,7 @@ from nbcluster.api.results import seconds
 from nbcluster.client import refs
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError
+from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import a_kind, plural
 from nbcluster.protocol.request import (
     STRATEGIES,
@@ -61,7 +62,7 @@ class PlacementGroup:
         actors.end(self._ready, "it was no longer wanted")
 
     def _info(self) -> GroupInfo:
-        return self._ready._client.ask("group info", self.id, GroupInfo)
+        return self._ready._client.ask(m.DescribeGroup(self.id))
 
     def __enter__(self) -> "PlacementGroup":
         try:
@@ -74,7 +75,7 @@ class PlacementGroup:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         client = self._ready._client
         try:
-            while kind is None and not client.ended and (work := client.ask("members", self.id, list[str])):
+            while kind is None and not client.ended and (work := client.ask(m.ListGroupWork(self.id))):
                 unfinished = [refs.restore(task, "a task in the group") for task in work]
                 client.wait(unfinished, len(unfinished), None)
         finally:

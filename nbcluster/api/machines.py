@@ -118,11 +118,11 @@ def _turns(client: Client) -> Iterator[Callable[[str], None]]:
 
 
 def _pools(client: Client) -> dict[str, m.Promise]:
-    return {pool.pool: pool for pool in client.ask("pools", "", list[m.Promise])}
+    return {pool.pool: pool for pool in client.ask(m.ListPools())}
 
 
 def _nodes(client: Client) -> list[NodeInfo]:
-    return [node for node in client.ask("nodes", "", list[NodeInfo]) if node.alive]
+    return [node for node in client.ask(m.ListNodes()) if node.alive]
 
 
 def _statuses(pools: Sequence[m.Promise]) -> str:
@@ -169,14 +169,14 @@ def remove(name: str, force: bool = False, spell: Callable[[str], str] = as_keyw
     name, force = parse_text("name", getattr(name, "name", name)), parse_switch("force", force)
     client = session.client()
     try:
-        occupants = client.ask("occupants", name, dict[str, list[str]])
+        occupants = client.ask(m.ListOccupants(name))
     except LookupError as error:
         raise ValueError(str(error)) from None
     if (work := [each for node in occupants.values() for each in node]) and not force:
         flag = "force=True" if spell is as_keyword else spell("force")
         raise ClusterError(f"{name} still has {listed(work)}. End that work, or lose it with {flag}.")
     if whole := name in _pools(client):
-        client.ask("remove pool", name, type(None))
+        client.ask(m.RemovePool(name))
     leaving = [node for node in _nodes(client) if name == (node.pool if whole else node.name)]
     for node in leaving:
         client.send(m.Drain(node.name, POOL_REMOVED if whole else REMOVED, AT_ONCE if force else 0))

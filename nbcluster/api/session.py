@@ -18,10 +18,10 @@ from nbcluster.client import refs
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Frontend
 from nbcluster.errors import ClusterError
+from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.request import as_keyword, parse_options
 from nbcluster.protocol.settings import GRACE, NodeSettings, Parent
-from nbcluster.protocol.views import NodeInfo
 
 if TYPE_CHECKING:
     from nbcluster.transport.cluster_file import ClusterFile
@@ -173,7 +173,7 @@ def _start(settings: dict[str, Any]) -> None:
         check[0] = local.check_head
         endings.append(connection.close)
         deadline = time.monotonic() + START_TIMEOUT
-        while len(connection.ask("nodes", "", list[NodeInfo])) < nodes:
+        while len(connection.ask(m.ListNodes())) < nodes:
             local.check_start()
             if time.monotonic() > deadline:
                 raise ClusterError(f"The cluster's nodes did not start within {START_TIMEOUT:g} s.")

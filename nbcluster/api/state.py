@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import msgspec
-
 from nbcluster.api import session
 from nbcluster.api.tables import Listing, Text
 from nbcluster.client.client import Client
@@ -22,43 +20,43 @@ _NODE_PATIENCE = 5.0
 
 def nodes() -> Listing[NodeInfo]:
     """Every node, and those lately lost: `name`, `alive`, `pid`, `cpus`, `cpu_ids`, `labels`, `gpus`."""
-    return Listing(session.client().ask("nodes", "", list[NodeInfo]), "nodes")
+    return Listing(session.client().ask(m.ListNodes()), "nodes")
 
 
 def tasks() -> Listing[TaskInfo]:
     """Your tasks, cells and actor calls (the last and the next 10,000), and anyone's that are running."""
-    return Listing(session.client().ask("tasks", "", list[TaskInfo]), "tasks")
+    return Listing(session.client().ask(m.ListTasks()), "tasks")
 
 
 def actors() -> Listing[ActorInfo]:
     """Every actor and workspace, and the last 200 that ended."""
-    return Listing(session.client().ask("actors", "", list[ActorInfo]), "actors")
+    return Listing(session.client().ask(m.ListActors()), "actors")
 
 
 def groups() -> Listing[GroupInfo]:
     """Every placement group, and the last 200 that were removed."""
-    return Listing(session.client().ask("groups", "", list[GroupInfo]), "groups")
+    return Listing(session.client().ask(m.ListGroups()), "groups")
 
 
 def resources() -> Resources:
     """What the cluster has: `nbc.resources().free["gpus"]`, or `.total`."""
-    return session.client().ask("resources", "", Resources)
+    return session.client().ask(m.GetResources())
 
 
-def ask_nodes(client: Client, topic: str, kind: type[T], node: str = "") -> dict[str, T]:
+def ask_nodes(client: Client, query_for: Callable[[str], m.Query[T]], node: str = "") -> dict[str, T]:
     """One node's answer, or those of all that answer in time."""
-    names = [node] if node else [each.name for each in client.ask("nodes", "", list[NodeInfo]) if each.alive]
-    waits = {name: client.replies.request(lambda id: m.Ask(id, topic, name)) for name in names}  # noqa: B023
+    names = [node] if node else [each.name for each in client.ask(m.ListNodes()) if each.alive]
+    waits = {name: client.replies.ask(query_for(name)) for name in names}
     answers = {}
     for name, wait in waits.items():
         with contextlib.suppress(*(() if node else (TimeoutError, LookupError))):
-            answers[name] = msgspec.msgpack.decode(wait(_NODE_PATIENCE), type=kind)
+            answers[name] = wait(_NODE_PATIENCE)
     return answers
 
 
 def workers() -> Listing[WorkerInfo]:
     """Every worker process: `pid`, `node`, `state`, and the `reason` why it exists."""
-    found = ask_nodes(session.client(), "workers", list[m.Process])
+    found = ask_nodes(session.client(), m.ListWorkers)
     rows = (
         WorkerInfo(p.pid, node, p.state, p.reason, p.cpu, p.memory) for node in found for p in found[node]
     )

@@ -14,7 +14,6 @@ from nbcluster.client.frontend import Frontend
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT, plural, show_resource
 from nbcluster.protocol.settings import Parent
-from nbcluster.protocol.views import ActorInfo, NodeInfo, Resources
 from nbcluster.transport import cluster_file
 
 _PATIENCE = 6.0
@@ -27,10 +26,10 @@ def _visit(file: cluster_file.ClusterFile) -> contextlib.closing[Connection]:
 def status(arguments: Namespace) -> None:
     file = cluster_file.read(arguments.cluster)
     with _visit(file) as client:
-        nodes = client.ask("nodes", "", list[NodeInfo])
-        resources = client.ask("resources", "", Resources)
-        pools = client.ask("pools", "", list[m.Promise])
-        actors = [actor for actor in client.ask("actors", "", list[ActorInfo]) if actor.state != "dead"]
+        nodes = client.ask(m.ListNodes())
+        resources = client.ask(m.GetResources())
+        pools = client.ask(m.ListPools())
+        actors = [actor for actor in client.ask(m.ListActors()) if actor.state != "dead"]
     if arguments.json:
         report = {
             "name": file.name,
@@ -60,9 +59,9 @@ def status(arguments: Namespace) -> None:
 def stop(arguments: Namespace) -> None:
     file = cluster_file.read(arguments.cluster)
     with _visit(file) as client:
-        machine, pid = client.ask("stop", "", tuple[str, int])
-    if machine == system.machine_id():
-        head, deadline = Parent.of(pid), time.monotonic() + 30
+        process = client.ask(m.StopCluster())
+    if process.machine == system.machine_id():
+        head, deadline = Parent.of(process.pid), time.monotonic() + 30
         while head.lives() and time.monotonic() < deadline:  # So that the next command finds its port free.
             time.sleep(0.02)
     print(f"Cluster {file.name} has stopped.")

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-import msgspec
-
 from nbcluster.client import shipping
 from nbcluster.client.frontend import Frontend
 from nbcluster.client.refs import Holds, Ref, Slot
@@ -151,13 +149,12 @@ class Client:
         self.send(m.Put(ref.id, value))
         return ref
 
-    def ask(self, topic: str, subject: str, kind: type[T], timeout: float | None = None) -> T:
+    def ask(self, query: m.Query[T], timeout: float | None = None) -> T:
         """Raises LookupError with the head's words if there is no such subject."""
-        answer = self.replies.request(lambda id: m.Ask(id, topic, subject))(timeout)
-        return msgspec.msgpack.decode(answer, type=kind)
+        return self.replies.ask(query)(timeout)
 
     def why(self, subject: str) -> Story:
-        return self.ask("why", subject, Story)
+        return self.ask(m.Why(subject))
 
     def wait(
         self,
@@ -184,7 +181,7 @@ class Client:
         if timeout is not None and timeout <= 0:
             if self.holds.subscribe(slots, None):
                 # The head answers in order, so after this what was ready is here.
-                self.ask("nothing", "", type(None))
+                self.ask(m.Ping())
             return
         waiter = _Waiter(count, stop_at_error)
         try:
@@ -228,7 +225,7 @@ class Client:
     def glance(self, subject: str) -> Story | None:
         """`why`, for decoration: None if the head is slow to answer."""
         try:
-            return self.ask("why", subject, Story, timeout=0.5)
+            return self.ask(m.Why(subject), timeout=0.5)
         except (TimeoutError, ClusterLostError):
             return None
 

@@ -45,7 +45,7 @@ def _announce(client: Client, size: int, store: str) -> Ref[Any]:
 def _store(client: Client, pickled: Pickled) -> str:
     parts = layout.pieces(pickled)
     size = sum(map(len, parts))
-    stores = [client.home] if client.home else client.ask("stores", system.machine_id(), list[m.Source])
+    stores = [client.home] if client.home else client.ask(m.ListStores(system.machine_id()))
     fd = None
     try:
         for store in stores:

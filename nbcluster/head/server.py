@@ -132,17 +132,16 @@ class Head:
         state = self._scheduler.state
         if not isinstance(message, m.Ask):
             self._head_store.handle(message)
-        elif message.topic == "stop":
+        elif isinstance(message.query, m.StopCluster):
             for node in state.nodes:
                 self._hub.send(node, [m.Stop("the cluster was stopped")])
-            self._hub.send(
-                maker_of(message.id), [m.Answer(message.id, m.encode((system.machine_id(), os.getpid())))]
-            )
+            process = m.HeadProcess(system.machine_id(), os.getpid())
+            self._hub.send(maker_of(message.id), [m.Answer(message.id, m.encode(process))])
             self._stop("the cluster was stopped")
-        else:
+        elif isinstance(message.query, m.Listen):
             try:
-                file = self.listen(cluster_file.listen_address(message.subject))
-                answer = m.Answer(message.id, m.encode(file))
+                file = self.listen(cluster_file.listen_address(message.query.address))
+                answer = m.Answer(message.id, m.encode(msgspec.json.encode(file)))
             except (OSError, ValueError) as error:
                 answer = m.Answer(message.id, error=str(error))
             state.tell(maker_of(message.id), answer)

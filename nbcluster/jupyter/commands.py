@@ -14,8 +14,8 @@ from nbcluster.client.refs import Ref
 from nbcluster.jupyter import fetching, flags
 from nbcluster.jupyter.background import Background
 from nbcluster.jupyter.notebook import Notebook
+from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, parse_count, plural
-from nbcluster.protocol.messages import Promise
 from nbcluster.protocol.request import as_flag
 
 
@@ -67,7 +67,7 @@ def _status(notebook: Notebook) -> Text:
             simulated = name == "gpus" and any(gpu.simulated for node in nodes for gpu in node.gpus)
             noun = {"cpus": "CPUs", "gpus": "GPUs"}.get(name, name) + " (simulated)" * simulated
             lines.append(f"{noun}: {resources.free[name]:g} of {total:g} free")
-    for pool in active.client.ask("pools", "", list[Promise]):
+    for pool in active.client.ask(m.ListPools()):
         lines.append(f"Pool {pool.pool}: {pool.error or pool.failure or pool.status or 'idle'}")
     if workspaces := notebook.workspaces.by_name:
         lines.append(f"Workspaces: {listed(workspaces)}")
@@ -111,7 +111,7 @@ def _cancel(notebook: Notebook, word: Any = None) -> Text:
             thing.cancel()
             count += word is not None or not thing.job.is_submitted
         elif isinstance(thing, Ref | str):
-            count += session.client().ask("cancel", state.subject_of(thing), int)
+            count += session.client().ask(m.CancelMatching(state.subject_of(thing)))
         else:
             raise ValueError(
                 f"cancel takes a task, a cell or a call. Use nbc.kill() or .remove() for {thing!r}."
@@ -127,7 +127,7 @@ def _cancel(notebook: Notebook, word: Any = None) -> Text:
 def _logs(notebook: Notebook, node: Any = "", lines: Any = 40) -> Text:
     count = parse_count("--lines", lines, least=1)
     try:
-        logs = state.ask_nodes(session.client(), "logs", str, str(node))
+        logs = state.ask_nodes(session.client(), m.ReadLog, str(node))
     except LookupError as error:
         raise ValueError(str(error)) from None
     return Text(

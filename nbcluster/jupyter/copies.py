@@ -12,9 +12,9 @@ from nbcluster.api.groups import PlacementGroup
 from nbcluster.client.client import Client
 from nbcluster.errors import UnschedulableError
 from nbcluster.jupyter.options import Layout
+from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
-from nbcluster.protocol.views import NodeInfo
 
 Key = str | int | None
 """A node's name, `node:gpu`, a rank, or None for a cell that runs once."""
@@ -70,7 +70,7 @@ def seat_ranks(client: Client, layout: Layout, gang: PlacementGroup) -> dict[Key
     by_node: dict[str, list[int]] = {}
     for bundle, node in enumerate(info.nodes):
         by_node.setdefault(node, []).append(bundle)
-    hosts = {node.name: node.host for node in client.ask("nodes", "", list[NodeInfo]) if node.name in by_node}
+    hosts = {node.name: node.host for node in client.ask(m.ListNodes()) if node.name in by_node}
     master = info.nodes[0]
     find_port = RemoteFunction(free_port, {"node": master, "cpus": 0, "name": "finding a port for ranks"})
     shared: dict[str, Any] = {

@@ -134,7 +134,7 @@ def _download(ref: Ref[Pickled], what: str, line: StatusLine, limited: bool) -> 
     assert value
     if value.error or not value.segment:
         return ref.result()
-    place, limit = client.ask("locate", value.segment, m.Location), session.current().config.fetch_limit
+    place, limit = client.ask(m.Locate(value.segment)), session.current().config.fetch_limit
     far = place.sources and all(source.machine != system.machine_id() for source in place.sources)
     if limited and far and place.size > limit:
         raise ClusterError(
@@ -177,7 +177,7 @@ class Stored(Away):
             self.client.wait([self.ref], 1, None)
             value = self.ref._slot.value
             if value and value.segment:
-                self._loss = self.client.ask("locate", value.segment, m.Location).lost
+                self._loss = self.client.ask(m.Locate(value.segment)).lost
         return bool(self._loss or self.client.ended)
 
     def problem(self, name: str) -> ClusterError | None:

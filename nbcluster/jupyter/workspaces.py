@@ -17,9 +17,9 @@ from nbcluster.jupyter.job import view_for
 from nbcluster.jupyter.ledger import Ledger, stand_ins
 from nbcluster.jupyter.options import CellOptions, Layout
 from nbcluster.jupyter.packing import held_by
+from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.request import Request, describe
-from nbcluster.protocol.views import ActorInfo
 from nbcluster.worker import cell
 
 _NOTHING_ASKED = Layout(Request())
@@ -128,7 +128,7 @@ class Workspaces:
         return any(each.needs(workspace) for each in self._ledger.background)
 
     def _detached(self) -> list[str]:
-        known = session.client().ask("actors", "", list[ActorInfo])
+        known = session.client().ask(m.ListActors())
         return [
             each.name for each in known if each.kind == "workspace" and each.detached and each.state != "dead"
         ]
@@ -140,7 +140,7 @@ class Workspaces:
         workspace = Workspace(name, Layout(msgspec.convert(json.loads(interface)["request"], Request)), True)
         workspace.processes[None].actor = actor
         workspace.started = workspace.has_run = True
-        client.ask("listen to", f"{actor.id} {client.frontend.origin(client.id).tag}", type(None))
+        client.ask(m.FollowOutput(actor.id, client.frontend.origin(client.id).tag))
         return workspace
 
     def _fetch_from(self, workspace: Workspace) -> None:
@@ -202,7 +202,7 @@ class Workspaces:
                 it.name, it.state, it.node or "", it.gpu_ids, it.simulated, it.request, it.detached,
                 listed(keeps.get(it.id, ())),
             )
-            for it in session.client().ask("actors", "", list[ActorInfo])
+            for it in session.client().ask(m.ListActors())
             if it.id in own or (it.kind == "workspace" and it.detached and it.state != "dead")
         ]  # fmt: skip
         return Listing(rows, "workspaces")

@@ -18,7 +18,7 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar, cast
 
 import msgspec
 
@@ -129,17 +129,17 @@ class _Member:
         if time.monotonic() >= self._leave_at:
             raise _Leave
 
-    def _ask(self, topic: str, subject: str, kind: type[T]) -> T:
+    def _ask(self, query: m.Query[T]) -> T:
         """Messages are handled in order, so the pool knows of each join and drain before the answer."""
         uplink, question = self._uplink, f"{self._id}-q{next(self._questions)}"
-        uplink.send([m.Ask(question, topic, subject)])
+        uplink.send([m.Ask(question, cast(m.AnyQuery, query))])
         while True:
             while self._inbox:
                 message = self._inbox.popleft()
                 if isinstance(message, m.Answer):
                     if message.error:
                         raise ClusterError(message.error)
-                    return msgspec.msgpack.decode(message.data, type=kind)
+                    return query.decode_answer(message.data)
                 if isinstance(message, m.Stop):
                     raise ClusterError(message.reason)
                 if isinstance(message, m.Join) and self._pool:
@@ -184,22 +184,23 @@ class _Member:
         usual = plan.engine.open()
         self._listen_for_signals()  # Ray puts its own handlers in their place.
         if plan.engine.listen or isinstance(cluster, str):
-            cluster = self._ask("listen", plan.engine.listen or usual, ClusterFile)
+            file = self._ask(m.Listen(plan.engine.listen or usual))
+            cluster = msgspec.json.decode(file, type=ClusterFile)
         pool = self._pool = Pool(plan, cluster, lambda message: self._uplink.send([message]))
         cleanup.callback(pool.close)
         self._publish(pool, time.monotonic())
-        self._ask("nothing", "", type(None))  # A name that is taken must be refused before a job is sent.
+        self._ask(m.Ping())  # A name that is taken must be refused before a job is sent.
         pool.begin(time.monotonic())
         if pool.failure and not pool.jobs:
             raise ClusterError(pool.failure)
         self._publish(pool, time.monotonic())
-        self._ask("nothing", "", type(None))
+        self._ask(m.Ping())
         return pool
 
     def _step(self, pool: Pool) -> bool:
         name = self._brief.plan.name
         pool.poll()
-        demand = self._ask("demand", name, Demand)
+        demand = self._ask(m.GetDemand(name))
         if self._leave_at < float("inf"):
             demand = Demand(0, demand.jobs, removed=True)
             nodes = itertools.chain(*demand.jobs.values())

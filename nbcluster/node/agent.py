@@ -114,7 +114,7 @@ class Agent:
         self._storage.object_store.forget(message.id)
 
     def _answer(self, message: m.Ask) -> None:
-        answer = self._worker_pool.processes() if message.topic == "workers" else journal.tail()
+        answer = self._worker_pool.processes() if isinstance(message.query, m.ListWorkers) else journal.tail()
         self._outbox.append(m.Answer(message.id, m.encode(answer)))
 
     def _stop(self, message: m.Stop) -> None:
@@ -141,7 +141,7 @@ class Agent:
         self._loop.watch(uplink.fileno())
         uplink.send([m.Join(spec, self._devices.usage({self._kernel}, ()))])
         # The head answers only a node that it has taken in, so the first answer is the welcome.
-        uplink.send([m.Ask(f"{self._process}-welcome", "locate")])
+        uplink.send([m.Ask(f"{self._process}-welcome", m.Ping())])
         ticked = beaten = time.monotonic()
         while True:
             due = beaten + 1 if worker_pool.quiet and not outbox else ticked + TICK

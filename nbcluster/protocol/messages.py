@@ -3,14 +3,17 @@
 Messages are arrays on the wire, so any change to a field needs a new `WIRE_VERSION`.
 """
 
-from typing import Literal, Union
+from typing import Generic, Literal, TypeVar, Union, get_args
 
 import msgspec
 from msgspec import Struct
 
+from nbcluster.protocol import views
 from nbcluster.protocol.request import Request
 
-WIRE_VERSION = 1
+T = TypeVar("T")
+
+WIRE_VERSION = 2
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024
@@ -190,9 +193,10 @@ class Blocked(Message):
 
 
 class Ask(Message):
+    """A query on its way. The `Answer` comes back with the same `id`."""
+
     id: str
-    topic: str
-    subject: str = ""
+    query: "AnyQuery"
 
 
 class Promise(Message):
@@ -424,6 +428,167 @@ class Assignment(Record):
     task_spec: bytes
     allocation: bytes
 
+
+# What an `Ask` can hold. The scheduler answers, unless a query says who else does.
+
+
+class Query(Struct, Generic[T], array_like=True, gc=False, tag=True):
+    """A request whose answer is a `T`, so that `client.ask(ListNodes())` is a `list[NodeInfo]`."""
+
+    @classmethod
+    def answer_type(cls) -> type[T]:
+        (base,) = cls.__orig_bases__  # type: ignore[attr-defined]
+        kind: type[T] = get_args(base)[0]
+        return kind
+
+    def decode_answer(self, data: bytes) -> T:
+        return msgspec.msgpack.decode(data, type=self.answer_type())
+
+
+class Ping(Query[None]):
+    """The head answers in order, so the answer shows that it has handled all that was sent before."""
+
+
+class ListNodes(Query[list[views.NodeInfo]]):
+    """Every node, and those lately lost."""
+
+
+class ListTasks(Query[list[views.TaskInfo]]):
+    """The asker's tasks, and anyone's that are running."""
+
+
+class ListActors(Query[list[views.ActorInfo]]):
+    """Every actor and workspace, and those lately ended."""
+
+
+class ListGroups(Query[list[views.GroupInfo]]):
+    """Every placement group, and those lately removed."""
+
+
+class ListPools(Query[list[Promise]]):
+    """What each pool last promised."""
+
+
+class GetResources(Query[views.Resources]):
+    """What the live nodes have, and how much of it is free."""
+
+
+class GetSnapshot(Query[views.Snapshot]):
+    """All that the panel draws, for the nodes whose names contain `node_filter`."""
+
+    node_filter: str = ""
+
+
+class Why(Query[views.Story]):
+    """How the thing with this id or name stands. With no subject, whatever of the asker's waits."""
+
+    subject: str = ""
+
+
+class DescribeActor(Query[views.ActorInfo]):
+    actor: str
+
+
+class DescribeGroup(Query[views.GroupInfo]):
+    group: str
+
+
+class FindActor(Query[views.NamedActor]):
+    """The actor with this name, which the asker holds from then on."""
+
+    name: str
+
+
+class FindWorkspace(Query[views.NamedActor]):
+    """The workspace with this name, which the asker holds from then on."""
+
+    name: str
+
+
+class FollowOutput(Query[None]):
+    """Send a detached workspace's output to `tag`, starting with what no notebook has seen."""
+
+    actor: str
+    tag: str
+
+
+class ListGroupWork(Query[list[str]]):
+    """The ids of a group's unfinished tasks, and of the calls on its actors."""
+
+    group: str
+
+
+class HoldsResources(Query[bool]):
+    """Whether the ended actor, or the work of the removed group, with this id has yet to stop."""
+
+    subject: str
+
+
+class CancelMatching(Query[int]):
+    """Cancel the asker's work that has this id, name or origin, or all of it. The answer counts it."""
+
+    subject: str = ""
+
+
+class Locate(Query[Location]):
+    """The stores that have a segment, or why none has."""
+
+    segment: str
+
+
+class ListStores(Query[list[Source]]):
+    """The stores that a client on this machine can write to directly."""
+
+    machine: str
+
+
+class ListOccupants(Query[dict[str, list[str]]]):
+    """What holds each node of the pool with this name, or the one node with it."""
+
+    name: str
+
+
+class GetDemand(Query[views.Demand]):
+    pool: str
+
+
+class RemovePool(Query[None]):
+    pool: str
+
+
+class ListWorkers(Query[list[Process]]):
+    """The node answers with its worker processes."""
+
+    node: str
+
+
+class ReadLog(Query[str]):
+    """The node answers with the end of its log."""
+
+    node: str
+
+
+class Listen(Query[bytes]):
+    """The head's loop starts listening here too, and answers with the cluster file for that, as JSON."""
+
+    address: str
+
+
+class HeadProcess(Record):
+    machine: str
+    pid: int
+
+
+class StopCluster(Query[HeadProcess]):
+    """The head's loop stops every node, says which process to wait for, and ends."""
+
+
+AnyQuery = Union[  # noqa: UP007
+    Ping, ListNodes, ListTasks, ListActors, ListGroups, ListPools, GetResources, GetSnapshot, Why,
+    DescribeActor, DescribeGroup, FindActor, FindWorkspace, FollowOutput, ListGroupWork, HoldsResources,
+    CancelMatching, Locate, ListStores, ListOccupants, GetDemand, RemovePool, ListWorkers, ReadLog, Listen,
+    StopCluster,
+]  # fmt: skip
 
 AnyMessage = Union[  # noqa: UP007
     TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,

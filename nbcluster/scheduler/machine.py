@@ -297,7 +297,13 @@ def _relay(state: State, node: Node, message: m.Relay) -> None:
 
 
 def _node_asks(state: State, node: Node, message: m.Ask) -> None:
-    state.tell(node.id, m.Answer(message.id, m.encode(objects.locate(state, message.subject))))
+    if isinstance(message.query, m.Locate):
+        answer = objects.locate(state, message.query.segment)
+    elif isinstance(message.query, m.Ping):
+        answer = None
+    else:
+        raise PeerError(f"a node's {type(message.query).__name__}")
+    state.tell(node.id, m.Answer(message.id, m.encode(answer)))
 
 
 _MAKING = (m.Submit, m.TaskSpec, m.Put, m.Announce)

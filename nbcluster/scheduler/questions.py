@@ -1,31 +1,28 @@
-"""Answering `Ask`, and passing on what only a node can answer."""
+"""Answering queries, and passing on what only a node can answer."""
 
 from collections.abc import Callable
+from typing import Any
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.ids import maker_of
-from nbcluster.protocol.views import NamedActor
+from nbcluster.protocol.views import NamedActor, Story
 from nbcluster.scheduler import groups, listings, objects, pools, snapshot, tasks
 from nbcluster.scheduler.state import Process, State
 from nbcluster.scheduler.why import Explainer
 
 
-def _named(kind: str) -> Callable[[State, Process, str], NamedActor]:
-    def find(state: State, asker: Process, name: str) -> NamedActor:
-        actor = state.names.get((kind, name))
-        if actor is None:
-            known = listed(repr(other) for each, other in state.names if each == kind) or "none"
-            raise LookupError(f"There is no {kind} called {name!r}. The named ones are: {known}.")
-        # Held for the asker from now, as it may be killed before the asker's own hold arrives.
-        objects.acquire(state, asker, m.Acquire(actor.id))
-        return NamedActor(actor.id, actor.plan.task_spec.method)
-
-    return find
+def _find(state: State, asker: Process, kind: m.Kind, name: str) -> NamedActor:
+    actor = state.names.get((kind, name))
+    if actor is None:
+        known = listed(repr(other) for each, other in state.names if each == kind) or "none"
+        raise LookupError(f"There is no {kind} called {name!r}. The named ones are: {known}.")
+    # Held for the asker from now, as it may be killed before the asker's own hold arrives.
+    objects.acquire(state, asker, m.Acquire(actor.id))
+    return NamedActor(actor.id, actor.plan.task_spec.method)
 
 
-def _listen_to(state: State, asker: Process, subject: str) -> None:
-    actor_id, _, tag = subject.partition(" ")
+def _follow_output(state: State, asker: Process, actor_id: str, tag: str) -> None:
     actor = state.actors[actor_id]
     actor.listener = tag
     for each in actor.printed:
@@ -35,7 +32,7 @@ def _listen_to(state: State, asker: Process, subject: str) -> None:
     actor.printed_size = 0
 
 
-def _members(state: State, asker: Process, group_id: str) -> list[str]:
+def _group_work(state: State, group_id: str) -> list[str]:
     """A group's unfinished tasks, and the calls on its actors."""
     group = state.groups.get(group_id)
     if group is None:
@@ -58,7 +55,7 @@ def _holds_resources(state: State, asker: Process, subject: str) -> bool:
     return bool(leases) and asker.lease not in leases
 
 
-def _cancel_named(state: State, asker: Process, subject: str) -> int:
+def _cancel_matching(state: State, asker: Process, subject: str) -> int:
     """Cancel the asker's work that has this id, name or origin; all of it if none is given.
 
     A group's id removes the group, which is the only way left once its variable has been rebound.
@@ -77,7 +74,7 @@ def _cancel_named(state: State, asker: Process, subject: str) -> int:
     return len(doomed)
 
 
-def _pool_or_node(state: State, asker: Process, name: str) -> dict[str, list[str]]:
+def _occupants(state: State, name: str) -> dict[str, list[str]]:
     nodes = [node for node in state.nodes.values() if name in (node.name, node.spec.pool)]
     if not nodes and name not in state.pools:
         known = listed(map(repr, (*state.pools, *state.nodes_by_name)), most=10) or "none"
@@ -85,49 +82,58 @@ def _pool_or_node(state: State, asker: Process, name: str) -> dict[str, list[str
     return {node.name: pools.occupants(node) for node in nodes}
 
 
-_TOPICS: dict[str, Callable[[State, Process, str], object]] = {
-    "nodes": lambda state, asker, _: listings.nodes(state),
-    "resources": lambda state, asker, _: listings.resources(state),
-    "tasks": lambda state, asker, _: listings.tasks(state, asker.owner),
-    "actors": lambda state, asker, _: listings.actors(state),
-    "groups": lambda state, asker, _: listings.groups(state),
-    "actor info": lambda state, asker, actor: listings.actor_info(state.actors[actor]),
-    "group info": lambda state, asker, group: listings.group_info(state.groups[group]),
-    "cancel": _cancel_named,
-    "nothing": lambda state, asker, _: None,
-    "holds resources": _holds_resources,
-    "why": lambda state, asker, it: (
-        Explainer(state, asker).story(it) if it else Explainer(state, asker).everything()
-    ),
-    "snapshot": snapshot.snapshot,
-    "locate": lambda state, asker, segment: objects.locate(state, segment),
-    "actor": _named("actor"),
-    "workspace": _named("workspace"),
-    "listen to": _listen_to,
-    "members": _members,
-    "occupants": _pool_or_node,
-    "pools": lambda state, asker, _: [pool.promise for pool in state.pools.values()],
-    "demand": lambda state, asker, pool: pools.demand(state, pool),
-    "remove pool": lambda state, asker, pool: pools.remove(state, pool),
-    "stores": lambda state, asker, machine: [
+def _stores(state: State, machine: str) -> list[m.Source]:
+    return [
         m.Source(node.name, machine, node.spec.store_path)
         for node in state.nodes.values()
         if node.spec.machine == machine and node.state != "draining" and not node.spec.pool
-    ],
+    ]
+
+
+def _why(state: State, asker: Process, subject: str) -> Story:
+    explainer = Explainer(state, asker)
+    return explainer.story(subject) if subject else explainer.everything()
+
+
+ANSWERS: dict[type, Callable[[State, Process, Any], object]] = {
+    m.Ping: lambda state, asker, query: None,
+    m.ListNodes: lambda state, asker, query: listings.nodes(state),
+    m.ListTasks: lambda state, asker, query: listings.tasks(state, asker.owner),
+    m.ListActors: lambda state, asker, query: listings.actors(state),
+    m.ListGroups: lambda state, asker, query: listings.groups(state),
+    m.ListPools: lambda state, asker, query: [pool.promise for pool in state.pools.values()],
+    m.GetResources: lambda state, asker, query: listings.resources(state),
+    m.GetSnapshot: lambda state, asker, query: snapshot.snapshot(state, asker, query.node_filter),
+    m.Why: lambda state, asker, query: _why(state, asker, query.subject),
+    m.DescribeActor: lambda state, asker, query: listings.actor_info(state.actors[query.actor]),
+    m.DescribeGroup: lambda state, asker, query: listings.group_info(state.groups[query.group]),
+    m.FindActor: lambda state, asker, query: _find(state, asker, "actor", query.name),
+    m.FindWorkspace: lambda state, asker, query: _find(state, asker, "workspace", query.name),
+    m.FollowOutput: lambda state, asker, query: _follow_output(state, asker, query.actor, query.tag),
+    m.ListGroupWork: lambda state, asker, query: _group_work(state, query.group),
+    m.HoldsResources: lambda state, asker, query: _holds_resources(state, asker, query.subject),
+    m.CancelMatching: lambda state, asker, query: _cancel_matching(state, asker, query.subject),
+    m.Locate: lambda state, asker, query: objects.locate(state, query.segment),
+    m.ListStores: lambda state, asker, query: _stores(state, query.machine),
+    m.ListOccupants: lambda state, asker, query: _occupants(state, query.name),
+    m.GetDemand: lambda state, asker, query: pools.demand(state, query.pool),
+    m.RemovePool: lambda state, asker, query: pools.remove(state, query.pool),
 }
-_FOR_A_NODE = ("workers", "logs")
-_FOR_THE_HEAD = ("listen", "stop")
+"""By type of query: what gives its answer, or raises LookupError."""
+FOR_A_NODE = (m.ListWorkers, m.ReadLog)
+FOR_THE_HEAD = (m.Listen, m.StopCluster)
 
 
 def ask(state: State, asker: Process, message: m.Ask) -> None:
-    if message.topic in _FOR_THE_HEAD:
+    query = message.query
+    if isinstance(query, FOR_THE_HEAD):
         state.outbox[m.HEAD].append(message)
         return
-    if message.topic in _FOR_A_NODE:
-        _pass_on(state, message.subject, message)
+    if isinstance(query, FOR_A_NODE):
+        _pass_on(state, query.node, message)
         return
     try:
-        answer = m.Answer(message.id, m.encode(_TOPICS[message.topic](state, asker, message.subject)))
+        answer = m.Answer(message.id, m.encode(ANSWERS[type(query)](state, asker, query)))
     except LookupError as error:
         answer = m.Answer(message.id, error=str(error))
     state.tell(asker.id, answer)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Protocol
 
-import msgspec
-
 from nbcluster import system
 from nbcluster.errors import ObjectLostError
 from nbcluster.protocol import messages as m
@@ -44,8 +42,7 @@ class RelayedChunkSource:
 
 
 def locate(replies: Replies, segment: str) -> m.Location:
-    answer = replies.request(lambda id: m.Ask(id, "locate", segment))(None)
-    location = msgspec.msgpack.decode(answer, type=m.Location)
+    location = replies.ask(m.Locate(segment))(None)
     if location.lost:
         raise ObjectLostError(location.lost)
     return location

@@ -3,9 +3,12 @@
 import itertools
 import queue
 from collections.abc import Callable
+from typing import TypeVar, cast
 
 from nbcluster.errors import ClusterLostError
 from nbcluster.protocol import messages as m
+
+T = TypeVar("T")
 
 
 class Replies:
@@ -39,6 +42,11 @@ class Replies:
             return answer.data
 
         return wait
+
+    def ask(self, query: m.Query[T]) -> Callable[[float | None], T]:
+        """Send a query. The function returned waits for its answer, so that several can be under way."""
+        wait = self.request(lambda id: m.Ask(id, cast(m.AnyQuery, query)))
+        return lambda timeout: query.decode_answer(wait(timeout))
 
     def deliver(self, answer: m.Answer) -> None:
         if box := self._open.pop(answer.id, None):

@@ -174,7 +174,7 @@ def test_a_malformed_message_drops_its_sender_only(file, frame, words):
 
 
 @pytest.mark.parametrize(
-    "greeting", [b"{", b"[]", json.dumps({"wire": 1, "python": "3" * 5000}).encode()], ids=len
+    "greeting", [b"{", b"[]", json.dumps({"wire": m.WIRE_VERSION, "python": "3" * 5000}).encode()], ids=len
 )
 def test_a_malformed_greeting_is_refused(file, greeting):
     with peer(file.address, file.keys) as (dealer, _):

@@ -15,7 +15,6 @@ from nbcluster.client.client import Client
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import ACTOR_OPTIONS, parse_bundle, parse_request
-from nbcluster.protocol.views import Snapshot
 from nbcluster.scheduler.machine import ClientJoined, PeerLeft, Scheduler
 
 GB = 10**9
@@ -59,7 +58,7 @@ class ScriptedCluster(Client):
         super().receive([each for each in messages if not isinstance(each, m.Notice)])
 
     def snapshot(self, node_filter=""):
-        return self.ask("snapshot", node_filter, Snapshot)
+        return self.ask(m.GetSnapshot(node_filter))
 
     def join(self, name, cpus=4, gpus=0, model="NVIDIA A100", memory=64 * GB, simulated=False, **spec):
         devices = tuple(m.Gpu(index, f"GPU-{index}", model, 80 * GB, simulated) for index in range(gpus))

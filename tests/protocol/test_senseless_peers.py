@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import STRATEGIES, Request
-from nbcluster.scheduler import machine, questions
+from nbcluster.scheduler import machine
 from nbcluster.scheduler.machine import ClientJoined, PeerError, PeerLeft, Scheduler
 from tests.support import senseless
 from tests.support.fuzzing import seeded
@@ -69,7 +69,7 @@ class Trial:
             "actor": state.actors,
             "group": state.groups,
             "segment": state.segments,
-            "topic": questions._TOPICS,
+            "pool": state.pools,
             "strategy": STRATEGIES,
             "error": ["", m.RAISED, m.CANCELLED, "WorkerLostError", "TimeLimitError"],
             "if_exists": ["replace", "reuse", "error"],
@@ -106,8 +106,16 @@ class Trial:
 
     def check_that_a_newcomer_is_served(self):
         self.send("good", ClientJoined())
-        for topic in ("nodes", "resources", "tasks", "actors", "groups", "why", "snapshot"):
-            assert [it for it in self.send("good", [m.Ask("good-q", topic)]) if type(it) is m.Answer]
+        for kind in (
+            m.ListNodes,
+            m.GetResources,
+            m.ListTasks,
+            m.ListActors,
+            m.ListGroups,
+            m.Why,
+            m.GetSnapshot,
+        ):
+            assert [it for it in self.send("good", [m.Ask("good-q", kind())]) if type(it) is m.Answer]
         for peer in [*self.state.nodes, *self.state.processes]:
             if peer != "good":
                 self.send(peer, PeerLeft("it disconnected"))

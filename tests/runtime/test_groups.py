@@ -7,6 +7,7 @@ import pytest
 
 import nbcluster as nbc
 from nbcluster.api import session
+from nbcluster.protocol import messages as m
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
@@ -132,5 +133,5 @@ def test_why_gives_a_way_to_remove_a_group_whose_variable_is_gone():
     lost = nbc.placement_group([{"gpus": 2}]).id
     ref = call.options(gpus=1).remote(abs, -1)
     assert f"%cluster cancel {lost}" in nbc.why(ref)
-    session.client().ask("cancel", lost, int)
+    session.client().ask(m.CancelMatching(lost))
     assert ref.result(timeout=60) == 1

@@ -6,6 +6,7 @@ import pytest
 
 import nbcluster as nbc
 from nbcluster.api import session
+from nbcluster.protocol import messages as m
 from nbcluster.scheduler.worker_limits import WORKER_LIMIT
 from tests.support.waiting import until
 
@@ -55,7 +56,7 @@ def test_a_two_gpu_request_is_not_starved_by_one_gpu_tasks(gate, stream):
     try:
         assert large.result(timeout=60) == 1
     finally:
-        session.client().ask("cancel", "small", int)
+        session.client().ask(m.CancelMatching("small"))
 
 
 def test_why_follows_a_task_from_its_inputs_to_its_end(gate):

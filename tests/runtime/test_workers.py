@@ -8,6 +8,7 @@ import pytest
 
 import nbcluster as nbc
 from nbcluster.api import session, state
+from nbcluster.protocol import messages as m
 from tests.support.waiting import is_running, until
 
 
@@ -59,9 +60,7 @@ def test_each_process_is_listed_with_its_reason_and_logged(cluster, gate):
     assert rows.pop(outer) == ("local", "busy", "task 'outer'")
     assert rows.pop(inner) == ("local", "busy", f"task 'inner', submitted by task 'outer' (pid {outer})")
     assert list(rows.values()) == [("local", "spare", "a spare, kept ready for the next piece of work")]
-    assert (
-        f"worker {inner} started for task 'inner'" in state.ask_nodes(session.client(), "logs", str)["local"]
-    )
+    assert f"worker {inner} started for task 'inner'" in state.ask_nodes(session.client(), m.ReadLog)["local"]
 
 
 def test_idle_workers_are_reaped_down_to_the_spare(cluster):

@@ -3,8 +3,6 @@
 import itertools
 from dataclasses import dataclass, field
 
-import msgspec
-
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
 from nbcluster.scheduler.machine import ClientJoined, PeerLeft
@@ -92,15 +90,15 @@ class Frame:
         self.drop(task_spec)
         return made
 
-    def ask(self, topic, subject="", kind=object):
+    def ask(self, query):
         """For `yield from`. None if the head knows no such thing."""
         process = self.process
-        process.send(m.Ask(question := process.new_id(), topic, subject))
+        process.send(m.Ask(question := process.new_id(), query))
         while question not in process.answers:
             yield 0.005
         answer = process.answers.pop(question)
-        assert not answer.error or topic == "actor", f"{topic}: {answer.error}"
-        return None if answer.error else msgspec.msgpack.decode(answer.data, type=kind)
+        assert not answer.error or isinstance(query, m.FindActor), f"{query}: {answer.error}"
+        return None if answer.error else query.decode_answer(answer.data)
 
 
 class Process:

@@ -8,7 +8,6 @@ import traceback
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
-from nbcluster.protocol.views import Demand
 from nbcluster.scheduler.why import Explainer
 from tests.scheduler.nodes import Node
 from tests.scheduler.processes import Client, Frame
@@ -75,7 +74,7 @@ class Simulation:
         frame.process.send(m.Promise("pool", offer(""), POOL_NODES))
         while True:
             yield 0.7
-            demand = yield from frame.ask("demand", "pool", Demand)
+            demand = yield from frame.ask(m.GetDemand("pool"))
             if demand.wanted:
                 self.world.seen["a pool grew"] += 1
                 yield self.rng.uniform(0, 1.5)

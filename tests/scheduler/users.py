@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import STRATEGIES, Request
-from nbcluster.protocol.views import NamedActor
 from tests.scheduler.processes import Wait
 
 ANCHOR = "anchor"
@@ -33,6 +32,8 @@ DOUBTFUL = [
     Request(labels=(("zone", "b"),), gpus=UNIT),
 ]
 BUNDLES = [Request(cpus=UNIT), Request(cpus=2 * UNIT), Request(cpus=UNIT, gpus=UNIT), Request(gpus=UNIT // 2)]
+
+_LOOKS = (m.GetSnapshot(), m.ListTasks(), m.ListActors(), m.ListGroups(), m.ListNodes(), m.Why())
 
 
 class Users:
@@ -171,7 +172,7 @@ class Users:
                 send(m.End(rng.choice(made), "was ended."))
             elif act == "wait":
                 yield Wait(self._some(refs, 3), timeout=1.0)
-            elif act == "find" and (found := (yield from frame.ask("actor", rng.choice("ab"), NamedActor))):
+            elif act == "find" and (found := (yield from frame.ask(m.FindActor(rng.choice("ab"))))):
                 frame.acquire(found.id)
                 actors.append(found.id)
             elif act == "share":
@@ -182,9 +183,9 @@ class Users:
                 task_spec = frame.define("task", "prepare", Request(reserve_nothing=True))
                 send(m.OnJoin(task_spec, m.Value(), (), (ANCHOR,)))
             elif act == "look":
-                yield from frame.ask(rng.choice(["snapshot", "tasks", "actors", "groups", "nodes", "why"]))
+                yield from frame.ask(rng.choice(_LOOKS))
                 for thing in self._some(refs + made, 3):
-                    yield from frame.ask("why", thing)
+                    yield from frame.ask(m.Why(thing))
         yield Wait(refs, timeout=6.0)
         for thing in made:
             send(m.End(thing, "was ended."))

@@ -13,6 +13,7 @@ from nbcluster.jupyter.panel.buttons import Buttons, key_of
 from nbcluster.jupyter.panel.colours import Colours
 from nbcluster.jupyter.panel.markup import style, tag, traceback
 from nbcluster.jupyter.panel.widgets import Row, Rows, WidgetFactory, set_class, view_of
+from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Snapshot
 
 _TABS = ("Timeline", "Processes", "Logs")
@@ -124,7 +125,7 @@ class Board:
             return
         self._log_due = time.monotonic() + _UNSEEN_LOG
         try:
-            self._log.value = processes.log(client.ask("logs", choice.value, str, 1.0) if names else "")
+            self._log.value = processes.log(client.ask(m.ReadLog(choice.value), 1.0) if names else "")
         except (TimeoutError, LookupError, ClusterLostError):
             self._log.value = tag(".empty", f"Node {choice.value} does not answer.")
 

@@ -17,7 +17,6 @@ from nbcluster.client.refs import Ref
 from nbcluster.jupyter.panel.markup import Html, badge, dotted, join, sentences, style, tag, traceback
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_ids
-from nbcluster.protocol.views import ActorInfo, GroupInfo, Story
 
 _PATIENCE = 1.0
 _MOST_METHODS, _MOST_BUNDLES = 24, 8
@@ -61,7 +60,7 @@ def draw(view: CardView, look: Look) -> Html:
 
 
 def _why(client: Client, subject: str) -> tuple[str, str]:
-    story = client.ask("why", subject, Story, _PATIENCE)
+    story = client.ask(m.Why(subject), _PATIENCE)
     if story.state == "unknown":
         return "gone", "The cluster no longer remembers it."
     return story.state, client.frontend.tell(story)
@@ -79,7 +78,7 @@ def actor(handle: ActorHandle) -> CardView:
 
 def _actor(client: Client, actor_id: str) -> Look:
     try:
-        info = client.ask("actor info", actor_id, ActorInfo, _PATIENCE)
+        info = client.ask(m.DescribeActor(actor_id), _PATIENCE)
     except LookupError:
         info = None
     if info is None or info.state == "dead":
@@ -104,7 +103,7 @@ def group(handle: PlacementGroup) -> CardView:
 
 def _group(client: Client, group_id: str) -> Look:
     try:
-        info = client.ask("group info", group_id, GroupInfo, _PATIENCE)
+        info = client.ask(m.DescribeGroup(group_id), _PATIENCE)
     except LookupError:
         info = None
     if info is None or info.state == "removed":

@@ -6,6 +6,7 @@ from typing import Literal
 from nbcluster.api import session
 from nbcluster.client.client import Client
 from nbcluster.errors import ClusterLostError
+from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Snapshot
 
 PATIENCE = 3.0
@@ -29,7 +30,7 @@ def read(node_filter: str = "") -> Reading:
     client = active.client
     title = f"Cluster {active.cluster_file.stem}" if active.cluster_file else "Private cluster"
     try:
-        return Reading("live", "", title, client.ask("snapshot", node_filter, Snapshot, PATIENCE), client)
+        return Reading("live", "", title, client.ask(m.GetSnapshot(node_filter), PATIENCE), client)
     except TimeoutError:
         return Reading("slow", "The head is busy or out of reach. Still trying.", title, None, client)
     except ClusterLostError as error:
