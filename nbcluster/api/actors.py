@@ -12,7 +12,7 @@ from nbcluster.api.functions import merge_options
 from nbcluster.client import refs
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Origin
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import ActorDiedError, UnschedulableError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import a_kind, parse_text
@@ -32,7 +32,7 @@ class ActorMethod:
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Ref[Any]:
         """Queue a call on the actor, and return a Ref to its result at once."""
-        client, defined = self._actor._client, self._defined
+        client, defined = client_of(self._actor), self._defined
         if client.ended:
             raise ActorDiedError(f"{self._name} cannot be called: its cluster has been shut down or lost.")
         origin = client.frontend.origin(client.id)
@@ -137,7 +137,7 @@ class ActorClass(Generic[T]):
             except ValueError:
                 return ActorHandle(actor, interface)  # It has died already; its calls will say why.
             if holder[0] != actor:
-                if (value := actor._slot.value) and value.error == "UnschedulableError":
+                if (value := value_of(actor)) and value.error == "UnschedulableError":
                     raise UnschedulableError(f"{value.note} The actor that has this name lives on.")
                 if request.if_exists == "reuse":
                     return ActorHandle(*holder)
@@ -228,7 +228,7 @@ def kill(actor: ActorHandle) -> None:
 
 def end(thing: Ref[Any], reason: str) -> None:
     """End an actor or a group, and wait until its resources are free."""
-    client = thing._client
+    client = client_of(thing)
     if not client.ended:
         client.send(m.End(thing.id, reason))
         deadline = time.monotonic() + 10  # A frozen node cannot hold the caller for longer.

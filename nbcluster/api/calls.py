@@ -7,7 +7,7 @@ from typing import Any
 from nbcluster.client import shipping
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Origin
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, mark_read
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
@@ -65,7 +65,7 @@ def arguments(
             raise pickling.unpicklable(f"The call to {name}", roots, error) from None
         pickled = pickler.result()
     for ref in inputs.values():
-        ref._slot.unread = False  # Its error becomes this call's.
+        mark_read(ref)  # Its error becomes this call's.
     pickled.refs += inputs.values()
     return pickled, tuple(dict.fromkeys(holes.values()))
 

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from nbcluster.api import session
 from nbcluster.api.functions import RemoteFunction
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, client_of, value_of, when_settled
 from nbcluster.errors import ClusterLostError, SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
@@ -34,7 +34,7 @@ class _Future(concurrent.futures.Future[T]):
     def cancel(self) -> bool:
         if (ref := self._ref) and not self.done():
             while not ref.done():
-                ref._client.send(m.Cancel(ref.id, "unless running"))
+                client_of(ref).send(m.Cancel(ref.id, "unless running"))
                 if not _is_waiting(ref):
                     break
                 time.sleep(0.005)  # It was sent ahead to a worker, which will soon start it or give it back.
@@ -46,7 +46,7 @@ class _Future(concurrent.futures.Future[T]):
         """Returns what is left of the timeout."""
         began = time.monotonic()
         if ref := self._ref:
-            ref._client.wait([ref], 1, timeout)
+            client_of(ref).wait([ref], 1, timeout)
         return None if timeout is None else max(0, began + timeout - time.monotonic())
 
     def result(self, timeout: float | None = None) -> T:
@@ -72,13 +72,14 @@ class _Future(concurrent.futures.Future[T]):
 
 def _is_waiting(ref: Ref[Any]) -> bool:
     try:
-        return not ref.done() and ref._client.why(ref.id).state == "waiting"
+        return not ref.done() and client_of(ref).why(ref.id).state == "waiting"
     except ClusterLostError:
         return False
 
 
 def _is_cancelled(ref: Ref[Any]) -> bool:
-    return bool(ref._slot.value and ref._slot.value.error == m.CANCELLED)
+    value = value_of(ref)
+    return value is not None and value.error == m.CANCELLED
 
 
 class Executor(concurrent.futures.Executor):
@@ -123,7 +124,7 @@ class Executor(concurrent.futures.Executor):
                 return failed
             # In this order, an interrupt at any line leaves nothing that is waited for and never comes.
             future = _Future(ref)
-            ref._client.holds.subscribe([ref._slot], lambda _: self._settled.put(future))
+            when_settled(ref, lambda: self._settled.put(future))
             self._open[future] = None
             if self._thread is None:
                 thread = threading.Thread(target=self._deliver, name="nbcluster-executor", daemon=False)

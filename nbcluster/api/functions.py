@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from nbcluster.api import calls, session
 from nbcluster.client.client import EXPLAIN_AFTER, Client
 from nbcluster.client.frontend import Origin
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, value_of
 from nbcluster.errors import SerializationError, with_results
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_size
@@ -178,7 +178,7 @@ def merge_options(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 def cancel_all(client: Client, refs: list[Ref[Any]]) -> None:
     for ref in reversed(refs):
-        if ref._slot.value is None:
+        if value_of(ref) is None:
             client.send(m.Cancel(ref.id))
 
 
@@ -203,7 +203,7 @@ def _wait_showing_progress(client: Client, refs: list[Ref[Any]], name: str) -> N
         tqdm(desc=name, total=len(refs), initial=len(done), leave=False) as bar,
         client.frontend.waiting_line() as say,
     ):
-        while left := [ref for ref in refs if ref._slot.value is None]:
+        while left := [ref for ref in refs if value_of(ref) is None]:
             bar.update(len(refs) - len(left) - bar.n)
             if not client.wait(left, len(left), 0.3 + len(left) / 50_000):
                 story = client.glance(left[0].id)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nbcluster.api import actors, calls, session
 from nbcluster.api.results import seconds
 from nbcluster.client import refs
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import a_kind, plural
@@ -42,17 +42,17 @@ class PlacementGroup:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until every bundle is reserved. Raises TimeoutError, which says why, if time runs out."""
-        client, limit = self._ready._client, seconds(timeout)
+        client, limit = client_of(self._ready), seconds(timeout)
         deadline = math.inf if limit is None else time.monotonic() + limit
         client.wait([self._ready], 1, limit)
         # Its Ref settles only once, but a group that has lost a node waits again.
         while (story := client.why(self.id)).state == "waiting":
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"The group was not ready in time. {client.frontend.tell(story)}")
-            with client.lending([self._ready._slot], 1, False):
+            with client.lending([self._ready.id], 1, False):
                 time.sleep(0.1)
         if story.state != "ready":
-            if (value := self._ready._slot.value) and value.error:
+            if (value := value_of(self._ready)) and value.error:
                 self._ready.result()
             raise ClusterError(f"This group cannot be waited for. {story.text}")
         return True
@@ -62,7 +62,7 @@ class PlacementGroup:
         actors.end(self._ready, "it was no longer wanted")
 
     def _info(self) -> GroupInfo:
-        return self._ready._client.ask(m.DescribeGroup(self.id))
+        return client_of(self._ready).ask(m.DescribeGroup(self.id))
 
     def __enter__(self) -> "PlacementGroup":
         try:
@@ -73,7 +73,7 @@ class PlacementGroup:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        client = self._ready._client
+        client = client_of(self._ready)
         try:
             while kind is None and not client.ended and (work := client.ask(m.ListGroupWork(self.id))):
                 unfinished = [refs.restore(task, "a task in the group") for task in work]

@@ -14,7 +14,7 @@ from nbcluster.api import session
 from nbcluster.api.executor import Executor
 from nbcluster.api.functions import cancel_all
 from nbcluster.api.results import put
-from nbcluster.client.refs import Ref, Slot
+from nbcluster.client.refs import Ref, client_of
 from nbcluster.errors import SerializationError
 
 _LARGE = 100_000
@@ -92,13 +92,13 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     @contextmanager
     def retrieval_context(self) -> Iterator[None]:
-        """joblib polls for results, so work that calls it must be told to lend its CPUs."""
-        with session.client().lending([Slot("", "joblib", None)], 1, False):
+        """joblib polls for results, so work that calls it must be told to lend its CPUs. No id is known."""
+        with session.client().lending([""], 1, False):
             yield
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if refs := [ref for future in list(self._executor._open) if (ref := future._ref)]:
-            cancel_all(refs[0]._client, refs)
+            cancel_all(client_of(refs[0]), refs)
 
     def stop_call(self) -> None:
         self._stored.clear()  # The caller may change an array before the next call.

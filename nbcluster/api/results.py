@@ -1,13 +1,13 @@
 """Putting values in the cluster, and waiting for those that come out."""
 
-import queue
 import time
 from collections.abc import Iterable, Iterator
 from numbers import Real
 from typing import Any, TypeVar, overload
 
 from nbcluster.api import session
-from nbcluster.client.refs import Ref, Slot
+from nbcluster.client.completion import as_they_settle
+from nbcluster.client.refs import Ref, client_of
 from nbcluster.errors import ClusterLostError
 from nbcluster.protocol.amounts import a_kind, parse_count, parse_duration, plural
 from nbcluster.values import pickling
@@ -34,7 +34,7 @@ def _checked(function: str, refs: Any) -> list[Ref[Any]]:
             raise TypeError(
                 f"{function} takes Refs, which .remote() and nbc.put() return, not {a_kind(ref)}."
             )
-        if ref._client is not checked[0]._client:
+        if client_of(ref) is not client_of(checked[0]):
             raise ClusterLostError("Some of these Refs belong to a cluster that has been shut down.")
     return checked
 
@@ -60,9 +60,9 @@ def get(refs: Any, timeout: float | None = None) -> Any:
     nbc.get(refs, timeout=5)    # TimeoutError after 5 s; the tasks go on
     """
     if type(refs) is Ref:
-        return refs._client.get([refs], seconds(timeout))[0]
+        return client_of(refs).get([refs], seconds(timeout))[0]
     checked = _checked("get", refs)
-    return checked[0]._client.get(checked, seconds(timeout)) if checked else []
+    return client_of(checked[0]).get(checked, seconds(timeout)) if checked else []
 
 
 def wait(
@@ -82,7 +82,7 @@ def wait(
         raise ValueError(
             f"num_returns is {count}, but it was given only {plural(len(unique), 'different Ref')}."
         )
-    done = unique[0]._client.wait(unique, count, seconds(timeout))[:count]
+    done = client_of(unique[0]).wait(unique, count, seconds(timeout))[:count]
     chosen = set(done)
     return done, [ref for ref in unique if ref not in chosen]
 
@@ -93,31 +93,7 @@ def as_completed(refs: Iterable[Ref[T]], timeout: float | None = None) -> Iterat
     for ref in nbc.as_completed(refs):
         print(ref.result())
     """
-    left = {ref._slot: ref for ref in _checked("as_completed", refs)}
+    checked = _checked("as_completed", refs)
     limit = seconds(timeout)
-    return _as_completed(left, float("inf") if limit is None else time.monotonic() + limit)
-
-
-def _as_completed(left: dict[Slot, Ref[T]], deadline: float) -> Iterator[Ref[T]]:
-    if not left:
-        return
-    client = next(iter(left.values()))._client
-    finished: queue.SimpleQueue[Slot] = queue.SimpleQueue()
-    client.holds.subscribe(list(left), finished.put)
-    try:
-        while left:
-            try:
-                with client.lending(list(left) if client.home and finished.empty() else [], 1, False):
-                    slot = finished.get(timeout=max(0, min(1, deadline - time.monotonic())))
-            except queue.Empty:
-                # By now a full wait, which explains itself and finds deadlocks, is worth its cost.
-                rest = None if deadline == float("inf") else deadline - time.monotonic()
-                if not (done := client.wait(list(left.values()), 1, rest)):
-                    raise TimeoutError(
-                        f"The time ran out with {plural(len(left), 'Ref')} not done."
-                    ) from None
-                slot = done[0]._slot
-            if slot in left:
-                yield left.pop(slot)
-    finally:
-        client.holds.unsubscribe(left, finished.put)
+    deadline = float("inf") if limit is None else time.monotonic() + limit
+    return as_they_settle(checked, deadline)

@@ -250,7 +250,7 @@ def _end() -> None:
 def _at_exit() -> None:
     client = active.client if active else None
     if client and type(client.frontend) is Frontend and not client.lost:
-        if count := sum(slot.unread for slot in client.holds.unsettled.copy().values()):
+        if count := client.holds.count_unread():
             frontend.notice(
                 f"This program ends with {plural(count, 'piece')} of work unfinished. Only calls on "
                 "detached actors go on; nbc.get waits for the rest."

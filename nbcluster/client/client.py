@@ -75,8 +75,8 @@ class Client:
         raise NotImplementedError
 
     @contextmanager
-    def lending(self, slots: Sequence[Slot], count: int, forever: bool) -> Iterator[None]:
-        """Surrounds each wait. A worker lends its CPUs meanwhile."""
+    def lending(self, ids: Sequence[str], count: int, forever: bool) -> Iterator[None]:
+        """Surrounds each wait for `count` of these Refs. A worker lends its CPUs meanwhile."""
         yield
 
     def receive(self, messages: Sequence[m.Message]) -> None:
@@ -135,7 +135,7 @@ class Client:
     def _wait_for_room(self) -> None:
         began = time.monotonic()
         with (
-            self.lending(list(itertools.islice(self.holds.unsettled.copy().values(), 1)), 1, False),
+            self.lending(list(itertools.islice(self.holds.unsettled.copy(), 1)), 1, False),
             self.frontend.waiting_line() as say,
         ):
             while len(self.holds.unsettled) >= self.max_queued * 0.99 and not self.lost:
@@ -187,7 +187,7 @@ class Client:
         try:
             self.holds.subscribe(slots, waiter)
             if self.home and lend and waiter.missing:
-                with self.lending(slots, count, timeout is None):
+                with self.lending([slot.id for slot in slots], count, timeout is None):
                     self._pass(waiter, slots, timeout, lend)
             elif not waiter.gate.acquire(timeout=0.5 if timeout is None else min(timeout, 0.5)):
                 self._pass(waiter, slots, None if timeout is None else timeout - 0.5, lend)
@@ -240,7 +240,7 @@ class Client:
 
         self.holds.subscribe([ref._slot], callback)
         try:
-            with self.lending([ref._slot], 1, False), self._explaining() as explain:
+            with self.lending([ref.id], 1, False), self._explaining() as explain:
                 while ref._slot.value is None and not self.ended:
                     if self.lost:
                         raise ClusterLostError(self.lost)

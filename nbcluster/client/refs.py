@@ -1,4 +1,8 @@
-"""`Ref`, and one process's table of what it holds."""
+"""`Ref`, and one process's table of what it holds.
+
+Only this folder reaches inside a Ref. Other code uses the functions below the class, which are not methods
+because every method of `Ref` is public.
+"""
 
 from __future__ import annotations
 
@@ -108,6 +112,30 @@ class Ref(Generic[T]):
             pass
 
 
+def client_of(ref: Ref[Any]) -> Client:
+    return ref._client
+
+
+def name_of(ref: Ref[Any]) -> str:
+    """What views and errors call the work or the value."""
+    return ref._slot.name
+
+
+def value_of(ref: Ref[Any]) -> m.Value | None:
+    """What it settled as, or None if this process has not heard yet. This neither waits nor asks."""
+    return ref._slot.value
+
+
+def mark_read(ref: Ref[Any]) -> None:
+    """Say that its failure will reach the user some other way, so that dropping it prints no notice."""
+    ref._slot.unread = False
+
+
+def when_settled(ref: Ref[Any], callback: Callable[[], None]) -> None:
+    """Call back once, on any thread and perhaps at once. A lock is held meanwhile, so it must not wait."""
+    ref._client.holds.subscribe([ref._slot], lambda _: callback())
+
+
 current: list[Client] = []
 """This process's client, if it has one. Refs that are unpickled belong to it."""
 
@@ -138,6 +166,10 @@ class Holds:
         if value is None:
             self.unsettled[object_id] = slot
         return slot
+
+    def count_unread(self) -> int:
+        """How many of the user's own calls are unfinished, with nothing having asked for their outcome."""
+        return sum(slot.unread for slot in self.unsettled.copy().values())
 
     def acquire(self, object_id: str, name: str) -> Slot:
         with self._lock:

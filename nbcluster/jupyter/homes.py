@@ -15,7 +15,7 @@ from nbcluster.cells.stand_ins import Home, RemoteVariable
 from nbcluster.client import shipping
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Origin
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import (
     ActorDiedError,
     ClusterError,
@@ -62,7 +62,7 @@ class WorkspaceProcess:
     def has_ended(self) -> bool:
         """Asks the head, unless that is known."""
         if self.actor and not self.ending:
-            client = self.actor._client
+            client = client_of(self.actor)
             if client.ended:
                 self.ending = "Its cluster has been shut down or lost."
             elif (story := client.why(self.actor.id)).state in ("dead", "unknown"):
@@ -71,7 +71,7 @@ class WorkspaceProcess:
 
     def call(self, method: str, name: str, *args: Any) -> Ref[Any]:
         assert self.actor
-        client = self.actor._client
+        client = client_of(self.actor)
         origin = Origin(client.frontend.origin(client.id).tag, self.title)
         template = calls.define(
             client, "call", name, Request(), origin, None, actor=self.actor, method=method
@@ -126,11 +126,11 @@ class Away(Home):
 
 
 def _download(ref: Ref[Pickled], what: str, line: StatusLine, limited: bool) -> Pickled:
-    client = ref._client
+    client = client_of(ref)
     while not client.wait([ref], 1, 1):
         if story := client.glance(ref.id):
             line.say(f"Fetching {what}. {client.frontend.tell(story)}")
-    value = ref._slot.value
+    value = value_of(ref)
     assert value
     if value.error or not value.segment:
         return ref.result()
@@ -163,7 +163,7 @@ class Stored(Away):
     def __init__(
         self, ledger: Ledger, shipment: Shipment, ref: Ref[Pickled], borrowed: list[Any], node: str
     ) -> None:
-        super().__init__(ledger, ref._client, shipment)
+        super().__init__(ledger, client_of(ref), shipment)
         self.ref = self.subject = ref
         self.borrowed = borrowed
         self.where = f"in the cluster, on {node}{', for a GPU' * self.gpu}"
@@ -175,7 +175,7 @@ class Stored(Away):
     def is_lost(self) -> bool:
         if not (self._loss or self.client.ended):
             self.client.wait([self.ref], 1, None)
-            value = self.ref._slot.value
+            value = value_of(self.ref)
             if value and value.segment:
                 self._loss = self.client.ask(m.Locate(value.segment)).lost
         return bool(self._loss or self.client.ended)
@@ -193,7 +193,7 @@ class Kept(Away):
 
     def __init__(self, ledger: Ledger, shipment: Shipment, process: WorkspaceProcess) -> None:
         assert process.actor
-        super().__init__(ledger, process.actor._client, shipment)
+        super().__init__(ledger, client_of(process.actor), shipment)
         self.process, self.subject = process, process.actor
         self.unpicklable = shipment.unpicklable
         self.where = f"in {process.title}{', on its GPU' * self.gpu}"

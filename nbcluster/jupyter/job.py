@@ -23,7 +23,7 @@ from nbcluster.cells.stand_ins import Gathered
 from nbcluster.client.client import EXPLAIN_AFTER
 from nbcluster.client.connection import Connection
 from nbcluster.client.frontend import Origin
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, value_of
 from nbcluster.errors import ActorDiedError, ClusterLostError, ObjectLostError
 from nbcluster.jupyter import copies, unpacking, verdict
 from nbcluster.jupyter.copies import Key
@@ -181,9 +181,9 @@ class Job:
         return False
 
     def wait(self) -> None:
-        while left := [ref for ref in self._refs.values() if ref._slot.value is None]:
+        while left := [ref for ref in self._refs.values() if value_of(ref) is None]:
             if self.options.layout.ranks and not self._stopped:
-                if any(ref._slot.value and ref._slot.value.note for ref in self._refs.values()):
+                if any((value := value_of(ref)) and value.note for ref in self._refs.values()):
                     self._stop("interrupt")
             if self._kill_at and time.monotonic() >= self._kill_at:
                 self._stop("kill")
@@ -201,7 +201,7 @@ class Job:
             cost = f" Workspace {self.workspace.name!r} has ended with it." if self.workspace else ""
             self._killed = f"Cell {self.name} was killed, as it did not stop when interrupted.{cost}"
         for key, ref in list(self._refs.items()):
-            if ref._slot.value is None:
+            if value_of(ref) is None:
                 self._stopped.add(key)
                 self.client.send(m.Cancel(ref.id, how))
 
@@ -220,7 +220,7 @@ class Job:
         return all(map(self._failed_to_load, self._refs.values()))
 
     def _failed_to_load(self, ref: Ref[Any]) -> bool:
-        if not (ref._slot.value and ref._slot.value.error):
+        if not ((settled := value_of(ref)) and settled.error):
             return False
         try:
             ref.result()

@@ -13,7 +13,7 @@ from nbcluster.cells.parcels import Parcel
 from nbcluster.cells.pickler import Namespace
 from nbcluster.cells.stand_ins import Gathered, Home, RemoteVariable
 from nbcluster.client.client import Client
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, client_of
 from nbcluster.jupyter.front import NotebookFrontend
 from nbcluster.jupyter.homes import Away, Kept, Stored
 from nbcluster.protocol.messages import INLINE_LIMIT
@@ -79,7 +79,7 @@ class Ledger:
             return Pickled(pickled.data, list(map(_private, pickled.buffers)), pickled.refs), None
         digest, ids = pickled.digest(), {name: id(value) for name, value in parcel.values.items()}
         sent = self._sent.get(digest)
-        if sent is None or sent.ref._client is not client:
+        if sent is None or client_of(sent.ref) is not client:
             self._sent = {key: old for key, old in self._sent.items() if old.ids != ids}
             sent = self._sent[digest] = Sent(client.put(pickling.dumps(pickled), "a cell's input"), ids)
         sent.ids = ids

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Frontend, Origin
-from nbcluster.client.refs import Ref, Slot
+from nbcluster.client.refs import Ref
 from nbcluster.protocol import messages as m
 from nbcluster.transport import pair
 from nbcluster.worker.interrupts import Interrupts
@@ -103,16 +103,16 @@ class WorkerClient(Client):
         os.killpg(0, 9)  # The node has gone. On Linux the system has done this already.
 
     @contextmanager
-    def lending(self, slots: Sequence[Slot], count: int, forever: bool) -> Iterator[None]:
-        if not slots:
+    def lending(self, ids: Sequence[str], count: int, forever: bool) -> Iterator[None]:
+        if not ids:
             yield
             return
         certain = forever and self.alone and threading.current_thread() is threading.main_thread()
-        ids = [slot.id for slot in slots[:100_000]]
+        told = list(ids[:100_000])
         key = object()
         try:
             with self._writing:
-                self._waits[key] = m.Blocked(ids, max(0, count - len(slots) + len(ids)), certain)
+                self._waits[key] = m.Blocked(told, max(0, count - len(ids) + len(told)), certain)
                 self.send(self._waits[key])
             yield
         finally:

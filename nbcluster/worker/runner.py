@@ -160,7 +160,7 @@ class Runner:
                 client.wait(large, len(large), None, lend=False)
             for place, dep in holes.items():
                 given = values[dep]
-                value = given._slot.value if isinstance(given, refs.Ref) else given
+                value = refs.value_of(given) if isinstance(given, refs.Ref) else given
                 assert value
                 (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
         if task_spec.request.time_limit or self._limited:

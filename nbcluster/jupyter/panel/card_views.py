@@ -13,7 +13,7 @@ from nbcluster.api.actors import ActorHandle
 from nbcluster.api.groups import PlacementGroup
 from nbcluster.cells.stand_ins import RemoteVariable
 from nbcluster.client.client import Client
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, client_of, name_of, value_of
 from nbcluster.jupyter.panel.markup import Html, badge, dotted, join, sentences, style, tag, traceback
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_ids
@@ -72,8 +72,8 @@ def _gpus(ids: list[int], simulated: bool) -> str:
 
 def actor(handle: ActorHandle) -> CardView:
     held = handle._actor
-    look = partial(_actor, held._client, held.id)
-    return CardView(held.id, "actor", handle._label, look, held._client, handle._methods)
+    look = partial(_actor, client_of(held), held.id)
+    return CardView(held.id, "actor", handle._label, look, client_of(held), handle._methods)
 
 
 def _actor(client: Client, actor_id: str) -> Look:
@@ -97,8 +97,8 @@ def _actor(client: Client, actor_id: str) -> Look:
 
 def group(handle: PlacementGroup) -> CardView:
     ready = handle._ready
-    look = partial(_group, ready._client, ready.id)
-    return CardView(ready.id, "placement group", ready._slot.name, look, ready._client)
+    look = partial(_group, client_of(ready), ready.id)
+    return CardView(ready.id, "placement group", name_of(ready), look, client_of(ready))
 
 
 def _group(client: Client, group_id: str) -> Look:
@@ -118,14 +118,14 @@ def _group(client: Client, group_id: str) -> Look:
 
 
 def ref(handle: Ref[Any]) -> CardView:
-    look = partial(_ref, handle._client, handle.id, weakref.ref(handle))
-    return CardView(handle.id, "Ref", handle._slot.name, look, handle._client)
+    look = partial(_ref, client_of(handle), handle.id, weakref.ref(handle))
+    return CardView(handle.id, "Ref", name_of(handle), look, client_of(handle))
 
 
 def _ref(client: Client, ref_id: str, handle: Callable[[], Ref[Any] | None]) -> Look:
     state, text = _why(client, ref_id)
     # The head answers in order, so an outcome that it has just spoken of is here by now.
-    value = held._slot.value if (held := handle()) else None
+    value = value_of(held) if (held := handle()) else None
     if state == "failed" and value and value.error == m.RAISED:
         return Look(state, failure=value.note, final=True)
     return Look(state, text, final=state not in ("waiting", "running"))
