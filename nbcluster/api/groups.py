@@ -15,8 +15,8 @@ from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import a_kind, plural
 from nbcluster.protocol.request import (
+    GROUP_OPTIONS,
     STRATEGIES,
-    WORK_OPTIONS,
     Request,
     parse_bundle,
     parse_choice,
@@ -110,9 +110,7 @@ def placement_group(
         raise TypeError(f"bundles must be a list of dicts, such as [{{'cpus': 1}}], not {a_kind(bundles)}.")
     if not 0 < len(bundles) <= MOST_BUNDLES:
         raise ValueError(f"A group needs 1 to {MOST_BUNDLES:,} bundles, not {len(bundles):,}.")
-    request = parse_request(
-        options, {name: WORK_OPTIONS[name] for name in ("name", "priority", "node", "labels")}
-    )
+    request = parse_request(options, GROUP_OPTIONS)
     strategy = parse_choice("strategy", strategy, STRATEGIES)
     return reserve(replace(request, bundles=tuple(map(parse_bundle, bundles)), strategy=strategy))
 

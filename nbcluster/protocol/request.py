@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from msgspec import Struct
 
@@ -14,55 +14,6 @@ from nbcluster.protocol import amounts
 from nbcluster.protocol.amounts import UNIT
 
 STRATEGIES = ("pack", "spread", "strict_pack", "strict_spread")
-
-
-class Request(Struct, frozen=True, omit_defaults=True):
-    """Amounts are in `UNIT`s, sizes in bytes and times in seconds. Zero or empty means not asked for."""
-
-    cpus: int | None = None
-    gpus: int = 0
-    gpu_ids: tuple[int, ...] = ()
-    gpu_memory: int = 0
-    memory: int = 0
-    resources: tuple[tuple[str, int], ...] = ()
-    node: str = ""
-    labels: tuple[tuple[str, str], ...] = ()
-    group: str = ""
-    bundle: int | None = None
-    env: tuple[tuple[str, str], ...] = ()
-    time_limit: float = 0.0
-    retries: int = 0
-    priority: int = 0
-    name: str = ""
-    # Actors.
-    restarts: int = 0
-    concurrency: int = 0
-    detached: bool = False
-    if_exists: str = ""
-    # Groups.
-    bundles: "tuple[Request, ...]" = ()
-    strategy: str = ""
-    per_node: int = 0
-    # Set by nbcluster itself.
-    asynchronous: bool = False
-    reserve_nothing: bool = False
-    visible_gpus: tuple[int, ...] = ()
-    single_use: bool = False
-
-    @property
-    def wants_gpu(self) -> bool:
-        return bool(self.gpus or self.gpu_ids or self.gpu_memory)
-
-    @property
-    def gpu_count(self) -> int:
-        return len(self.gpu_ids) or max(self.gpus // UNIT, self.wants_gpu)
-
-
-_BUILT_IN = {
-    **dict.fromkeys(("cpu", "cpus", "num_cpus"), "cpus"),
-    **dict.fromkeys(("gpu", "gpus", "num_gpus"), "gpus"),
-    **{name: name for name in ("memory", "gpu_memory", "gpu_ids")},
-}
 
 
 def parse_resources(option: str, value: object) -> tuple[tuple[str, int], ...]:
@@ -113,32 +64,87 @@ def _group(option: str, value: object) -> str:
     return group
 
 
+def _node(option: str, value: object) -> str:
+    return amounts.parse_text(option, getattr(value, "name", value))
+
+
 Parser = Callable[[str, Any], Any]
 
-WORK_OPTIONS: dict[str, Parser] = {
-    "cpus": amounts.parse_amount,
-    "gpus": amounts.parse_amount,
-    "gpu_ids": amounts.parse_ids,
-    "gpu_memory": amounts.parse_size,
-    "memory": amounts.parse_size,
-    "resources": parse_resources,
-    "node": lambda option, value: amounts.parse_text(option, getattr(value, "name", value)),
-    "labels": parse_strings,
-    "group": _group,
-    "bundle": amounts.parse_count,
-    "env": _env,
-    "time_limit": amounts.parse_duration,
-    "retries": amounts.parse_count,
-    "priority": partial(amounts.parse_count, least=None),
-    "name": amounts.parse_text,
+
+class Option(NamedTuple):
+    """Marks a field of `Request` as one that users give, and says how."""
+
+    parse: Parser
+    for_actors_only: bool = False
+    in_bundles: bool = False
+    as_resource: tuple[str, ...] = ()
+    """The keys that mean this option in a bundle, and that a declared resource therefore cannot have."""
+    flag: str = ""
+    """Its flag, where that is not its name."""
+
+
+def _built_in(parse: Parser, *keys: str) -> Option:
+    return Option(parse, in_bundles=True, as_resource=keys)
+
+
+def _for_actors(parse: Parser) -> Option:
+    return Option(parse, for_actors_only=True)
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """Amounts are in `UNIT`s, sizes in bytes and times in seconds. Zero or empty means not asked for.
+
+    This is the one list of options. The keywords, flags and bundle keys are all derived from it.
+    """
+
+    cpus: Annotated[int | None, _built_in(amounts.parse_amount, "cpu", "cpus", "num_cpus")] = None
+    gpus: Annotated[int, _built_in(amounts.parse_amount, "gpu", "gpus", "num_gpus")] = 0
+    gpu_ids: Annotated[tuple[int, ...], _built_in(amounts.parse_ids, "gpu_ids")] = ()
+    gpu_memory: Annotated[int, _built_in(amounts.parse_size, "gpu_memory")] = 0
+    memory: Annotated[int, _built_in(amounts.parse_size, "memory")] = 0
+    resources: Annotated[tuple[tuple[str, int], ...], Option(parse_resources, flag="resource")] = ()
+    node: Annotated[str, Option(_node, in_bundles=True)] = ""
+    labels: Annotated[tuple[tuple[str, str], ...], Option(parse_strings, in_bundles=True, flag="label")] = ()
+    group: Annotated[str, Option(_group)] = ""
+    bundle: Annotated[int | None, Option(amounts.parse_count)] = None
+    env: Annotated[tuple[tuple[str, str], ...], Option(_env)] = ()
+    time_limit: Annotated[float, Option(amounts.parse_duration)] = 0.0
+    retries: Annotated[int, Option(amounts.parse_count)] = 0
+    priority: Annotated[int, Option(partial(amounts.parse_count, least=None))] = 0
+    name: Annotated[str, Option(amounts.parse_text)] = ""
+    restarts: Annotated[int, _for_actors(amounts.parse_count)] = 0
+    concurrency: Annotated[int, _for_actors(partial(amounts.parse_count, least=1))] = 0
+    detached: Annotated[bool, _for_actors(parse_switch)] = False
+    if_exists: Annotated[str, _for_actors(partial(parse_choice, choices=("replace", "reuse", "error")))] = ""
+    # Groups.
+    bundles: "tuple[Request, ...]" = ()
+    strategy: str = ""
+    per_node: int = 0
+    # Set by nbcluster itself.
+    asynchronous: bool = False
+    reserve_nothing: bool = False
+    visible_gpus: tuple[int, ...] = ()
+    single_use: bool = False
+
+    @property
+    def wants_gpu(self) -> bool:
+        return bool(self.gpus or self.gpu_ids or self.gpu_memory)
+
+    @property
+    def gpu_count(self) -> int:
+        return len(self.gpu_ids) or max(self.gpus // UNIT, self.wants_gpu)
+
+
+_OPTIONS: dict[str, Option] = {
+    name: get_args(hint)[1] for name, hint in Request.__annotations__.items() if get_origin(hint) is Annotated
 }
-ACTOR_OPTIONS: dict[str, Parser] = {
-    **WORK_OPTIONS,
-    "restarts": amounts.parse_count,
-    "concurrency": partial(amounts.parse_count, least=1),
-    "detached": parse_switch,
-    "if_exists": partial(parse_choice, choices=("replace", "reuse", "error")),
-}
+ACTOR_OPTIONS = {name: option.parse for name, option in _OPTIONS.items()}
+WORK_OPTIONS = {name: option.parse for name, option in _OPTIONS.items() if not option.for_actors_only}
+GROUP_OPTIONS = {name: WORK_OPTIONS[name] for name in ("name", "priority", "node", "labels")}
+"""What a placement group takes as a whole, in the order in which an error offers them."""
+_BUNDLE_OPTIONS = {name for name, option in _OPTIONS.items() if option.in_bundles}
+_BUILT_IN = {key: name for name, option in _OPTIONS.items() for key in option.as_resource}
+_FLAGS = {name: option.flag for name, option in _OPTIONS.items() if option.flag}
 
 _FROM_ELSEWHERE = {
     "num_cpus": ["cpus"],
@@ -168,7 +174,7 @@ def as_keyword(option: str) -> str:
 
 
 def as_flag(option: str) -> str:
-    return "--" + {"resources": "resource", "labels": "label"}.get(option, option).replace("_", "-")
+    return "--" + _FLAGS.get(option, option).replace("_", "-")
 
 
 def unknown_option(option: str, known: Collection[str], spell: Callable[[str], str] = as_keyword) -> str:
@@ -233,7 +239,7 @@ def parse_bundle(bundle: object) -> Request:
             options[name].update(amounts.parse_pairs(name, value))
         elif name in options:
             raise ValueError(f"The bundle {bundle!r} gives {name} twice.")
-        elif name in _BUILT_IN or name in ("node", "labels"):
+        elif name in _BUNDLE_OPTIONS:
             options[name] = value
         else:
             options["resources"][name] = value

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import msgspec
@@ -5,8 +6,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import nbcluster as nbc
 from nbcluster.protocol.amounts import UNIT
-from nbcluster.protocol.request import ACTOR_OPTIONS, Request, as_flag, describe, parse_bundle, parse_request
+from nbcluster.protocol.request import (
+    ACTOR_OPTIONS,
+    GROUP_OPTIONS,
+    WORK_OPTIONS,
+    Request,
+    as_flag,
+    describe,
+    parse_bundle,
+    parse_request,
+)
 from tests.support.fuzzing import seeded
 
 
@@ -88,3 +99,14 @@ def test_any_options_are_refused_or_give_a_request_that_can_be_sent_and_describe
         else:
             arrived = msgspec.msgpack.decode(msgspec.msgpack.encode(request), type=Request)
             assert arrived == request and hash(arrived) == hash(request) and describe(arrived)
+
+
+def test_the_help_names_every_option():
+    assert set(ACTOR_OPTIONS) <= set(re.findall(r"\w+", nbc.remote.__doc__))
+    assert set(GROUP_OPTIONS) <= set(re.findall(r"(\w+)=", nbc.placement_group.__doc__))
+
+
+def test_the_reference_has_every_option_and_flag():
+    page = Path(__file__).parents[2] / "docs" / "reference.md"
+    assert set(ACTOR_OPTIONS) <= set(re.findall(r"`(\w+)=", page.read_text()))
+    assert set(map(as_flag, WORK_OPTIONS)) <= set(re.findall(r"`(--[\w-]+)", page.read_text()))
