@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Annotated, Any, NamedTuple, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -136,7 +136,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
 
 _OPTIONS: dict[str, Option] = {
-    name: get_args(hint)[1] for name, hint in Request.__annotations__.items() if get_origin(hint) is Annotated
+    name: part
+    for name, hint in Request.__annotations__.items()
+    for part in get_args(hint)
+    if isinstance(part, Option)
 }
 ACTOR_OPTIONS = {name: option.parse for name, option in _OPTIONS.items()}
 WORK_OPTIONS = {name: option.parse for name, option in _OPTIONS.items() if not option.for_actors_only}
