@@ -1,17 +1,21 @@
 import contextlib
+import random
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nbcluster.protocol import messages as m
+from nbcluster.scheduler import questions
 from nbcluster.transport import pair
 from nbcluster.transport.link import Link, ProtocolError
+from tests.protocol import wire_format
 from tests.support import senseless
 from tests.support.fuzzing import seeded
 
 MESSAGES = st.builds(
-    lambda random, kind, text: senseless.message(random, kind, lambda _: text),
+    lambda rng, kind, text: senseless.message(rng, kind, lambda _: text),
     st.randoms(use_true_random=True),
     st.sampled_from(senseless.KINDS),
     st.text(max_size=5),
@@ -25,8 +29,61 @@ def frame_of(messages):
     return frame
 
 
-def test_every_message_can_be_decoded():
+def by_name(kind):
+    return kind.__name__
+
+
+def test_every_message_and_query_is_in_its_union():
     assert set(m.Message.__subclasses__()) == set(senseless.KINDS)
+    assert set(m.Query.__subclasses__()) == set(wire_format.QUERIES)
+
+
+def test_every_query_has_exactly_one_place_that_answers_it():
+    answered = [*questions.ANSWERS, *questions.FOR_A_NODE, *questions.FOR_THE_HEAD]
+    assert sorted(answered, key=by_name) == sorted(wire_format.QUERIES, key=by_name)
+
+
+@pytest.mark.parametrize("kind", m.Message.__subclasses__(), ids=by_name)
+def test_every_message_can_be_decoded(kind):
+    for seed in range(20):
+        message = senseless.complete(random.Random(seed), kind)
+        assert m.decode_batch(m.encode([message])) == [message]
+
+
+@pytest.mark.parametrize("kind", m.Query.__subclasses__(), ids=by_name)
+def test_every_query_and_its_answer_can_be_decoded(kind):
+    for seed in range(5):
+        ask = m.Ask("id", senseless.complete(random.Random(seed), kind))
+        assert m.decode_batch(m.encode([ask])) == [ask]
+        answer = senseless.complete(random.Random(seed), kind.answer_type())
+        assert ask.query.decode_answer(m.encode(answer)) == answer
+
+
+@pytest.mark.parametrize("kind", [m.Assignment, m.Allocation], ids=by_name)
+def test_what_a_node_hands_a_worker_can_be_decoded(kind):
+    record = senseless.complete(random.Random(0), kind)
+    assert msgspec.msgpack.decode(m.encode(record), type=kind) == record
+
+
+def test_the_wire_version_changes_with_any_message():
+    advice = "Raise WIRE_VERSION if a message has changed, then run `python -m tests.protocol.wire_format`."
+    recorded = wire_format.recorded(m.WIRE_VERSION)
+    assert recorded.exists(), advice
+    assert wire_format.describe().splitlines() == recorded.read_text().splitlines(), advice
+
+
+def test_any_change_to_a_record_changes_the_description():
+    variants = [
+        [("a", int), ("b", str)],
+        [("b", str), ("a", int)],
+        [("a", int), ("b", bytes)],
+        [("a", int), ("b", str, "")],
+        [("a", int), ("b", str, "other")],
+        [("a", int), ("b", str), ("c", int)],
+    ]
+    inner = [msgspec.defstruct("Inner", fields, bases=(m.Record,)) for fields in variants]
+    outer = [msgspec.defstruct("Outer", [("parts", list[kind])], bases=(m.Record,)) for kind in inner]
+    assert len({wire_format.describe([kind]) for kind in outer}) == len(variants)
 
 
 @seeded(100)

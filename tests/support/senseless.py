@@ -49,3 +49,31 @@ def _value(random, shape, word, field, depth):
         case inspect.NoneType():
             return None
     raise msgspec.ValidationError(f"no values are known for {shape}")
+
+
+def complete(random, kind):
+    """A value of any type of the protocol, with every field given. It has not been on the wire."""
+    return _complete(random, inspect.type_info(kind), 0)
+
+
+def _complete(random, shape, depth):
+    def part(inner):
+        return _complete(random, inner, depth + 1)
+
+    count = random.randint(1, 2) if depth < 6 else 0
+    match shape:
+        case inspect.StructType(cls=cls, fields=fields) | inspect.DataclassType(cls=cls, fields=fields):
+            return cls(**{it.name: part(it.type) for it in fields})
+        case inspect.UnionType(types=types):
+            return part(random.choice(types))
+        case inspect.ListType(item_type=item):
+            return [part(item) for _ in range(count)]
+        case inspect.VarTupleType(item_type=item):
+            return tuple(part(item) for _ in range(count))
+        case inspect.TupleType(item_types=items):
+            return tuple(map(part, items))
+        case inspect.DictType(key_type=key, value_type=value):
+            return {part(key): part(value) for _ in range(count)}
+        case inspect.FloatType():
+            return random.random()  # Never NaN, which would equal nothing.
+    return _value(random, shape, lambda _: f"wörd {random.randrange(1000)}", "", depth)
