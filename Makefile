@@ -28,13 +28,13 @@ lint: $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/has-bench
-	tests/bin/loopback-only $(BIN)/python -m tests.benchmarks $(ARGS)
+	tests/bin/loopback-only $(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/has-test
-	$(BIN)/python -m tests.chaos $(ARGS)
+	$(BIN)/python -m chaos $(ARGS)
 
 screenshot: $(VENV)/has-test $(VENV)/has-browser
-	$(BIN)/python -m tests.panel.screenshot
+	$(BIN)/python -m tests.jupyter.panel.screenshot
 
 notebooks: $(VENV)/has-demo
 	$(BIN)/python -m tests.support.run_notebook --save $(or $(ARGS),notebooks/*.ipynb)

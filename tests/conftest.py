@@ -1,10 +1,17 @@
 import os
+import subprocess
+import sys
+import textwrap
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
 import nbcluster as nbc
+from tests.support.gates import Gate
 from tests.support.kernel import Kernel
+from tests.support.lab import new_lab
+from tests.support.needs import need
+from tests.support.slurm import Slurm
 from tests.support.waiting import cluster_processes, is_running, until
 
 pytest.register_assert_rewrite("tests.support.differential")
@@ -89,3 +96,107 @@ def kernel(_module_kernel):
         "for name in list(workspaces.current[0].by_name): workspaces.close(name, discard=True)\n"
         "%reset -f"
     )
+
+
+@pytest.fixture
+def new_gate(tmp_path):
+    """`new_gate()` makes a Gate that opens when the test ends, so a failure leaves no work behind."""
+    gates = []
+
+    def make():
+        gates.append(Gate(tmp_path, f"gate{len(gates)}"))
+        return gates[-1]
+
+    yield make
+    for gate in gates:
+        gate.open()
+
+
+@pytest.fixture
+def gate(new_gate):
+    return new_gate()
+
+
+@pytest.fixture
+def script(tmp_path):
+    """`script(source)` starts a plain Python program in `tmp_path`, with `nbc` imported."""
+    started = []
+
+    def start(source, env=None, prefix=()):
+        path = tmp_path / f"program{len(started)}.py"
+        path.write_text("import nbcluster as nbc\n" + textwrap.dedent(source))
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [*prefix, sys.executable, str(path)]
+        started.append(
+            subprocess.Popen(command, cwd=tmp_path, env=os.environ | (env or {}), text=True, **pipes)
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def run_script(script):
+    """Runs a program to its end, which must be clean, and returns what it printed."""
+
+    def run(*args, **kwargs):
+        process = script(*args, **kwargs)
+        out, err = process.communicate(timeout=120)
+        assert (process.returncode, err) == (0, "")
+        return out
+
+    return run
+
+
+@pytest.fixture
+def with_small_tmpfs():
+    """A command prefix that gives a program its own view of a folder, as a tmpfs of some size."""
+    need("unshare", "mount")
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    mount = 'mount -t tmpfs -o "size=$1" tmpfs "$2" && shift 2 && exec "$@"'
+    return lambda folder, size: ["unshare", "-rm", "sh", "-c", mount, "sh", size, str(folder)]
+
+
+@pytest.fixture
+def lab():
+    """Nothing runs in it yet. The test's own process may connect; it is disconnected afterwards."""
+    nbc.shutdown(discard=True)
+    with new_lab() as lab:
+        yield lab
+        nbc.shutdown(discard=True)
+
+
+@pytest.fixture(scope="module")
+def _module_lab():
+    with new_lab() as lab:
+        lab.the_head, lab.the_node = lab.head(), lab.node("a")
+        yield lab
+
+
+@pytest.fixture
+def running_lab(_module_lab):
+    """A head and node `a`, with one CPU, that the tests of a module share."""
+    nbc.shutdown(discard=True)
+    yield _module_lab
+    nbc.shutdown(discard=True)
+
+
+@pytest.fixture(scope="module")
+def _module_slurm():
+    with new_lab() as lab:
+        slurm = Slurm(lab)
+        slurm.kernel = slurm.notebook()
+        yield slurm
+
+
+@pytest.fixture
+def slurm(_module_slurm):
+    """Its `kernel` has a cluster with no node. No job, process or key file may be left afterwards."""
+    _module_slurm.kernel.run("nbc.init(local_nodes=0)")
+    yield _module_slurm
+    _module_slurm.kernel.run("nbc.shutdown(discard=True)")
+    _module_slurm.wait_until_clean()

@@ -1,0 +1,95 @@
+"""Measure nbcluster beside its peers and at scale. Run it under tests/bin/loopback-only.
+
+The exit status is 1 if a result is wrong or a target is missed.
+"""
+
+import argparse
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+
+import psutil
+
+from benchmarks import report, scale, table
+from benchmarks.workloads import WORKERS
+
+PARTS = ("table", "scale", "panel")
+PEERS = ("ray", "distributed", "ipyparallel")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="default: table, or those of --rows")
+    parser.add_argument("--rows", nargs="+", choices=[*table.ROWS, *scale.MEASUREMENTS], help="default: all")
+    parser.add_argument("--systems", nargs="+", choices=table.SYSTEMS, help="default: all")
+    parser.add_argument("--write", action="store_true", help="put the figures and the plot in docs/")
+    arguments = parser.parse_args()
+    if arguments.write and (arguments.rows or arguments.systems):
+        parser.error("--write needs every row and system, so that the page shows one run")
+    if arguments.rows:
+        named = {"table" if row in table.ROWS else "scale" for row in arguments.rows}
+        arguments.parts = {*named, *(arguments.parts or ())}
+    arguments.parts = arguments.parts or ["table"]
+    arguments.systems = arguments.systems or list(table.SYSTEMS)
+    if "table" in arguments.parts and arguments.systems != [table.US]:
+        if missing := [peer for peer in PEERS if not importlib.util.find_spec(peer)]:
+            parser.error(f"{', '.join(missing)} missing: pip install '.[bench]', or use --systems nbcluster")
+        links = {name for name, link in psutil.net_if_stats().items() if link.isup}
+        if links != {socket.if_indextoname(1)}:
+            parser.error("the peers open ports and Ray calls out, so run this under tests/bin/loopback-only")
+    return arguments
+
+
+def level_the_field(home):
+    """The same two cores for everyone, no one's own settings, and bytecode as a usual installation has it."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:WORKERS])
+    for name in ("NBCLUSTER_CLUSTER", "NBCLUSTER_CONFIG", "PYTHONDONTWRITEBYTECODE"):
+        os.environ.pop(name, None)
+    os.environ.update(dict.fromkeys(("JUPYTER_CONFIG_DIR", "IPYTHONDIR", "XDG_STATE_HOME"), home))
+
+
+def run_table(arguments):
+    rows = [row for row in table.ROWS if row in (arguments.rows or table.ROWS)]
+    medians = table.measure(arguments.systems, rows)
+    if arguments.write:
+        report.plot(medians)
+    holds = [table.verdict(table.ROWS[row], figures)[2] for row, figures in medians.items()]
+    peers = PEERS if len(arguments.systems) > 1 else ()
+    return f"{report.table(medians)}\n\n{report.machine(peers)}", False not in holds
+
+
+def run_scale(arguments):
+    found = []
+    for name, measurement in scale.MEASUREMENTS.items():
+        if name in (arguments.rows or scale.MEASUREMENTS):
+            print(f"Measuring {name}", file=sys.stderr)
+            found += measurement()
+    return f"{report.findings(found)}\n\n{report.machine()}", all(it.holds is not False for it in found)
+
+
+def run_panel(arguments):
+    done = subprocess.run([sys.executable, "-m", "benchmarks.panel_cost"], stdout=subprocess.PIPE, text=True)
+    return f"```\n{done.stdout.strip()}\n```\n\n{report.machine()}", done.returncode == 0
+
+
+def main():
+    arguments, missed = parse_arguments(), False
+    with tempfile.TemporaryDirectory() as home:
+        level_the_field(home)
+        for part, run in zip(PARTS, (run_table, run_scale, run_panel), strict=True):
+            if part in arguments.parts:
+                busy = psutil.cpu_percent(1)
+                text, holds = run(arguments)
+                if (busy := max(busy, psutil.cpu_percent(1))) > 30:
+                    text += f"\n**Other programs kept the machine up to {busy:.0f}% busy, so expect noise.**"
+                print(f"\n{text}\n", flush=True)
+                missed |= not holds
+                if arguments.write:
+                    report.write(part, text)
+    return int(missed)
+
+
+sys.exit(main())

@@ -1,0 +1,162 @@
+"""The panel, the status line and remote widgets in real JupyterLab, as a user sees them."""
+
+from importlib.metadata import version
+
+import pytest
+
+from tests.jupyter.panel.browser import lab
+from tests.support.needs import need
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+MARKUP = "<img src=x onerror=window.hacked=true>"
+SETUP = """
+%load_ext nbcluster
+import os, time
+import nbcluster as nbc
+nbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])
+
+def wait_for(gate):
+    while not os.path.exists(gate):
+        time.sleep(0.05)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def opened(folder):
+    need("chromium", modules=("playwright", "jupyterlab"))
+    with lab(folder) as open_notebook:
+        notebook = open_notebook(width=800)
+        notebook.run(SETUP)
+        notebook.run("%cluster")
+        yield notebook
+
+
+@pytest.fixture
+def notebook(opened):
+    opened.errors.clear()
+    yield opened
+    if opened.page.locator(".jp-InputPrompt", has_text="*").count():
+        opened.interrupt()  # So that one failure does not hold up the tests after it.
+    assert not opened.errors
+
+
+@pytest.fixture
+def panel(notebook):
+    return notebook.page.locator(".nbc-panel")
+
+
+def row(panel, name):
+    return panel.locator(".nbc-work > .nbc-row").filter(has=panel.page.get_by_title(name, exact=True))
+
+
+def see(where, text):
+    where.get_by_text(text).first.wait_for()
+
+
+def test_a_remote_cell_is_on_its_gpu_while_it_runs_and_the_stop_button_ends_it(notebook, panel):
+    cell = notebook.start("%%remote --gpu-ids 1 --name train\nwait_for('never')")
+    see(panel.locator('[data-gpu="1"]'), "train")
+    see(panel.locator('[data-gpu="0"]'), "free")
+    see(cell.locator(".jp-OutputArea"), "simulated GPU 1")
+    assert "*" in cell.locator(".jp-InputPrompt").inner_text()
+    notebook.interrupt()
+    see(notebook.finish(cell), "KeyboardInterrupt")
+    see(panel.locator('[data-gpu="1"]'), "free")
+
+
+def test_a_waiting_task_says_why_and_cancel_cancels_the_background_cell_in_its_way(notebook, panel):
+    notebook.run("%%remote --background --gpus 2 --name hog\nwait_for('never')")
+    see(row(panel, "hog"), "Running")
+    notebook.run("ref = nbc.remote(time.time).options(gpus=1, name='patient').remote()")
+    see(row(panel, "patient"), "are held by cell 'hog'")
+    row(panel, "hog").get_by_role("button", name="Cancel").click()
+    see(row(panel, "hog"), "Cancelled")
+    see(row(panel, "patient"), "Done")
+
+
+def click_cancel_during_a_cell(notebook, panel, name):
+    cell = notebook.start(
+        f"ref = nbc.remote(wait_for).options(name='{name}').remote('never')\nwait_for('{name}')"
+    )
+    row(panel, name).get_by_role("button", name="Cancel").click()
+    return cell
+
+
+def test_a_click_during_a_cell_says_that_it_waits_and_is_served_afterwards(notebook, panel, folder):
+    cell = click_cancel_during_a_cell(notebook, panel, "late")
+    assert "Clicks wait" in row(panel, "late").evaluate("row => getComputedStyle(row, '::after').content")
+    (folder / "late").touch()
+    notebook.finish(cell)
+    see(row(panel, "late"), "Cancelled")
+
+
+@pytest.mark.skipif(version("ipykernel").startswith("6."), reason="ipykernel 6 has no subshells")
+def test_a_click_that_is_sent_to_a_subshell_is_served_during_the_cell(notebook, panel, folder):
+    choose = (
+        "how => { jupyterapp.shell.currentWidget.sessionContext.session.kernel.commsOverSubshells = how }"
+    )
+    notebook.page.evaluate(choose, "perCommTarget")
+    notebook.run("pass")  # A round trip, in which the subshell is made.
+    cell = click_cancel_during_a_cell(notebook, panel, "prompt")
+    see(row(panel, "prompt"), "Cancelled")
+    (folder / "prompt").touch()
+    notebook.finish(cell)
+    notebook.page.evaluate(choose, "disabled")
+
+
+def test_markup_is_shown_as_text_and_a_traceback_stays_open(notebook, panel):
+    notebook.run(
+        f"def fail(): raise ValueError({MARKUP!r})\n"
+        f"refs = [nbc.remote(fail).options(name={MARKUP!r}).remote()]"
+    )
+    failed = row(panel, MARKUP)
+    assert failed.locator(".nbc-name b").inner_text() == MARKUP
+    failed.locator("summary").click()
+    notebook.run("refs.append(nbc.remote(time.time).options(name='later').remote())")
+    see(row(panel, "later"), "Done")
+    assert failed.locator("pre").is_visible()
+    assert f"ValueError: {MARKUP}" in failed.locator("pre").inner_text()
+    assert not panel.locator("img").count() and not notebook.page.evaluate("window.hacked")
+
+
+def test_the_tabs_show_processes_and_logs_and_nothing_spills_at_800_px(notebook, panel):
+    card = notebook.run(
+        "@nbc.remote\nclass Server:\n    def ping(self): ...\n"
+        "Server.options(name='a-long-name-' * 20, gpus=0.5, cpus=0.5).remote()"
+    )
+    see(card.locator(".nbc-card"), "Alive")
+    see(panel.locator('[data-gpu="0"]'), "½")
+    for tab, content in (("Processes", ".nbc-process"), ("Logs", ".nbc-log pre"), ("Timeline", ".nbc-track")):
+        panel.get_by_role("tab", name=tab).click()
+        panel.locator(content).first.wait_for()
+        for box in (panel, card.locator(".jp-OutputArea-output")):
+            assert box.evaluate("box => box.scrollWidth <= box.clientWidth")
+    server = row(panel, "a-long-name-" * 20)
+    server.get_by_role("button", name="Kill").click()
+    server.get_by_role("button", name="Confirm").click()
+    see(card, "was killed from the panel")
+
+
+def test_a_progress_bar_made_in_a_remote_cell_moves_while_the_cell_runs(notebook, folder):
+    cell = notebook.start(
+        "%%remote\nfrom tqdm.notebook import tqdm\n"
+        "for step in tqdm(range(3), mininterval=0, miniters=1):\n    wait_for(f'step {step}')"
+    )
+    for step in range(3):
+        see(cell.locator(".widget-hbox"), f"{step}/3")
+        (folder / f"step {step}").touch()
+    see(notebook.finish(cell).locator(".widget-hbox"), "3/3")
+
+
+def test_it_follows_the_theme(notebook, panel):
+    def colours():
+        return panel.evaluate("box => [getComputedStyle(box).color, getComputedStyle(box).backgroundColor]")
+
+    assert colours() == ["rgba(0, 0, 0, 0.87)", "rgb(255, 255, 255)"]
+    notebook.set_theme("Dark")
+    assert colours() == ["rgba(255, 255, 255, 0.87)", "rgb(17, 17, 17)"]
