@@ -88,12 +88,12 @@ def _spawn(current: session.Session, plan: PoolPlan) -> PoolProcess:
 def _await_start(current: session.Session, plan: PoolPlan, process: PoolProcess) -> None:
     client = current.client
     try:
-        for say in _turns(client):
+        for say in _poll(client):
             if process.started(0.05):
                 break
             say(f"Pool {plan.name} is starting.")
         if not plan.engine.ALLOCATES:
-            for say in _turns(client):
+            for say in _poll(client):
                 pool = _pools(client).get(plan.name)
                 if pool is None or not pool.coming:
                     break
@@ -107,7 +107,7 @@ def _await_start(current: session.Session, plan: PoolPlan, process: PoolProcess)
         raise
 
 
-def _turns(client: Client) -> Iterator[Callable[[str], None]]:
+def _poll(client: Client) -> Iterator[Callable[[str], None]]:
     """The turns of a polling loop, each with a way to say what it waits for once that takes long."""
     began = time.monotonic()
     with client.frontend.waiting_line() as say:
@@ -139,7 +139,7 @@ def wait_for_nodes(count: int, timeout: float | str | None = None) -> None:
     count, limit = parse_count("count", count), seconds(timeout)
     client = session.client()
     deadline = float("inf") if limit is None else time.monotonic() + limit
-    for say in _turns(client):
+    for say in _poll(client):
         # In this order, a node that joins meanwhile is counted twice rather than missed.
         pools = list(_pools(client).values())
         states = [node.state for node in _nodes(client)]
@@ -181,7 +181,7 @@ def remove(name: str, force: bool = False, spell: Callable[[str], str] = as_keyw
     for node in leaving:
         client.send(m.Drain(node.name, POOL_REMOVED if whole else REMOVED, AT_ONCE if force else 0))
     processes = {(node.name, node.pid) for node in leaving}
-    for say in _turns(client):
+    for say in _poll(client):
         left = [node.name for node in _nodes(client) if (node.name, node.pid) in processes]
         if not left and not (whole and name in _pools(client)):
             return

@@ -1,4 +1,4 @@
-"""`nbcluster status` and `nbcluster stop`: the commands that visit a running cluster."""
+"""`nbcluster status` and `nbcluster stop`: the commands that connect to a running cluster."""
 
 import contextlib
 import json
@@ -19,13 +19,13 @@ from nbcluster.transport import cluster_file
 _PATIENCE = 6.0
 
 
-def _visit(file: cluster_file.ClusterFile) -> contextlib.closing[Connection]:
+def _connect(file: cluster_file.ClusterFile) -> contextlib.closing[Connection]:
     return contextlib.closing(Connection(file.address, file.keys, Frontend(), _PATIENCE))
 
 
 def status(arguments: Namespace) -> None:
     file = cluster_file.read(arguments.cluster)
-    with _visit(file) as client:
+    with _connect(file) as client:
         nodes = client.ask(m.ListNodes())
         resources = client.ask(m.GetResources())
         pools = client.ask(m.ListPools())
@@ -58,7 +58,7 @@ def status(arguments: Namespace) -> None:
 
 def stop(arguments: Namespace) -> None:
     file = cluster_file.read(arguments.cluster)
-    with _visit(file) as client:
+    with _connect(file) as client:
         process = client.ask(m.StopCluster())
     if process.machine == system.machine_id():
         head, deadline = Parent.of(process.pid), time.monotonic() + 30

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from nbcluster.client import shipping
 from nbcluster.client.frontend import Frontend
 from nbcluster.client.refs import Holds, Ref, Slot
-from nbcluster.client.unread import Unread
+from nbcluster.client.unread import UnreadFailures
 from nbcluster.errors import ClusterLostError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Story
@@ -61,7 +61,7 @@ class Client:
         self.lost = ""
         """Why the cluster cannot be reached; empty while it can."""
         self.ended = False
-        self.holds = Holds(self.send, Unread(lambda text: _show(self.frontend.notice, text)).failed)
+        self.holds = Holds(self.send, UnreadFailures(lambda text: _show(self.frontend.notice, text)).failed)
         self.replies = Replies(process, self.send)
         self._numbers = itertools.count(1)
         self._awaiter: object = None

@@ -9,7 +9,7 @@ _QUIET_FOR = 10.0
 _MOST_NAMES = 100
 
 
-class Unread:
+class UnreadFailures:
     def __init__(self, notice: Callable[[str], None]) -> None:
         self._notice = notice
         self._told: dict[str, float] = {}

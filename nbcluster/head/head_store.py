@@ -35,7 +35,7 @@ class HeadStore:
             self._pulled(message)
 
     def _answer(self, answer: m.Answer) -> None:
-        self._state.tell(maker_of(answer.id), answer)
+        self._state.send(maker_of(answer.id), answer)
 
     def _write(self, segment_id: str, offset: int, data: bytes) -> str:
         segment = self._state.segments.get(segment_id)

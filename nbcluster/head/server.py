@@ -144,7 +144,7 @@ class Head:
                 answer = m.Answer(message.id, m.encode(msgspec.json.encode(file)))
             except (OSError, ValueError) as error:
                 answer = m.Answer(message.id, error=str(error))
-            state.tell(maker_of(message.id), answer)
+            state.send(maker_of(message.id), answer)
 
     def close(self) -> None:
         log.info("stopping: %s", self._stopping or "an error")

@@ -8,13 +8,22 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import describe
 from nbcluster.scheduler import leases, objects, placement
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import ENDED, Actor, Lease, SchedulingClass, Stage, State, Task, label
+from nbcluster.scheduler.state import (
+    ENDED,
+    Actor,
+    Lease,
+    SchedulerState,
+    SchedulingClass,
+    Task,
+    TaskState,
+    label,
+)
 
 
-class _Outlook:
+class _WaitGraph:
     """What could still happen if the `stuck` leases never ended."""
 
-    def __init__(self, state: State, stuck: dict[Lease, None]) -> None:
+    def __init__(self, state: SchedulerState, stuck: dict[Lease, None]) -> None:
         self.state = state
         self.stuck = stuck
         self._sched_classes: dict[SchedulingClass, list[Lease] | None] = {}
@@ -41,23 +50,23 @@ class _Outlook:
         return known[object_id]
 
     def _must_follow(self, task: Task) -> list[str]:
-        task_spec = task.plan.task_spec
-        inputs = list(task.deps) if task.stage is Stage.NEEDS_INPUTS else []
+        task_spec = task.definition.task_spec
+        inputs = list(task.deps) if task.state is TaskState.NEEDS_INPUTS else []
         actor = self.state.actors.get(task_spec.actor)
-        if actor and task.stage is Stage.QUEUED and (line := actor.held_back.get(task.plan.caller)):
+        if actor and task.state is TaskState.QUEUED and (line := actor.held_back.get(task.definition.caller)):
             inputs += [line[0].id] * (line[0].order < task.order)
         return [
             each for each in (*inputs, task_spec.actor, task_spec.request.group) if each in self.state.tasks
         ]
 
     def _holders(self, task: Task) -> list[Lease] | None:
-        actor = self.state.actors.get(task.plan.task_spec.actor)
+        actor = self.state.actors.get(task.definition.task_spec.actor)
         lease = actor.lease if actor else task.lease
         if lease:
             # A task that was sent ahead is on its way back from a worker that blocks.
             return [lease] if lease in self.stuck and (actor or lease.current is task) else None
-        sched_class = task.plan.sched_class
-        if task.stage is not Stage.QUEUED or sched_class is None:
+        sched_class = task.definition.sched_class
+        if task.state is not TaskState.QUEUED or sched_class is None:
             return None
         if sched_class not in self._sched_classes:
             self._sched_classes[sched_class] = self._in_the_way(sched_class)
@@ -112,7 +121,7 @@ class _Outlook:
 
     def _keeper_of(self, actor: Actor | None) -> Lease | None:
         """A stuck lease whose handle keeps this actor alive, if no one who could kill it has another."""
-        if actor is None or actor.state == "dead" or actor.plan.task_spec.request.name:
+        if actor is None or actor.state == "dead" or actor.definition.task_spec.request.name:
             return None
         holders = [process.lease for process in self.state.processes.values() if actor.id in process.holds]
         return holders[0] if holders and all(lease in self.stuck for lease in holders) else None
@@ -130,7 +139,7 @@ class _Outlook:
         return None
 
 
-def tick(state: State) -> None:
+def tick(state: SchedulerState) -> None:
     stuck = {
         lease: None
         for lease in state.blocked
@@ -138,18 +147,18 @@ def tick(state: State) -> None:
         and lease.blocked.forever
         and not lease.closing
         and not lease.sched_class.request.time_limit
-        if lease.current and lease.current.stage is Stage.SENT
+        if lease.current and lease.current.state is TaskState.SENT
     }
     while stuck:
-        outlook = _Outlook(state, stuck)
-        traps = {lease: trap for lease in stuck if (trap := outlook.trap(lease))}
+        graph = _WaitGraph(state, stuck)
+        traps = {lease: trap for lease in stuck if (trap := graph.trap(lease))}
         if len(traps) == len(stuck):
             _break_cycle(state, traps)
             return
         stuck = dict.fromkeys(traps)
 
 
-def _break_cycle(state: State, traps: dict[Lease, tuple[Task, list[Lease]]]) -> None:
+def _break_cycle(state: SchedulerState, traps: dict[Lease, tuple[Task, list[Lease]]]) -> None:
     lease = next(reversed(traps))
     path: list[Lease] = []
     while lease not in path:
@@ -159,19 +168,19 @@ def _break_cycle(state: State, traps: dict[Lease, tuple[Task, list[Lease]]]) -> 
     steps, advice = [], ["Return the Ref instead of waiting for it."]
 
     def name(work: Task | Actor, lease: Lease) -> str:
-        return label(work.plan) + f" (pid {lease.pid})" * (len(cycle) > 1)
+        return label(work.definition) + f" (pid {lease.pid})" * (len(cycle) > 1)
 
     for lease in cycle:
         wanted, (holder, *_) = traps[lease]
         running, keeper = lease.current, holder.actor or holder.current
         assert running and keeper
-        awaited = name(wanted, holder) if holder.current is wanted else label(wanted.plan)
+        awaited = name(wanted, holder) if holder.current is wanted else label(wanted.definition)
         step = f"{name(running, lease)} waits for {awaited}"
-        if wanted.plan.task_spec.actor and holder.current is not wanted:
+        if wanted.definition.task_spec.actor and holder.current is not wanted:
             step += f", which is queued on the busy {name(keeper, holder)}"
             advice.append("Or give the actor concurrency=2, so that it answers while it waits.")
-        elif wanted.stage is Stage.QUEUED and wanted.plan.sched_class:
-            need = describe(wanted.plan.request, wanted.plan.sched_class.default_cpus)
+        elif wanted.state is TaskState.QUEUED and wanted.definition.sched_class:
+            need = describe(wanted.definition.request, wanted.definition.sched_class.default_cpus)
             if limit := holder.node.spec.max_workers:
                 need += f" and a worker (max_workers is {limit})"
             step += f", which needs {need}, held by {name(keeper, holder)}"
@@ -181,7 +190,7 @@ def _break_cycle(state: State, traps: dict[Lease, tuple[Task, list[Lease]]]) -> 
     # Fail what has not started, if there is such a thing: its waiter gets the error and can go on.
     victims = [traps[lease][0] for lease in cycle]
     victim = next((task for task in victims if not (task.lease and task.lease.current is task)), victims[0])
-    if victim.stage not in ENDED:
-        if victim.lease and victim.stage is Stage.SENT:
+    if victim.state not in ENDED:
+        if victim.lease and victim.state is TaskState.SENT:
             state.outbox[victim.lease.node.id].append(m.Interrupt(victim.lease.id, victim.id))
         objects.settle(state, victim, m.failure("DeadlockError", text))

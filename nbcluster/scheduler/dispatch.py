@@ -4,7 +4,7 @@ import heapq
 
 from nbcluster.scheduler import actors, groups, leases, placement, queues, starvation, worker_limits
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Lease, Owner, SchedulingClass, Stage, State, Task
+from nbcluster.scheduler.state import Lease, Owner, SchedulerState, SchedulingClass, Task, TaskState
 
 AHEAD_SECONDS = 0.02
 """A worker is sent about this much work ahead, so that it never waits for the head."""
@@ -12,34 +12,34 @@ MOST_AHEAD = 512
 _STALLED = 0.1
 
 
-def dispatch(state: State) -> None:
+def dispatch(state: SchedulerState) -> None:
     refill = []
-    touched, state.touched = state.touched, {}
+    touched, state.changed_leases = state.changed_leases, {}
     for lease in touched:
         if lease.actor:
-            state.called[lease.actor] = None
+            state.changed_actors[lease.actor] = None
         elif not lease.closing:
             if _may_continue(state, lease):
                 refill.append(lease)
             elif not lease.tasks:
                 leases.close(state, lease)
-            leases.note_load(state, lease)
+            leases.note_sent_ahead(state, lease)
     while state.woken:
         woken, state.woken = state.woken, {}
         refill += _place_all(state, woken)
         for sched_class in woken:
             _take_back_for(state, sched_class)
-        if state.hold:
+        if state.reservation:
             starvation.drop_if_served(state)
     for lease in refill:
         _send_ahead(state, lease)
-    if state.called:
-        called, state.called = state.called, {}
+    if state.changed_actors:
+        called, state.changed_actors = state.changed_actors, {}
         for actor in called:
             actors.send_calls(state, actor)
 
 
-def _may_continue(state: State, lease: Lease) -> bool:
+def _may_continue(state: SchedulerState, lease: Lease) -> bool:
     """Whether a lease may take more of its queue. If other work waits, it ends and competes again."""
     sched_class = lease.sched_class
     task = queues.first(state, sched_class)
@@ -54,7 +54,7 @@ def _may_continue(state: State, lease: Lease) -> bool:
         return False
     if sched_class.request.group and state.groups[sched_class.request.group].state != "ready":
         return False
-    if any(other.request.priority > sched_class.request.priority for other in state.loaded):
+    if any(other.request.priority > sched_class.request.priority for other in state.sent_ahead):
         return False
     if not lease.tasks:
         if _home(state, task) not in (None, lease.node.capacity):
@@ -63,7 +63,7 @@ def _may_continue(state: State, lease: Lease) -> bool:
     return True
 
 
-def _place_all(state: State, sched_classes: dict[SchedulingClass, None]) -> list[Lease]:
+def _place_all(state: SchedulerState, sched_classes: dict[SchedulingClass, None]) -> list[Lease]:
     """Highest priority first, then owners in turn; within an owner the deepest, then the oldest."""
     lines: dict[Owner, list[tuple[int, int, int, SchedulingClass]]] = {}
     for sched_class in sched_classes:
@@ -76,7 +76,7 @@ def _place_all(state: State, sched_classes: dict[SchedulingClass, None]) -> list
         sched_class = heapq.heappop(line)[-1]
         task = queues.first(state, sched_class)
         if task and _place(state, sched_class, task, opened):
-            if state.hold and state.hold.task is task:
+            if state.reservation and state.reservation.task is task:
                 starvation.drop_if_served(state)
             if task := queues.first(state, sched_class):
                 heapq.heappush(line, _rank(sched_class, task))
@@ -89,7 +89,7 @@ def _rank(sched_class: SchedulingClass, task: Task) -> tuple[int, int, int, Sche
     return -sched_class.request.priority, -sched_class.depth, task.order, sched_class
 
 
-def _home(state: State, task: Task) -> Capacity | None:
+def _home(state: SchedulerState, task: Task) -> Capacity | None:
     """The node that has the task's largest input."""
     if not task.args.refs or len(state.nodes) < 2:
         return None
@@ -102,7 +102,9 @@ def _home(state: State, task: Task) -> Capacity | None:
     return next((state.nodes[store].capacity for store in stores if store in state.nodes), None)
 
 
-def try_fit(state: State, sched_class: SchedulingClass, task: Task, capacity: Capacity) -> Grant | str:
+def try_fit(
+    state: SchedulerState, sched_class: SchedulingClass, task: Task, capacity: Capacity
+) -> Grant | str:
     """The grant, or what stands in its way: a resource, `workers`, `worker limit`, `hold` or `node`."""
     node = capacity.node
     # A new node runs only its `on_join` functions, one at a time, in the order that they were added.
@@ -116,15 +118,21 @@ def try_fit(state: State, sched_class: SchedulingClass, task: Task, capacity: Ca
         return "workers"
     if worker_limits.is_at_limit(sched_class, node, grant):
         return "worker limit"
-    if state.hold and state.hold.node is node and starvation.binds(state.hold, sched_class, task):
-        grant = starvation.beside_hold(state.hold, capacity).fit(
+    if (
+        state.reservation
+        and state.reservation.node is node
+        and starvation.binds(state.reservation, sched_class, task)
+    ):
+        grant = starvation.beside_reservation(state.reservation, capacity).fit(
             sched_class.request, sched_class.default_cpus
         )
         return "hold" if isinstance(grant, str) else grant
     return grant
 
 
-def _find_room(state: State, sched_class: SchedulingClass, task: Task) -> tuple[Capacity, Grant] | None:
+def _find_room(
+    state: SchedulerState, sched_class: SchedulingClass, task: Task
+) -> tuple[Capacity, Grant] | None:
     candidates = sched_class.candidates
     home = _home(state, task)
     while candidates:
@@ -139,7 +147,7 @@ def _find_room(state: State, sched_class: SchedulingClass, task: Task) -> tuple[
     return None
 
 
-def _place(state: State, sched_class: SchedulingClass, task: Task, opened: list[Lease]) -> bool:
+def _place(state: SchedulerState, sched_class: SchedulingClass, task: Task, opened: list[Lease]) -> bool:
     if sched_class.kind == "group":
         return _place_group(state, sched_class, task)
     room = _find_room(state, sched_class, task)
@@ -152,16 +160,23 @@ def _place(state: State, sched_class: SchedulingClass, task: Task, opened: list[
     return True
 
 
-def _place_group(state: State, sched_class: SchedulingClass, task: Task) -> bool:
+def _place_group(state: SchedulerState, sched_class: SchedulingClass, task: Task) -> bool:
     if state.groups[task.id].bundles:
         return False  # It is being placed again, and work is still leaving its old bundles.
     everywhere = placement.places(state, sched_class.request)
     usable = [capacity for capacity in everywhere if capacity.node.state == "ready"]
     layout = placement.lay_out(sched_class.request, usable)
-    hold = state.hold
-    if layout and hold and starvation.binds(hold, sched_class, task) and hold.node.capacity in dict(layout):
-        rest = starvation.beside_hold(hold, hold.node.capacity)
-        layout = placement.lay_out(sched_class.request, [rest if c.node is hold.node else c for c in usable])
+    reservation = state.reservation
+    if (
+        layout
+        and reservation
+        and starvation.binds(reservation, sched_class, task)
+        and reservation.node.capacity in dict(layout)
+    ):
+        rest = starvation.beside_reservation(reservation, reservation.node.capacity)
+        layout = placement.lay_out(
+            sched_class.request, [rest if c.node is reservation.node else c for c in usable]
+        )
         layout = layout and [(place.node.capacity, grant) for place, grant in layout]
     if layout is None:
         for capacity in everywhere:
@@ -172,7 +187,7 @@ def _place_group(state: State, sched_class: SchedulingClass, task: Task) -> bool
     return True
 
 
-def _send_ahead(state: State, lease: Lease) -> None:
+def _send_ahead(state: SchedulerState, lease: Lease) -> None:
     sched_class = lease.sched_class
     queue, request = sched_class.queue, sched_class.request
     if (
@@ -190,29 +205,29 @@ def _send_ahead(state: State, lease: Lease) -> None:
         return
     for _ in range(min(depth - len(lease.tasks), -(-len(queue) // len(sched_class.leases)))):
         task = queue.popleft()
-        if task.stage is Stage.QUEUED:
+        if task.state is TaskState.QUEUED:
             leases.send(state, lease, task)
     queues.first(state, sched_class)
-    leases.note_load(state, lease)
+    leases.note_sent_ahead(state, lease)
 
 
-def _take_back_for(state: State, sched_class: SchedulingClass) -> None:
+def _take_back_for(state: SchedulerState, sched_class: SchedulingClass) -> None:
     """Recall tasks that were sent ahead, if they stand before more urgent work or a CPU is idle."""
     if sched_class.queue:
-        for other in state.loaded:
+        for other in state.sent_ahead:
             if other.request.priority < sched_class.request.priority:
-                for lease in other.loaded:
+                for lease in other.sent_ahead:
                     leases.recall(state, lease)
-    elif sched_class.loaded:
-        lease = max(sched_class.loaded, key=lambda each: len(each.tasks) * (not each.recalling))
+    elif sched_class.sent_ahead:
+        lease = max(sched_class.sent_ahead, key=lambda each: len(each.tasks) * (not each.recalling))
         if lease.current and _find_room(state, sched_class, lease.current):
             leases.recall(state, lease)
 
 
-def tick(state: State) -> None:
+def tick(state: SchedulerState) -> None:
     """Tasks that were sent ahead of one that turns out to be long go back to their queue."""
-    for sched_class in state.loaded:
-        for lease in sched_class.loaded:
+    for sched_class in state.sent_ahead:
+        for lease in sched_class.sent_ahead:
             if state.now - lease.progressed > _STALLED:
                 sched_class.seconds = max(sched_class.seconds, state.now - lease.progressed)
                 leases.recall(state, lease)

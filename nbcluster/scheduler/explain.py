@@ -4,17 +4,17 @@ from nbcluster.protocol.amounts import UNIT, listed, plural, show_amount, show_i
 from nbcluster.protocol.request import Request, describe
 from nbcluster.scheduler import placement
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import SchedulingClass, State
+from nbcluster.scheduler.state import SchedulerState, SchedulingClass
 
 _ADD = "add a node with %cluster add"
 
 
-def impossible(state: State, sched_class: SchedulingClass, who: str) -> str:
+def impossible(state: SchedulerState, sched_class: SchedulingClass, who: str) -> str:
     request = sched_class.request
     asked = f"{who} asks for {describe(request, sched_class.default_cpus)}"
     if request.group:
         group = state.groups[request.group]
-        bundles = group.plan.request.bundles
+        bundles = group.definition.request.bundles
         if request.bundle is not None and request.bundle >= len(bundles):
             return f"{who} asks for bundle {request.bundle}, but its group has only 0 to {len(bundles) - 1}."
         chosen = bundles if request.bundle is None else [bundles[request.bundle]]
@@ -39,10 +39,10 @@ def ambiguous(sched_class: SchedulingClass, nodes: list[str], who: str) -> str:
     )
 
 
-def _shortfall(state: State, sched_class: SchedulingClass) -> str:
+def _shortfall(state: SchedulerState, sched_class: SchedulingClass) -> str:
     request = sched_class.request
     nodes = [node for node in state.nodes.values() if node.state != "draining"]
-    nodes += [pool.model for pool in state.pools.values() if placement.pool_room(state, pool) > 0]
+    nodes += [pool.template for pool in state.pools.values() if placement.pool_room(state, pool) > 0]
     if not nodes:
         return f"the cluster has no nodes. Start one with `nbcluster node`, or {_ADD}."
     wholes = [node.whole for node in nodes if placement.matches(node, request)]

@@ -4,69 +4,82 @@ from nbcluster.protocol import messages as m
 from nbcluster.scheduler import actors, leases, objects, queues, tasks
 from nbcluster.scheduler.capacity import Capacity
 from nbcluster.scheduler.placement import Layout
-from nbcluster.scheduler.state import ENDED, NOTHING, Group, Plan, Process, Stage, State, Task, capital, label
+from nbcluster.scheduler.state import (
+    ENDED,
+    NOTHING,
+    Group,
+    Process,
+    SchedulerState,
+    Task,
+    TaskDefinition,
+    TaskState,
+    capitalized,
+    label,
+)
 
 
-def create(state: State, process: Process, plan: Plan, group_id: str) -> None:
+def create(state: SchedulerState, process: Process, definition: TaskDefinition, group_id: str) -> None:
     lease = process.lease
     # A group made in a cell lasts as it would have in the notebook.
-    creator = plan.owner.id
+    creator = definition.owner.id
     if lease and lease.actor:
         creator = lease.actor.id
     elif lease and lease.sched_class.kind == "task":
-        creator = plan.task_spec.parent
-    group = state.groups[group_id] = Group(group_id, plan, creator)
+        creator = definition.task_spec.parent
+    group = state.groups[group_id] = Group(group_id, definition, creator)
     state.groups_by_creator.setdefault(creator, []).append(group)
-    objects.hold(state, [plan.task_spec.id])
-    tasks.create(state, group_id, plan, NOTHING, ())
+    objects.add_refs(state, [definition.task_spec.id])
+    tasks.create(state, group_id, definition, NOTHING, ())
     gone = lease.actor.state == "dead" if lease and lease.actor else creator not in state.tasks
-    if not plan.owner.alive or (creator != plan.owner.id and gone):
+    if not definition.owner.alive or (creator != definition.owner.id and gone):
         remove(state, group, "its creator had ended")
 
 
-def reserve(state: State, task: Task, layout: Layout) -> None:
+def reserve(state: SchedulerState, task: Task, layout: Layout) -> None:
     group = state.groups[task.id]
     for capacity, grant in layout:
         capacity.adjust(grant, -1)
         node = capacity.node
         node.groups[group] = None
-        task.plan.owner.turn = node.granted_at = state.next()
+        task.definition.owner.turn = node.granted_at = state.next()
         group.bundles.append((Capacity.of_bundle(node, grant), grant))
     group.state = "ready"
     objects.settle(state, task, NOTHING)
-    _reconsider_members(state, group)
+    _reconsider_tasks(state, group)
 
 
-def _reconsider_members(state: State, group: Group) -> None:
+def _reconsider_tasks(state: SchedulerState, group: Group) -> None:
     for sched_class in [
         sched_class for sched_class in state.sched_classes.values() if sched_class.request.group == group.id
     ]:
         queues.reconsider(state, sched_class)
 
 
-def made(state: State, task: Task, value: m.Value) -> None:
+def made(state: SchedulerState, task: Task, value: m.Value) -> None:
     if value.error and (group := state.groups.get(task.id)):
         remove(state, group, value.note, value.error)
 
 
-def remove(state: State, group: Group, reason: str, error: str = m.CANCELLED) -> None:
+def remove(state: SchedulerState, group: Group, reason: str, error: str = m.CANCELLED) -> None:
     if group.state == "removed":
         return
     group.state = "removed"
-    group.ending = reason if error != m.CANCELLED else f"{capital(label(group.plan))} was removed: {reason}."
+    group.removal_reason = (
+        reason if error != m.CANCELLED else f"{capitalized(label(group.definition))} was removed: {reason}."
+    )
     siblings = state.groups_by_creator[group.creator]
     siblings.remove(group)
     if not siblings:
         del state.groups_by_creator[group.creator]
-    if maker := state.tasks.get(group.id):
-        objects.settle(state, maker, m.failure(error, group.ending))
+    if creation := state.tasks.get(group.id):
+        objects.settle(state, creation, m.failure(error, group.removal_reason))
     for actor in [lease.actor for lease in group.leases if lease.actor]:
         actors.end(state, actor, "ended when its placement group was removed.")
-    for task in list(group.members):
+    for task in list(group.tasks):
         if task.id in state.actors:
-            actors.end(state, state.actors[task.id], f"could not be made. {group.ending}", error)
-        elif task.stage is not Stage.SENT and task.stage not in ENDED and error != m.CANCELLED:
-            objects.settle(state, task, m.failure(error, group.ending))
+            actors.end(state, state.actors[task.id], f"could not be made. {group.removal_reason}", error)
+        elif task.state is not TaskState.SENT and task.state not in ENDED and error != m.CANCELLED:
+            objects.settle(state, task, m.failure(error, group.removal_reason))
         else:
             tasks.cancel(state, task, "cancel", "its placement group was removed")
     for sched_class in [
@@ -74,16 +87,16 @@ def remove(state: State, group: Group, reason: str, error: str = m.CANCELLED) ->
     ]:
         queues.first(state, sched_class)
         queues.retire(state, sched_class)
-    objects.unhold(state, [group.plan.task_spec.id])
+    objects.remove_refs(state, [group.definition.task_spec.id])
     leases.return_bundles(state, group)
 
 
-def creator_ended(state: State, creator: str) -> None:
+def creator_ended(state: SchedulerState, creator: str) -> None:
     for group in list(state.groups_by_creator.get(creator, ())):
         remove(state, group, "its creator ended")
 
 
-def displace(state: State, group: Group) -> None:
+def displace(state: SchedulerState, group: Group) -> None:
     """A node with one of its bundles is lost. What runs in the others stops, and all are placed again."""
     if group.state != "ready":
         return
@@ -93,8 +106,8 @@ def displace(state: State, group: Group) -> None:
     for lease in group.leases:
         if lease.node.alive:
             leases.kill(state, lease)
-    maker = tasks.create(state, group.id, group.plan, NOTHING, ())
-    maker.again = True
-    tasks.requeue(state, maker)
-    _reconsider_members(state, group)
+    creation = tasks.create(state, group.id, group.definition, NOTHING, ())
+    creation.is_restart = True
+    tasks.requeue(state, creation)
+    _reconsider_tasks(state, group)
     leases.return_bundles(state, group)

@@ -4,10 +4,10 @@ from collections import Counter
 
 from nbcluster.scheduler import dispatch, leases, placement
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import ENDED, Stage, State
+from nbcluster.scheduler.state import ENDED, SchedulerState, TaskState
 
 
-def check(state: State) -> None:
+def check(state: SchedulerState) -> None:
     _check_grants(state)
     _check_groups(state)
     _check_tasks(state)
@@ -15,7 +15,7 @@ def check(state: State) -> None:
     _check_waits(state)
 
 
-def _check_grants(state: State) -> None:
+def _check_grants(state: SchedulerState) -> None:
     """Nothing is granted twice. Only a lender that has resumed may overdraw, and only CPUs."""
     expected: dict[Capacity, Capacity] = {node.capacity: node.whole.copy() for node in state.nodes.values()}
     for group in state.groups.values():
@@ -39,9 +39,9 @@ def _check_grants(state: State) -> None:
         assert all(free >= 0 for name, free in capacity.free.items() if name != "cpus")
 
 
-def _check_groups(state: State) -> None:
+def _check_groups(state: SchedulerState) -> None:
     for group in state.groups.values():
-        request = group.plan.request
+        request = group.definition.request
         assert len(group.bundles) in (0, len(request.bundles)), "a group is partly reserved"
         if group.state != "ready":
             assert group.leases or not group.bundles, "a group that is not ready keeps its bundles"
@@ -52,53 +52,53 @@ def _check_groups(state: State) -> None:
         assert request.strategy != "strict_spread" or len(nodes) == len(request.bundles)
 
 
-def _check_tasks(state: State) -> None:
+def _check_tasks(state: SchedulerState) -> None:
     """Each unfinished task is in exactly one place, from which something will move it on."""
     lines = [sched_class.queue for sched_class in state.waiting]
     for actor in state.actors.values():
         lines += [actor.ready, *actor.held_back.values()]
     queued = Counter(task for line in lines for task in line)
     for task in state.tasks.values():
-        assert task.stage not in ENDED
-        if task.stage is Stage.SENT:
+        assert task.state not in ENDED
+        if task.state is TaskState.SENT:
             assert task.lease and task.lease.id in state.leases and task.lease.tasks[task.id] is task
-        elif task.stage is Stage.QUEUED:
+        elif task.state is TaskState.QUEUED:
             assert queued[task] == 1, f"{task.id} is queued {queued[task]} times"
         else:
             assert task.missing == sum(dep in state.tasks for dep in task.deps) > 0
 
 
-def _check_waits(state: State) -> None:
+def _check_waits(state: SchedulerState) -> None:
     """Nothing waits that could be placed now: every release has looked again at what waits for it."""
     for sched_class in state.waiting:
-        task = next((task for task in sched_class.queue if task.stage is Stage.QUEUED), None)
+        task = next((task for task in sched_class.queue if task.state is TaskState.QUEUED), None)
         places = placement.places(state, sched_class.request)
         if task and sched_class.kind != "group":
             fits = (dispatch.try_fit(state, sched_class, task, place) for place in places)
             assert all(isinstance(fit, str) for fit in fits), f"{task.id} waits, and could run"
-        elif task and not state.hold and not state.groups[task.id].bundles:
+        elif task and not state.reservation and not state.groups[task.id].bundles:
             ready = [place for place in places if place.node.state == "ready"]
             assert not placement.lay_out(sched_class.request, ready), f"group {task.id} waits, and would fit"
 
 
-def _check_holds(state: State) -> None:
+def _check_holds(state: SchedulerState) -> None:
     holds: Counter[str] = Counter()
     for process in state.processes.values():
         holds.update(process.holds)
     for task in state.tasks.values():
-        holds.update((task.plan.task_spec.id, *task.args.refs))
+        holds.update((task.definition.task_spec.id, *task.args.refs))
     for entry in state.entries.values():
         holds.update(entry.value.refs if entry.value else ())
-    for plan in state.plans.values():
-        holds.update(plan.task_spec.refs)
+    for definition in state.definitions.values():
+        holds.update(definition.task_spec.refs)
     for actor in state.actors.values():
         if actor.state != "dead":
-            holds.update((actor.plan.task_spec.id, *actor.args.refs))
+            holds.update((actor.definition.task_spec.id, *actor.args.refs))
     holds.update(actor.id for actor in state.names.values())
-    holds.update(group.plan.task_spec.id for group in state.groups.values() if group.state != "removed")
+    holds.update(group.definition.task_spec.id for group in state.groups.values() if group.state != "removed")
     for hook in state.on_join:
         holds.update((hook.task_spec, *hook.args.refs))
     for object_id, entry in state.entries.items():
-        assert entry.holds == holds[object_id] > 0, (
-            f"{object_id}: {entry.holds} holds, {holds[object_id]} holders"
+        assert entry.ref_count == holds[object_id] > 0, (
+            f"{object_id}: {entry.ref_count} holds, {holds[object_id]} holders"
         )

@@ -8,10 +8,10 @@ from nbcluster.scheduler.state import (
     Group,
     Lease,
     Process,
+    SchedulerState,
     SchedulingClass,
-    Stage,
-    State,
     Task,
+    TaskState,
     label,
 )
 
@@ -19,7 +19,7 @@ _INLINE_INPUTS = 1024 * 1024
 
 
 def open_lease(
-    state: State, sched_class: SchedulingClass, task: Task, capacity: Capacity, grant: Grant
+    state: SchedulerState, sched_class: SchedulingClass, task: Task, capacity: Capacity, grant: Grant
 ) -> Lease:
     node = capacity.node
     capacity.adjust(grant, -1)
@@ -44,31 +44,31 @@ def open_lease(
     return lease
 
 
-def _reason(state: State, task: Task) -> str:
-    plan = task.plan
-    reason = label(plan)
-    maker = state.processes.get(plan.maker)
-    if maker and maker.lease and (by := maker.lease.actor or maker.lease.current):
-        reason += f", submitted by {label(by.plan)} (pid {maker.lease.pid})"
-    origin = plan.task_spec.origin
-    return f"{reason}, from {origin}" if origin and origin != plan.task_spec.name else reason
+def _reason(state: SchedulerState, task: Task) -> str:
+    definition = task.definition
+    reason = label(definition)
+    submitter = state.processes.get(definition.submitter)
+    if submitter and submitter.lease and (by := submitter.lease.actor or submitter.lease.current):
+        reason += f", submitted by {label(by.definition)} (pid {submitter.lease.pid})"
+    origin = definition.task_spec.origin
+    return f"{reason}, from {origin}" if origin and origin != definition.task_spec.name else reason
 
 
-def send(state: State, lease: Lease, task: Task) -> None:
-    plan, node = task.plan, lease.node
+def send(state: SchedulerState, lease: Lease, task: Task) -> None:
+    definition, node = task.definition, lease.node
     outbox = state.outbox[node.id]
-    if node not in plan.sent_to:
-        plan.sent_to.add(node)
-        outbox.append(plan.task_spec)
+    if node not in definition.sent_to:
+        definition.sent_to.add(node)
+        outbox.append(definition.task_spec)
     if not lease.tasks:
         lease.progressed = state.now
-    task.stage, task.lease = Stage.SENT, lease
+    task.state, task.lease = TaskState.SENT, lease
     lease.tasks[task.id] = task
     inputs = _inputs(state, task) if task.deps else ()
-    outbox.append(m.Run(lease.id, task.id, plan.task_spec.id, task.args, inputs, task.attempt))
+    outbox.append(m.Run(lease.id, task.id, definition.task_spec.id, task.args, inputs, task.attempt))
 
 
-def _inputs(state: State, task: Task) -> tuple[tuple[str, m.Value | None], ...]:
+def _inputs(state: SchedulerState, task: Task) -> tuple[tuple[str, m.Value | None], ...]:
     inputs = []
     size = 0
     for dep in task.deps:
@@ -78,12 +78,12 @@ def _inputs(state: State, task: Task) -> tuple[tuple[str, m.Value | None], ...]:
     return tuple(inputs)
 
 
-def record(state: State, lease: Lease, task: Task, seconds: float, failed: bool) -> None:
+def record(state: SchedulerState, lease: Lease, task: Task, seconds: float, failed: bool) -> None:
     """Note finished work for the timeline. A run of like tasks is one span."""
     busy_span, now = lease.busy_span, state.now
-    tally = task.plan.tally
-    if not busy_span or busy_span.tally is not tally or seconds > 0.1 or now - busy_span.end > 0.2:
-        busy_span = lease.busy_span = BusySpan(lease.node.name, lease.pid, tally, now - seconds, now)
+    summary = task.definition.summary
+    if not busy_span or busy_span.summary is not summary or seconds > 0.1 or now - busy_span.end > 0.2:
+        busy_span = lease.busy_span = BusySpan(lease.node.name, lease.pid, summary, now - seconds, now)
         state.busy_spans.append(busy_span)
     busy_span.end = now
     busy_span.count += 1
@@ -91,24 +91,24 @@ def record(state: State, lease: Lease, task: Task, seconds: float, failed: bool)
         busy_span.failed = True
 
 
-def recall(state: State, lease: Lease) -> None:
+def recall(state: SchedulerState, lease: Lease) -> None:
     """Ask for the tasks that were sent ahead and have not started."""
     if len(lease.tasks) > 1 and not lease.recalling and not lease.actor:
         lease.recalling = True
         state.outbox[lease.node.id].append(m.Recall(lease.id))
 
 
-def note_load(state: State, lease: Lease) -> None:
+def note_sent_ahead(state: SchedulerState, lease: Lease) -> None:
     sched_class = lease.sched_class
     if len(lease.tasks) > 1 and not lease.actor:
-        sched_class.loaded[lease] = state.loaded[sched_class] = None
-    elif lease in sched_class.loaded:
-        del sched_class.loaded[lease]
-        if not sched_class.loaded:
-            del state.loaded[sched_class]
+        sched_class.sent_ahead[lease] = state.sent_ahead[sched_class] = None
+    elif lease in sched_class.sent_ahead:
+        del sched_class.sent_ahead[lease]
+        if not sched_class.sent_ahead:
+            del state.sent_ahead[sched_class]
 
 
-def blocked(state: State, process: Process, message: m.Blocked) -> None:
+def blocked(state: SchedulerState, process: Process, message: m.Blocked) -> None:
     lease = process.lease
     if lease is None:
         return
@@ -122,7 +122,7 @@ def blocked(state: State, process: Process, message: m.Blocked) -> None:
         resume(state, lease)
 
 
-def resume(state: State, lease: Lease) -> None:
+def resume(state: SchedulerState, lease: Lease) -> None:
     """A lender runs again at once. If its CPUs are in use, `free` goes below zero until they return."""
     if lease.blocked:
         lease.blocked = None
@@ -134,7 +134,7 @@ def lent(lease: Lease) -> Grant:
     return Grant({"cpus": lease.grant.cpus} if lease.grant.cpus else {}, lease.grant.slots)
 
 
-def _lend(state: State, lease: Lease, sign: int) -> None:
+def _lend(state: SchedulerState, lease: Lease, sign: int) -> None:
     lease.capacity.adjust(lent(lease), sign)
     if len(lease.sched_class.leases) >= worker_limits.WORKER_LIMIT:
         state.wake_node(lease.node)
@@ -142,25 +142,25 @@ def _lend(state: State, lease: Lease, sign: int) -> None:
         state.wake(lease.capacity)
 
 
-def close(state: State, lease: Lease) -> None:
+def close(state: SchedulerState, lease: Lease) -> None:
     """End a lease that runs nothing. Its worker stays, for the next one."""
     state.outbox[lease.node.id].append(m.Close(lease.id, unhurried=not lease.cores))
     release(state, lease)
 
 
-def kill(state: State, lease: Lease) -> None:
+def kill(state: SchedulerState, lease: Lease) -> None:
     """End a lease's worker. The resources stay granted until it has really gone."""
     if not lease.closing:
         lease.closing = True
         state.outbox[lease.node.id].append(m.Close(lease.id, kill=True))
 
 
-def release(state: State, lease: Lease) -> None:
+def release(state: SchedulerState, lease: Lease) -> None:
     resume(state, lease)
     node, sched_class = lease.node, lease.sched_class
     lease.tasks = {}
     lease.closing = True
-    note_load(state, lease)
+    note_sent_ahead(state, lease)
     del state.leases[lease.id], sched_class.leases[lease], node.leases[lease]
     sched_class.used = node.busy_at = state.now
     if lease.process and lease.process.lease is lease:
@@ -177,7 +177,7 @@ def release(state: State, lease: Lease) -> None:
             return_bundles(state, group)
 
 
-def return_bundles(state: State, group: Group) -> None:
+def return_bundles(state: SchedulerState, group: Group) -> None:
     """Give a group's reservation back to its nodes, once nothing runs in it."""
     if group.leases:
         return
@@ -191,5 +191,5 @@ def return_bundles(state: State, group: Group) -> None:
     if group.state == "removed":
         del state.groups[group.id]
         state.ended_groups.append(group)
-    elif group.plan.sched_class:
-        state.woken[group.plan.sched_class] = None
+    elif group.definition.sched_class:
+        state.woken[group.definition.sched_class] = None

@@ -7,7 +7,7 @@ from itertools import islice
 from nbcluster.protocol import views
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import describe
-from nbcluster.scheduler.state import HISTORY, Actor, Group, Lease, Node, Owner, State, Task
+from nbcluster.scheduler.state import HISTORY, Actor, Group, Lease, Node, Owner, SchedulerState, Task
 from nbcluster.scheduler.why import is_running, task_state
 
 
@@ -35,12 +35,12 @@ def node_info(node: Node) -> views.NodeInfo:
     )
 
 
-def nodes(state: State) -> list[views.NodeInfo]:
+def nodes(state: SchedulerState) -> list[views.NodeInfo]:
     alive = sorted(state.nodes.values(), key=lambda node: (len(node.name), node.name))
     return [node_info(node) for node in (*alive, *state.lost_nodes)]
 
 
-def resources(state: State) -> views.Resources:
+def resources(state: SchedulerState) -> views.Resources:
     total = Counter(cpus=0, gpus=0, memory=0)
     free = total.copy()
     for node in state.nodes.values():
@@ -67,8 +67,8 @@ def _simulated(node: Node, gpus: Iterable[int]) -> bool:
     return any(node.gpus[index].simulated for index in gpus)
 
 
-def task_info(state: State, task: Task) -> views.TaskInfo:
-    task_spec, stage = task.plan.task_spec, task_state(task)
+def task_info(state: SchedulerState, task: Task) -> views.TaskInfo:
+    task_spec, stage = task.definition.task_spec, task_state(task)
     lease = None if stage == "waiting" else task.lease
     seconds = task.seconds
     if stage in ("waiting", "running"):
@@ -85,20 +85,20 @@ def task_info(state: State, task: Task) -> views.TaskInfo:
     )
 
 
-def tasks(state: State, owner: Owner) -> list[views.TaskInfo]:
+def tasks(state: SchedulerState, owner: Owner) -> list[views.TaskInfo]:
     """The owner's latest finished and earliest unfinished work, and what anyone has running."""
-    own = (task for task in state.tasks.values() if task.plan.owner is owner)
-    found = dict.fromkeys(task for task in state.history if task.plan.owner is owner)
+    own = (task for task in state.tasks.values() if task.definition.owner is owner)
+    found = dict.fromkeys(task for task in state.history if task.definition.owner is owner)
     found.update(dict.fromkeys(islice(own, HISTORY)))
     found.update(
         {task: None for lease in state.leases.values() if (task := lease.current) and is_running(task)}
     )
-    listed = (task for task in found if task.plan.task_spec.kind in ("task", "cell", "call"))
+    listed = (task for task in found if task.definition.task_spec.kind in ("task", "cell", "call"))
     return [task_info(state, task) for task in sorted(listed, key=lambda task: task.order)]
 
 
 def actor_info(actor: Actor) -> views.ActorInfo:
-    task_spec = actor.plan.task_spec
+    task_spec = actor.definition.task_spec
     lease = None if actor.state == "dead" else actor.lease
     queued = len(actor.ready) + sum(map(len, actor.held_back.values()))
     if lease and actor.state == "alive":
@@ -110,13 +110,13 @@ def actor_info(actor: Actor) -> views.ActorInfo:
     )  # fmt: skip
 
 
-def actors(state: State) -> list[views.ActorInfo]:
+def actors(state: SchedulerState) -> list[views.ActorInfo]:
     living = [actor for actor in state.actors.values() if actor.state != "dead"]
     return [actor_info(actor) for actor in (*living, *state.ended_actors)]
 
 
 def group_info(group: Group) -> views.GroupInfo:
-    task_spec = group.plan.task_spec
+    task_spec = group.definition.task_spec
     placed = group.bundles if group.state == "ready" else []
     return views.GroupInfo(
         group.id,
@@ -130,5 +130,5 @@ def group_info(group: Group) -> views.GroupInfo:
     )
 
 
-def groups(state: State) -> list[views.GroupInfo]:
+def groups(state: SchedulerState) -> list[views.GroupInfo]:
     return [group_info(group) for group in (*state.groups.values(), *state.ended_groups)]

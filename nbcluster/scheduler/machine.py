@@ -26,8 +26,8 @@ from nbcluster.scheduler import (
     tasks,
     worker_limits,
 )
-from nbcluster.scheduler.state import ENDED, Node, Printed, Process, Stage, State, Task
-from nbcluster.scheduler.vetting import OBJECTIONS
+from nbcluster.scheduler.state import ENDED, BufferedOutput, Node, Process, SchedulerState, Task, TaskState
+from nbcluster.scheduler.vetting import CHECKS
 
 TICK = 0.1
 """How often to call `tick` while the scheduler is `busy`."""
@@ -50,7 +50,7 @@ class PeerLeft:
 
 class Scheduler:
     def __init__(self) -> None:
-        self.state = State()
+        self.state = SchedulerState()
         self._swept = 0.0
 
     @property
@@ -72,22 +72,22 @@ class Scheduler:
             process.heard = now
             for message in event:
                 _from_process(state, process, message)
-                if state.unblocked or state.settled or state.bereft:
+                if state.unblocked or state.settled or state.newly_dead:
                     _follow_consequences(state)
         elif node:
             for message in event:
                 handler = _FROM_NODE.get(type(message))
                 if handler is None:
                     raise PeerError(f"a node's {type(message).__name__}")
-                if type(message) in OBJECTIONS:
-                    _vet(state, message)
+                if type(message) in CHECKS:
+                    _validate(state, message)
                 handler(state, node, message)
-                if state.unblocked or state.settled or state.bereft:
+                if state.unblocked or state.settled or state.newly_dead:
                     _follow_consequences(state)
         else:
             for message in event:
                 if isinstance(message, m.Join):
-                    _vet(state, message)
+                    _validate(state, message)
                     members.node_joined(state, sender, message)
         _follow_consequences(state)
 
@@ -103,7 +103,7 @@ class Scheduler:
             worker_limits.tick(state)
             starvation.tick(state)
             deadlock.tick(state)
-            tasks.forget_old_tallies(state)
+            tasks.forget_old_summaries(state)
             _follow_consequences(state)
 
     def commands(self) -> dict[str, list[m.Message]]:
@@ -115,29 +115,29 @@ class Scheduler:
         return commands
 
 
-def _place(state: State) -> None:
-    if state.hold:
+def _place(state: SchedulerState) -> None:
+    if state.reservation:
         starvation.drop_if_served(state)
-    while state.touched or state.woken or state.called:
+    while state.changed_leases or state.woken or state.changed_actors:
         dispatch.dispatch(state)
         _follow_consequences(state)
 
 
-def _follow_consequences(state: State) -> None:
+def _follow_consequences(state: SchedulerState) -> None:
     while True:
         if state.settled:
             _settled(state, *state.settled.pop())
-        elif state.bereft:
-            actor = state.bereft.pop()
+        elif state.newly_dead:
+            actor = state.newly_dead.pop()
             groups.creator_ended(state, actor.id)
-            if actor.plan.request.detached:
+            if actor.definition.request.detached:
                 members.owner_ended(state, actor.owner)
         elif state.unblocked:
             _unblocked(state, state.unblocked.popleft())
-        elif state.unheld:
-            object_id = state.unheld.pop()
+        elif state.unreferenced:
+            object_id = state.unreferenced.pop()
             entry = state.entries.get(object_id)
-            if entry and not entry.holds:
+            if entry and not entry.ref_count:
                 objects.free(state, object_id, entry)
                 if object_id in state.actors:
                     actors.unreferenced(state, state.actors[object_id])
@@ -145,10 +145,10 @@ def _follow_consequences(state: State) -> None:
             return
 
 
-def _unblocked(state: State, task: Task) -> None:
-    if task.stage is not Stage.NEEDS_INPUTS:
+def _unblocked(state: SchedulerState, task: Task) -> None:
+    if task.state is not TaskState.NEEDS_INPUTS:
         return
-    task_spec = task.plan.task_spec
+    task_spec = task.definition.task_spec
     if task.deps and (error := tasks.failed_input(state, task)):
         objects.settle(state, task, error)
     elif task_spec.actor:
@@ -157,17 +157,17 @@ def _unblocked(state: State, task: Task) -> None:
         queues.enqueue(state, task)
 
 
-def _settled(state: State, task: Task, value: m.Value) -> None:
+def _settled(state: SchedulerState, task: Task, value: m.Value) -> None:
     """A task has ended, or one attempt at it has."""
-    task_spec = task.plan.task_spec
-    if task.stage not in ENDED or task_spec.kind not in ("actor", "workspace"):
+    task_spec = task.definition.task_spec
+    if task.state not in ENDED or task_spec.kind not in ("actor", "workspace"):
         groups.creator_ended(state, task.id)
-    if task.stage not in ENDED:
+    if task.state not in ENDED:
         return
     if (parent := state.tasks.get(task_spec.parent)) and parent.children:
         parent.children.discard(task.id)
     if group := state.groups.get(task_spec.request.group):
-        group.members.pop(task, None)
+        group.tasks.pop(task, None)
     if task_spec.kind in ("actor", "workspace"):
         actors.constructed(state, task, value)
     elif task_spec.kind == "group":
@@ -176,7 +176,7 @@ def _settled(state: State, task: Task, value: m.Value) -> None:
         members.prepared(state, task, value)
 
 
-def _from_process(state: State, process: Process, message: m.Message) -> None:
+def _from_process(state: SchedulerState, process: Process, message: m.Message) -> None:
     handler = _FROM_PROCESS.get(type(message))
     if handler is None:
         raise PeerError(f"a client's {type(message).__name__}")
@@ -184,130 +184,132 @@ def _from_process(state: State, process: Process, message: m.Message) -> None:
         message.id in state.entries or message.id in state.tasks or message.id in state.groups
     ):
         raise PeerError("an id that is in use")
-    if type(message) in OBJECTIONS:
-        _vet(state, message)
+    if type(message) in CHECKS:
+        _validate(state, message)
     handler(state, process, message)
 
 
-def _vet(state: State, message: m.Message) -> None:
-    if objection := OBJECTIONS[type(message)](state, message):
+def _validate(state: SchedulerState, message: m.Message) -> None:
+    if objection := CHECKS[type(message)](state, message):
         raise PeerError(objection)
 
 
-def _submit(state: State, process: Process, message: m.Submit) -> None:
-    plan = state.plans.get(message.task_spec)
-    if plan is None or (message.deps and not set(message.deps).issubset(message.args.refs)):
+def _submit(state: SchedulerState, process: Process, message: m.Submit) -> None:
+    definition = state.definitions.get(message.task_spec)
+    if definition is None or (message.deps and not set(message.deps).issubset(message.args.refs)):
         raise PeerError("a submission without its task spec or its inputs")
     objects.create(state, process, message.id)
-    task_spec = plan.task_spec
+    task_spec = definition.task_spec
     kind = task_spec.kind
     if kind == "group":
-        groups.create(state, process, plan, message.id)
+        groups.create(state, process, definition, message.id)
     elif kind == "actor" or kind == "workspace":
-        actors.create(state, plan, message)
+        actors.create(state, definition, message)
     else:
-        task = tasks.create(state, message.id, plan, message.args, message.deps)
+        task = tasks.create(state, message.id, definition, message.args, message.deps)
         if task_spec.actor:
             actors.call(state, task)
             return
-    if not plan.owner.alive or plan.request.group or message.deps:
+    if not definition.owner.alive or definition.request.group or message.deps:
         _refuse_if_hopeless(state, message.id)
 
 
-def _refuse_if_hopeless(state: State, task_id: str) -> None:
+def _refuse_if_hopeless(state: SchedulerState, task_id: str) -> None:
     """Fail at once what would otherwise fail only when its inputs came, or never."""
     task = state.tasks.get(task_id)
     if task is None:
         return
-    plan = task.plan
-    group = state.groups.get(plan.request.group)
-    if plan.request.group and (group is None or group.state == "removed"):
+    definition = task.definition
+    group = state.groups.get(definition.request.group)
+    if definition.request.group and (group is None or group.state == "removed"):
         text = "Its placement group has been removed. Make a new one."
         objects.settle(state, task, m.failure("UnschedulableError", text))
-    elif not plan.owner.alive and not state.tasks.get(plan.task_spec.parent):
+    elif not definition.owner.alive and not state.tasks.get(definition.task_spec.parent):
         tasks.cancel(state, task, "cancel", "the notebook or program that it belongs to has ended")
-    elif task.missing and (sched_class := queues.sched_class_of(state, plan)).doomed_at is not None:
+    elif task.missing and (sched_class := queues.sched_class_of(state, definition)).fails_at is not None:
         queues.refuse(state, task, sched_class)
 
 
-def _cancel(state: State, process: Process, message: m.Cancel) -> None:
+def _cancel(state: SchedulerState, process: Process, message: m.Cancel) -> None:
     if task := state.tasks.get(message.id):
-        doomed = [task]
+        to_cancel = [task]
     elif message.id.startswith("all-"):
-        doomed = [
-            t for t in state.tasks.values() if t.plan.tally.id == message.id and t.plan.owner is process.owner
+        to_cancel = [
+            t
+            for t in state.tasks.values()
+            if t.definition.summary.id == message.id and t.definition.owner is process.owner
         ]
     else:
         return
-    for task in reversed(doomed):
+    for task in reversed(to_cancel):
         tasks.cancel(state, task, message.how)
 
 
-def _ask(state: State, process: Process, message: m.Ask) -> None:
+def _ask(state: SchedulerState, process: Process, message: m.Ask) -> None:
     """An answer must not depend on whether earlier messages came in the same batch."""
     _follow_consequences(state)
     _place(state)
     questions.ask(state, process, message)
 
 
-def _end(state: State, process: Process, message: m.End) -> None:
+def _end(state: SchedulerState, process: Process, message: m.End) -> None:
     if actor := state.actors.get(message.id):
         actors.end(state, actor, message.reason)
     elif group := state.groups.get(message.id):
         groups.remove(state, group, message.reason)
 
 
-def _on_join(state: State, process: Process, message: m.OnJoin) -> None:
-    plan = state.plans.get(message.task_spec)
-    if plan is None or plan.task_spec.kind != "task" or plan.request.group:
+def _on_join(state: SchedulerState, process: Process, message: m.OnJoin) -> None:
+    definition = state.definitions.get(message.task_spec)
+    if definition is None or definition.task_spec.kind != "task" or definition.request.group:
         raise PeerError("an on_join without its task spec")
-    if plan.owner is not process.owner or not set(message.deps).issubset(message.args.refs):
+    if definition.owner is not process.owner or not set(message.deps).issubset(message.args.refs):
         raise PeerError("an on_join with another's task spec, or without its inputs")
-    if plan.owner.alive:  # Else nothing would ever remove it.
+    if definition.owner.alive:  # Else nothing would ever remove it.
         members.add_on_join(state, process, message)
 
 
-def _done(state: State, node: Node, message: m.Done) -> None:
+def _done(state: SchedulerState, node: Node, message: m.Done) -> None:
     lease = state.leases.get(message.lease)
     if lease and lease.node is node and (task := lease.tasks.get(message.id)):
         tasks.done(state, lease, task, message)
 
 
-def _returned(state: State, node: Node, message: m.Returned) -> None:
+def _returned(state: SchedulerState, node: Node, message: m.Returned) -> None:
     lease = state.leases.get(message.lease)
     if lease and lease.node is node and not lease.actor:
         for task in reversed(tasks.taken_back(state, lease, message)):
             tasks.requeue(state, task)
 
 
-def _output(state: State, node: Node, message: m.Output) -> None:
+def _output(state: SchedulerState, node: Node, message: m.Output) -> None:
     reader = maker_of(message.tag)
-    state.tell(reader, message)
-    if (actor := state.actors.get(message.actor)) and actor.plan.request.detached:
+    state.send(reader, message)
+    if (actor := state.actors.get(message.actor)) and actor.definition.request.detached:
         listener = maker_of(actor.listener)
         if listener != reader and listener in state.processes:
-            state.tell(listener, m.Output(actor.listener, message.kind, message.text))
+            state.send(listener, m.Output(actor.listener, message.kind, message.text))
             reader = listener
-        actors.keep_output(actor, Printed(message, state.now, state.processes.get(reader)))
+        actors.keep_output(actor, BufferedOutput(message, state.now, state.processes.get(reader)))
 
 
-def _relay(state: State, node: Node, message: m.Relay) -> None:
+def _relay(state: SchedulerState, node: Node, message: m.Relay) -> None:
     if process := node.processes.get(message.process):
         _from_process(state, process, message.message)
 
 
-def _node_asks(state: State, node: Node, message: m.Ask) -> None:
+def _node_asks(state: SchedulerState, node: Node, message: m.Ask) -> None:
     if isinstance(message.query, m.Locate):
         answer = objects.locate(state, message.query.segment)
     elif isinstance(message.query, m.Ping):
         answer = None
     else:
         raise PeerError(f"a node's {type(message.query).__name__}")
-    state.tell(node.id, m.Answer(message.id, m.encode(answer)))
+    state.send(node.id, m.Answer(message.id, m.encode(answer)))
 
 
 _MAKING = (m.Submit, m.TaskSpec, m.Put, m.Announce)
-_FROM_PROCESS: dict[type, Callable[[State, Process, Any], None]] = {
+_FROM_PROCESS: dict[type, Callable[[SchedulerState, Process, Any], None]] = {
     m.TaskSpec: tasks.define,
     m.Submit: _submit,
     m.OnJoin: _on_join,
@@ -321,11 +323,11 @@ _FROM_PROCESS: dict[type, Callable[[State, Process, Any], None]] = {
     m.Blocked: leases.blocked,
     m.Ask: _ask,
     m.Promise: pools.promise,
-    m.Write: lambda state, _, message: state.tell(m.HEAD, message),
+    m.Write: lambda state, _, message: state.send(m.HEAD, message),
     m.Drain: lambda state, _, message: pools.drain(state, message),
     m.Read: lambda state, _, message: questions.read(state, message),
 }
-_FROM_NODE: dict[type, Callable[[State, Node, Any], None]] = {
+_FROM_NODE: dict[type, Callable[[SchedulerState, Node, Any], None]] = {
     m.Done: _done,
     m.Opened: members.opened,
     m.Returned: _returned,
@@ -335,7 +337,7 @@ _FROM_NODE: dict[type, Callable[[State, Node, Any], None]] = {
     m.Usage: members.usage,
     m.Ask: _node_asks,
     m.Copied: lambda state, node, message: objects.copied(state, node.id, message),
-    m.Notice: lambda state, _, message: state.tell_clients(message),
+    m.Notice: lambda state, _, message: state.broadcast(message),
     m.Drain: lambda state, _, message: pools.drain(state, message),
     m.Read: lambda state, _, message: questions.read(state, message),
     m.Answer: lambda state, _, message: questions.answer(state, message),

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from nbcluster.protocol import messages as m
 from nbcluster.scheduler import actors, groups, objects, placement, pools, queues, tasks
-from nbcluster.scheduler.state import Lease, Node, Owner, Process, State, Task, capital, label
+from nbcluster.scheduler.state import Lease, Node, Owner, Process, SchedulerState, Task, capitalized, label
 
 
-def client_joined(state: State, process_id: str) -> None:
+def client_joined(state: SchedulerState, process_id: str) -> None:
     state.processes[process_id] = Process(process_id, Owner(process_id))
 
 
-def node_joined(state: State, node_id: str, message: m.Join) -> None:
+def node_joined(state: SchedulerState, node_id: str, message: m.Join) -> None:
     spec = message.spec
     if spec.name in state.nodes_by_name or spec.name == m.HEAD:
         state.outbox[node_id].append(m.Stop(f"a node called {spec.name!r} is in the cluster already"))
@@ -29,11 +29,11 @@ def node_joined(state: State, node_id: str, message: m.Join) -> None:
     queues.reconsider_all(state)
 
 
-def add_on_join(state: State, process: Process, hook: m.OnJoin) -> None:
-    objects.hold(state, (hook.task_spec, *hook.args.refs))
+def add_on_join(state: SchedulerState, process: Process, hook: m.OnJoin) -> None:
+    objects.add_refs(state, (hook.task_spec, *hook.args.refs))
     for number, old in enumerate(state.on_join):
-        if hook.key and old.key == hook.key and state.plans[old.task_spec].owner is process.owner:
-            objects.unhold(state, (old.task_spec, *old.args.refs))
+        if hook.key and old.key == hook.key and state.definitions[old.task_spec].owner is process.owner:
+            objects.remove_refs(state, (old.task_spec, *old.args.refs))
             state.on_join[number] = hook
             break
     else:
@@ -43,29 +43,30 @@ def add_on_join(state: State, process: Process, hook: m.OnJoin) -> None:
             _prepare(state, node, hook)
 
 
-def _prepare(state: State, node: Node, hook: m.OnJoin) -> None:
-    plan = state.plans[hook.task_spec]
-    if placement.matches(node, plan.request):
-        pinned = replace(plan.request, node=node.name)
-        here = replace_record(plan, request=pinned, sched_class=None, maker="")
+def _prepare(state: SchedulerState, node: Node, hook: m.OnJoin) -> None:
+    definition = state.definitions[hook.task_spec]
+    if placement.matches(node, definition.request):
+        pinned = replace(definition.request, node=node.name)
+        here = replace_record(definition, request=pinned, sched_class=None, submitter="")
         task = tasks.create(state, f"join-{state.next()}", here, hook.args, hook.deps)
         node.state = "preparing"
         node.preparing[task.id] = None
         state.preparations[task.id] = node
 
 
-def prepared(state: State, task: Task, value: m.Value) -> None:
+def prepared(state: SchedulerState, task: Task, value: m.Value) -> None:
     node = state.preparations.pop(task.id)
     del node.preparing[task.id]
     if value.error and node.alive:
-        text = f"{capital(label(task.plan))} failed on node {node.name}, which has just joined:\n{value.note}"
-        state.tell(task.plan.owner.id, m.Notice(text))
+        who = capitalized(label(task.definition))
+        text = f"{who} failed on node {node.name}, which has just joined:\n{value.note}"
+        state.send(task.definition.owner.id, m.Notice(text))
     if not node.preparing and node.state == "preparing":
         node.state = "ready"
     state.wake(node.capacity)
 
 
-def usage(state: State, node: Node, message: m.Usage) -> None:
+def usage(state: SchedulerState, node: Node, message: m.Usage) -> None:
     node.usage = message
     seen = {gpu.index: gpu for gpu in message.gpus}
     if any(index in seen and seen[index].others < gpu.others for index, gpu in node.gpu_usage.items()):
@@ -83,7 +84,7 @@ def usage(state: State, node: Node, message: m.Usage) -> None:
         node.history[name].append(round(100 * share) if 0 <= share <= 1 else 100)
 
 
-def opened(state: State, node: Node, message: m.Opened) -> None:
+def opened(state: SchedulerState, node: Node, message: m.Opened) -> None:
     """A worker took a lease. The lease may have ended already, but the worker lives on."""
     lease = state.leases.get(message.lease)
     if lease is None or lease.node is not node:
@@ -97,7 +98,7 @@ def opened(state: State, node: Node, message: m.Opened) -> None:
     process.lease, lease.process, lease.pid = lease, process, message.pid
 
 
-def lease_lost(state: State, lease: Lease, error: str, reason: str, started: list[str]) -> None:
+def lease_lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: list[str]) -> None:
     if lease.closing:
         error, reason = "WorkerLostError", "was stopped, as its placement group lost a node."
     if lease.actor:
@@ -106,7 +107,7 @@ def lease_lost(state: State, lease: Lease, error: str, reason: str, started: lis
         tasks.lost(state, lease, error, reason, started)
 
 
-def worker_exited(state: State, node: Node, message: m.Exited) -> None:
+def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
     lease = state.leases.get(message.lease)
     if lease and lease.node is node:
         lease_lost(state, lease, message.error, message.reason, message.started)
@@ -114,12 +115,12 @@ def worker_exited(state: State, node: Node, message: m.Exited) -> None:
         _forget_process(state, process)
 
 
-def _forget_process(state: State, process: Process) -> None:
+def _forget_process(state: SchedulerState, process: Process) -> None:
     del state.processes[process.id]
-    objects.unhold(state, sorted(process.holds))
+    objects.remove_refs(state, sorted(process.holds))
 
 
-def node_left(state: State, node: Node, reason: str, may_return: bool) -> None:
+def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) -> None:
     expected = node.state == "draining"
     reason = node.drain_reason or reason
     node.alive, node.state = False, f"lost: {reason}"
@@ -128,7 +129,7 @@ def node_left(state: State, node: Node, reason: str, may_return: bool) -> None:
     state.outbox.pop(node.id, None)
     if not expected:
         state.lost_nodes.append(node)
-        state.tell_clients(m.Notice(f"Node {node.name} was lost: {reason}."))
+        state.broadcast(m.Notice(f"Node {node.name} was lost: {reason}."))
     for segment_id in node.segments:
         segment = state.segments[segment_id]
         segment.stores.remove(node.id)
@@ -137,7 +138,7 @@ def node_left(state: State, node: Node, reason: str, may_return: bool) -> None:
         segment.moving = False
     queues.reconsider_all(state, queues.RETURN_GRACE if may_return else 0)
     for group in list(node.groups):
-        queues.sched_class_of(state, group.plan, queues.RETURN_GRACE if may_return else 0)
+        queues.sched_class_of(state, group.definition, queues.RETURN_GRACE if may_return else 0)
         groups.displace(state, group)
     for lease in list(node.leases):
         lease.closing = False
@@ -149,7 +150,7 @@ def node_left(state: State, node: Node, reason: str, may_return: bool) -> None:
     state.outbox.pop(node.id, None)
 
 
-def client_left(state: State, process: Process) -> None:
+def client_left(state: SchedulerState, process: Process) -> None:
     _forget_process(state, process)
     owner_ended(state, process.owner)
     for name in [name for name, pool in state.pools.items() if pool.process == process.id]:
@@ -157,29 +158,29 @@ def client_left(state: State, process: Process) -> None:
         queues.reconsider_all(state)
 
 
-def owner_ended(state: State, owner: Owner) -> None:
+def owner_ended(state: SchedulerState, owner: Owner) -> None:
     """End what an owner made, except detached actors, calls on them, and results that others wait for."""
     owner.alive = False
     for actor in [actor for actor in state.actors.values() if actor.owner is owner]:
         actors.end(state, actor, "ended with the notebook or program that made it.")
     groups.creator_ended(state, owner.id)
-    for hook in [hook for hook in state.on_join if state.plans[hook.task_spec].owner is owner]:
+    for hook in [hook for hook in state.on_join if state.definitions[hook.task_spec].owner is owner]:
         state.on_join.remove(hook)
-        objects.unhold(state, (hook.task_spec, *hook.args.refs))
-    doomed = []
+        objects.remove_refs(state, (hook.task_spec, *hook.args.refs))
+    to_cancel = []
     roots: list[str] = []
     for task in state.tasks.values():
-        target = state.actors.get(task.plan.task_spec.actor or task.id)
-        if task.plan.owner is owner and not (target and target.plan.request.detached):
-            doomed.append(task)
+        target = state.actors.get(task.definition.task_spec.actor or task.id)
+        if task.definition.owner is owner and not (target and target.definition.request.detached):
+            to_cancel.append(task)
         else:
             roots += task.args.refs
-    if doomed:
+    if to_cancel:
         roots += (
             held for other in state.processes.values() if other.owner is not owner for held in other.holds
         )
         wanted = objects.reachable(state, roots)
-        for task in doomed:
+        for task in to_cancel:
             if task.id not in wanted:
                 tasks.cancel(state, task, "cancel", "the notebook or program that submitted it has ended")
     for node in state.nodes.values():

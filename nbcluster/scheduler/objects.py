@@ -4,7 +4,16 @@ from collections.abc import Iterable
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_size
-from nbcluster.scheduler.state import NOTHING, Entry, Process, Segment, Stage, State, Task, headline
+from nbcluster.scheduler.state import (
+    NOTHING,
+    ObjectEntry,
+    Process,
+    SchedulerState,
+    Segment,
+    Task,
+    TaskState,
+    headline,
+)
 
 UNKNOWN = m.failure(
     "ObjectLostError",
@@ -13,88 +22,88 @@ UNKNOWN = m.failure(
 )
 
 
-def create(state: State, process: Process, object_id: str) -> Entry:
-    entry = state.entries[object_id] = Entry(1)
+def create(state: SchedulerState, process: Process, object_id: str) -> ObjectEntry:
+    entry = state.entries[object_id] = ObjectEntry(1)
     process.holds.add(object_id)
     return entry
 
 
-def hold(state: State, ids: Iterable[str]) -> None:
+def add_refs(state: SchedulerState, ids: Iterable[str]) -> None:
     for object_id in ids:
         if entry := state.entries.get(object_id):
-            entry.holds += 1
+            entry.ref_count += 1
 
 
-def unhold(state: State, ids: Iterable[str]) -> None:
+def remove_refs(state: SchedulerState, ids: Iterable[str]) -> None:
     for object_id in ids:
         if entry := state.entries.get(object_id):
-            entry.holds -= 1
-            if not entry.holds:
-                state.unheld.append(object_id)
+            entry.ref_count -= 1
+            if not entry.ref_count:
+                state.unreferenced.append(object_id)
 
 
-def acquire(state: State, process: Process, message: m.Acquire) -> None:
+def acquire(state: SchedulerState, process: Process, message: m.Acquire) -> None:
     if message.id in state.entries and message.id not in process.holds:
         process.holds.add(message.id)
-        hold(state, [message.id])
+        add_refs(state, [message.id])
 
 
-def release(state: State, process: Process, message: m.Release) -> None:
+def release(state: SchedulerState, process: Process, message: m.Release) -> None:
     held = process.holds.intersection(message.ids)
     process.holds -= held
-    unhold(state, [object_id for object_id in dict.fromkeys(message.ids) if object_id in held])
+    remove_refs(state, [object_id for object_id in dict.fromkeys(message.ids) if object_id in held])
 
 
-def put(state: State, process: Process, message: m.Put) -> None:
+def put(state: SchedulerState, process: Process, message: m.Put) -> None:
     create(state, process, message.id).value = message.value
-    hold(state, message.value.refs)
+    add_refs(state, message.value.refs)
 
 
-def watch(state: State, process: Process, message: m.Watch) -> None:
+def watch(state: SchedulerState, process: Process, message: m.Watch) -> None:
     for object_id in message.ids:
         entry = state.entries.get(object_id)
         if entry is None or entry.value is not None:
-            state.tell(process.id, m.Settled(object_id, entry.value if entry and entry.value else UNKNOWN))
+            state.send(process.id, m.Settled(object_id, entry.value if entry and entry.value else UNKNOWN))
         else:
             entry.watchers = [*(entry.watchers or ()), process.id]
 
 
-def settle(state: State, task: Task, value: m.Value) -> None:
+def settle(state: SchedulerState, task: Task, value: m.Value) -> None:
     """End a task, and give its Ref its one and only outcome."""
-    plan = task.plan
-    tally = plan.tally
-    if task.stage is not Stage.SENT and (actor := state.actors.get(plan.task_spec.actor)):
-        state.called[actor] = None  # Its caller's later calls may have been waiting behind it.
+    definition = task.definition
+    summary = definition.summary
+    if task.state is not TaskState.SENT and (actor := state.actors.get(definition.task_spec.actor)):
+        state.changed_actors[actor] = None  # Its caller's later calls may have been waiting behind it.
     if value.error == m.CANCELLED:
-        task.stage, task.note = Stage.CANCELLED, value.note[-300:]
-        tally.cancelled += 1
+        task.state, task.note = TaskState.CANCELLED, value.note[-300:]
+        summary.cancelled += 1
     elif value.note:
-        task.stage, task.note = Stage.FAILED, headline(value.note)
-        tally.failed += 1
-        tally.failure = value.note
+        task.state, task.note = TaskState.FAILED, headline(value.note)
+        summary.failed += 1
+        summary.failure = value.note
     else:
-        task.stage = Stage.DONE
-        tally.done += 1
-    tally.unsettled -= 1
-    tally.changed = state.now
+        task.state = TaskState.DONE
+        summary.done += 1
+    summary.unsettled -= 1
+    summary.changed = state.now
     task_id = task.id
     del state.tasks[task_id]
     state.history.append(task)
 
     entry = state.entries.get(task_id)
     if entry is None:
-        if not task.again:
+        if not task.is_restart:
             # It counts its unsettled work, and tells of a failure that no one can read.
             outcome = m.failure(value.error, value.note) if value.error else NOTHING
-            state.tell(plan.maker, m.Settled(task_id, outcome))
+            state.send(definition.submitter, m.Settled(task_id, outcome))
     elif entry.value is None:
         entry.value = value
         if value.refs:
-            hold(state, value.refs)
+            add_refs(state, value.refs)
         message = m.Settled(task_id, value)
-        state.tell(plan.maker, message)
+        state.send(definition.submitter, message)
         for watcher in entry.watchers or ():
-            state.tell(watcher, message)
+            state.send(watcher, message)
         for dependent in entry.dependents or ():
             dependent.missing -= 1
             if not dependent.missing or value.error:
@@ -102,37 +111,41 @@ def settle(state: State, task: Task, value: m.Value) -> None:
         entry.watchers = entry.dependents = None
 
     if task.args.refs:
-        unhold(state, task.args.refs)
+        remove_refs(state, task.args.refs)
     task.args, task.deps = NOTHING, ()
-    plan.entry.holds -= 1
-    if not plan.entry.holds:
-        state.unheld.append(plan.task_spec.id)
-    special = plan.depth or plan.request.group or plan.task_spec.kind in ("actor", "workspace", "group")
+    definition.entry.ref_count -= 1
+    if not definition.entry.ref_count:
+        state.unreferenced.append(definition.task_spec.id)
+    special = (
+        definition.depth
+        or definition.request.group
+        or definition.task_spec.kind in ("actor", "workspace", "group")
+    )
     if special or task_id in state.groups_by_creator or task_id in state.preparations:
         state.settled.append((task, value))
 
 
-def free(state: State, object_id: str, entry: Entry) -> None:
+def free(state: SchedulerState, object_id: str, entry: ObjectEntry) -> None:
     del state.entries[object_id]
     if entry.value is not None:
         if entry.value.refs:
-            unhold(state, entry.value.refs)
+            remove_refs(state, entry.value.refs)
     elif segment := state.segments.pop(object_id, None):
         for store in segment.stores:
             state.outbox[store].append(m.Forget(object_id))
             if store in state.nodes:
                 state.nodes[store].segments.discard(object_id)
-    elif plan := state.plans.pop(object_id, None):
-        for node in plan.sent_to:
+    elif definition := state.definitions.pop(object_id, None):
+        for node in definition.sent_to:
             if node.alive:
                 state.outbox[node.id].append(m.Forget(object_id))
-        unhold(state, plan.task_spec.refs)
-        # History keeps the plan, and must not keep the function with it.
-        plan.task_spec.function = None
-        plan.sent_to = set()
+        remove_refs(state, definition.task_spec.refs)
+        # History keeps the definition, and must not keep the function with it.
+        definition.task_spec.function = None
+        definition.sent_to = set()
 
 
-def announce(state: State, process: Process, message: m.Announce) -> None:
+def announce(state: SchedulerState, process: Process, message: m.Announce) -> None:
     create(state, process, message.id)
     segment = state.segments[message.id] = Segment(message.size, [])
     node = state.nodes_by_name.get(message.store)
@@ -142,7 +155,7 @@ def announce(state: State, process: Process, message: m.Announce) -> None:
         segment.lost = f"node {message.store} was lost while it was being written"
 
 
-def copied(state: State, store: str, message: m.Copied) -> None:
+def copied(state: SchedulerState, store: str, message: m.Copied) -> None:
     segment = state.segments.get(message.segment)
     if segment is None:
         state.outbox[store].append(m.Forget(message.segment))
@@ -154,7 +167,7 @@ def copied(state: State, store: str, message: m.Copied) -> None:
             state.nodes[store].segments.add(message.segment)
 
 
-def locate(state: State, segment_id: str) -> m.Location:
+def locate(state: SchedulerState, segment_id: str) -> m.Location:
     segment = state.segments.get(segment_id)
     if segment is None:
         return m.Location(lost=UNKNOWN.note)
@@ -169,7 +182,7 @@ def locate(state: State, segment_id: str) -> m.Location:
     return m.Location(segment.size, (*sources[::-1][:4], *[m.Source(m.HEAD)] * (m.HEAD in segment.stores)))
 
 
-def reachable(state: State, roots: Iterable[str]) -> set[str]:
+def reachable(state: SchedulerState, roots: Iterable[str]) -> set[str]:
     """These ids, and all that their values or their unfinished tasks hold."""
     found = set(roots)
     todo = list(found)

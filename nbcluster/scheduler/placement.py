@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nbcluster.protocol.request import Request
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Node, Pool, SchedulingClass, State
+from nbcluster.scheduler.state import Node, Pool, SchedulerState, SchedulingClass
 
 Layout = list[tuple[Capacity, Grant]]
 _SEARCH_STEPS = 20_000
@@ -16,7 +16,7 @@ def matches(node: Node, request: Request) -> bool:
     return all(node.labels.get(key) == value for key, value in request.labels)
 
 
-def matching_nodes(state: State, request: Request) -> Iterator[Node]:
+def matching_nodes(state: SchedulerState, request: Request) -> Iterator[Node]:
     if request.node:
         nodes: Iterable[Node | None] = [state.nodes_by_name.get(request.node)]
     else:
@@ -24,7 +24,7 @@ def matching_nodes(state: State, request: Request) -> Iterator[Node]:
     return (node for node in nodes if node and node.state != "draining" and matches(node, request))
 
 
-def places(state: State, request: Request) -> list[Capacity]:
+def places(state: SchedulerState, request: Request) -> list[Capacity]:
     """The capacities that a request may draw on."""
     if not request.group:
         return [node.capacity for node in matching_nodes(state, request)]
@@ -38,7 +38,7 @@ def places(state: State, request: Request) -> list[Capacity]:
     ]
 
 
-def gpu_nodes(state: State, request: Request) -> list[str]:
+def gpu_nodes(state: SchedulerState, request: Request) -> list[str]:
     """The nodes whose GPUs a request's `gpu_ids` could mean."""
     return list({place.node.name: None for place in places(state, request) if place.gpu_total})
 
@@ -114,7 +114,7 @@ def _search(request: Request, capacities: Sequence[Capacity], heed_others: bool)
     return None
 
 
-def pool_room(state: State, pool: Pool) -> int:
+def pool_room(state: SchedulerState, pool: Pool) -> int:
     """How many more nodes a pool may provide."""
     if pool.removed or pool.promise.error:
         return 0
@@ -136,29 +136,29 @@ def fits_ever(sched_class: SchedulingClass, capacities: Sequence[Capacity]) -> b
     )
 
 
-def promised(state: State, sched_class: SchedulingClass, pool: Pool) -> list[Capacity]:
+def promised(state: SchedulerState, sched_class: SchedulingClass, pool: Pool) -> list[Capacity]:
     """Empty stand-ins for as many of a pool's future nodes as one request of this class could use."""
     count = min(pool_room(state, pool), len(sched_class.request.bundles) or 1)
-    return [pool.model.whole.emptied() for _ in range(count)]
+    return [pool.template.whole.emptied() for _ in range(count)]
 
 
-def may_provide(state: State, sched_class: SchedulingClass, pool: Pool) -> bool:
+def may_provide(state: SchedulerState, sched_class: SchedulingClass, pool: Pool) -> bool:
     if (
         sched_class.request.group
         or pool_room(state, pool) <= 0
-        or not matches(pool.model, sched_class.request)
+        or not matches(pool.template, sched_class.request)
     ):
         return False
     if pool.promise.open_ended:
         return True
     if sched_class.kind != "group":
-        return fits_ever(sched_class, [pool.model.whole])
+        return fits_ever(sched_class, [pool.template.whole])
     return any(
-        not isinstance(pool.model.whole.fit(each, 0, False), str) for each in sched_class.request.bundles
+        not isinstance(pool.template.whole.fit(each, 0, False), str) for each in sched_class.request.bundles
     )
 
 
-def is_feasible(state: State, sched_class: SchedulingClass) -> bool:
+def is_feasible(state: SchedulerState, sched_class: SchedulingClass) -> bool:
     """Judged against totals, never against what is free now."""
     request = sched_class.request
     if request.group:

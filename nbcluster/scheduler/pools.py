@@ -5,7 +5,16 @@ from nbcluster.protocol.amounts import listed, show_duration
 from nbcluster.protocol.views import Demand
 from nbcluster.scheduler import leases, placement, queues
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import Node, Pool, Process, SchedulingClass, Stage, State, capital, label
+from nbcluster.scheduler.state import (
+    Node,
+    Pool,
+    Process,
+    SchedulerState,
+    SchedulingClass,
+    TaskState,
+    capitalized,
+    label,
+)
 
 _LOOK_AT = 2_000
 _MOVES_AT_ONCE = 4
@@ -13,15 +22,15 @@ _LAST_MOVES = 60.0
 """Seconds past its deadline in which a node that is still there may hand its values over."""
 
 
-def promise(state: State, process: Process, message: m.Promise) -> None:
+def promise(state: SchedulerState, process: Process, message: m.Promise) -> None:
     before = state.pools.get(message.pool)
     if before and before.process != process.id:
-        state.tell(process.id, m.Stop(f"a pool called {message.pool!r} is in the cluster already"))
+        state.send(process.id, m.Stop(f"a pool called {message.pool!r} is in the cluster already"))
         return
     removed = bool(before and before.removed)
     state.pools[message.pool] = Pool(message, process.id, Node("", message.spec), removed)
     if message.failure and not (before and before.promise.failure == message.failure):
-        state.tell_clients(m.Notice(f"Pool {message.pool}: {message.failure}"))
+        state.broadcast(m.Notice(f"Pool {message.pool}: {message.failure}"))
     if not before or _offer(before.promise) != _offer(message):
         queues.reconsider_all(state)
 
@@ -30,18 +39,18 @@ def _offer(promise: m.Promise) -> object:
     return promise.spec, promise.most, promise.open_ended, promise.error
 
 
-def joined(state: State, node: Node) -> None:
+def joined(state: SchedulerState, node: Node) -> None:
     """Its pool is told, as a node can come and go between two of the pool's questions."""
     if pool := state.pools.get(node.spec.pool):
-        state.tell(pool.process, m.Join(node.spec))
+        state.send(pool.process, m.Join(node.spec))
 
 
-def remove(state: State, name: str) -> None:
+def remove(state: SchedulerState, name: str) -> None:
     state.pools[name].removed = True
     queues.reconsider_all(state)
 
 
-def demand(state: State, name: str) -> Demand:
+def demand(state: SchedulerState, name: str) -> Demand:
     """A job whose nodes all drain is still listed, without them."""
     pool = state.pools[name]
     jobs: dict[str, dict[str, float]] = {}
@@ -57,14 +66,16 @@ def demand(state: State, name: str) -> Demand:
     return Demand(len(wanted), jobs, pool.removed)
 
 
-def _add_wanted(state: State, sched_class: SchedulingClass, pool: Pool, wanted: list[Capacity]) -> None:
+def _add_wanted(
+    state: SchedulerState, sched_class: SchedulingClass, pool: Pool, wanted: list[Capacity]
+) -> None:
     """Pack a queue into imaginary nodes, to count how many it could use."""
     room = placement.pool_room(state, pool)
     for task, _ in zip(sched_class.queue, range(_LOOK_AT), strict=False):
-        if task.stage is not Stage.QUEUED:
+        if task.state is not TaskState.QUEUED:
             continue
         spare = [
-            pool.model.whole.emptied()
+            pool.template.whole.emptied()
             for _ in range(min(room - len(wanted), len(sched_class.request.bundles) or 1))
         ]
         if pool.promise.open_ended:
@@ -88,10 +99,10 @@ def _add_wanted(state: State, sched_class: SchedulingClass, pool: Pool, wanted: 
 
 def occupants(node: Node) -> list[str]:
     work = (lease.actor or lease.current for lease in node.leases)
-    return [label(each.plan) for each in (*work, *node.groups) if each]
+    return [label(each.definition) for each in (*work, *node.groups) if each]
 
 
-def drain(state: State, message: m.Drain) -> None:
+def drain(state: SchedulerState, message: m.Drain) -> None:
     node = state.nodes_by_name.get(message.node)
     if node is None or (message.only_if_idle and (node.leases or node.groups)):
         return
@@ -102,20 +113,20 @@ def drain(state: State, message: m.Drain) -> None:
     node.state, node.drain_reason = "draining", message.reason
     state.draining[node] = None
     if pool := state.pools.get(node.spec.pool):
-        state.tell(pool.process, m.Drain(node.spec.job, message.reason))
+        state.send(pool.process, m.Drain(node.spec.job, message.reason))
     for lease in node.leases:
         leases.recall(state, lease)
     if message.deadline >= 1 and (at_risk := occupants(node)):
         text = (
             f"Node {node.name} ends in {show_duration(message.deadline)}, as {message.reason}. "
-            f"It takes no new work, and its stored values are being moved. {capital(listed(at_risk))} "
+            f"It takes no new work, and its stored values are being moved. {capitalized(listed(at_risk))} "
             "will be lost unless finished by then; `%cluster fetch NAME` saves a workspace's variable."
         )
-        state.tell_clients(m.Notice(text))
+        state.broadcast(m.Notice(text))
     queues.reconsider_all(state)
 
 
-def tick(state: State) -> None:
+def tick(state: SchedulerState) -> None:
     for node in state.nodes.values():
         if node.spec.job and node.spec.pool not in state.pools and node.stop_at is None:
             drain(state, m.Drain(node.name, "its pool has ended", deadline=0.001))

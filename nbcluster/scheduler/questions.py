@@ -8,36 +8,36 @@ from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.views import NamedActor, Story
 from nbcluster.scheduler import groups, listings, objects, pools, snapshot, tasks
-from nbcluster.scheduler.state import Process, State
+from nbcluster.scheduler.state import Process, SchedulerState
 from nbcluster.scheduler.why import Explainer
 
 
-def _find(state: State, asker: Process, kind: m.Kind, name: str) -> NamedActor:
+def _find(state: SchedulerState, asker: Process, kind: m.Kind, name: str) -> NamedActor:
     actor = state.names.get((kind, name))
     if actor is None:
         known = listed(repr(other) for each, other in state.names if each == kind) or "none"
         raise LookupError(f"There is no {kind} called {name!r}. The named ones are: {known}.")
     # Held for the asker from now, as it may be killed before the asker's own hold arrives.
     objects.acquire(state, asker, m.Acquire(actor.id))
-    return NamedActor(actor.id, actor.plan.task_spec.method)
+    return NamedActor(actor.id, actor.definition.task_spec.method)
 
 
-def _follow_output(state: State, asker: Process, actor_id: str, tag: str) -> None:
+def _follow_output(state: SchedulerState, asker: Process, actor_id: str, tag: str) -> None:
     actor = state.actors[actor_id]
     actor.listener = tag
-    for each in actor.printed:
+    for each in actor.output:
         if not each.was_seen:
-            state.tell(asker.id, m.Output(tag, each.output.kind, each.output.text))
-    actor.printed.clear()
-    actor.printed_size = 0
+            state.send(asker.id, m.Output(tag, each.output.kind, each.output.text))
+    actor.output.clear()
+    actor.output_size = 0
 
 
-def _group_work(state: State, group_id: str) -> list[str]:
+def _group_work(state: SchedulerState, group_id: str) -> list[str]:
     """A group's unfinished tasks, and the calls on its actors."""
     group = state.groups.get(group_id)
     if group is None:
         return []
-    found = list(group.members)
+    found = list(group.tasks)
     for lease in group.leases:
         if actor := lease.actor:
             found += (
@@ -48,33 +48,33 @@ def _group_work(state: State, group_id: str) -> list[str]:
     return [task.id for task in found if task.id in state.tasks]
 
 
-def _holds_resources(state: State, asker: Process, subject: str) -> bool:
+def _holds_resources(state: SchedulerState, asker: Process, subject: str) -> bool:
     """Whether an ended actor, or a removed group's work, has yet to stop. The asker does not count."""
     actor, group = state.actors.get(subject), state.groups.get(subject)
     leases = [actor.lease] if actor and actor.lease else list(group.leases) if group else []
     return bool(leases) and asker.lease not in leases
 
 
-def _cancel_matching(state: State, asker: Process, subject: str) -> int:
+def _cancel_matching(state: SchedulerState, asker: Process, subject: str) -> int:
     """Cancel the asker's work that has this id, name or origin; all of it if none is given.
 
     A group's id removes the group, which is the only way left once its variable has been rebound.
     """
-    if (group := state.groups.get(subject)) and group.plan.owner is asker.owner:
+    if (group := state.groups.get(subject)) and group.definition.owner is asker.owner:
         groups.remove(state, group, "it was cancelled")
         return 1
-    doomed = [
+    to_cancel = [
         task
         for task in state.tasks.values()
-        if task.plan.owner is asker.owner and task.plan.task_spec.kind in ("task", "cell", "call")
-        if subject in ("", task.id, task.plan.task_spec.name, task.plan.task_spec.origin)
+        if task.definition.owner is asker.owner and task.definition.task_spec.kind in ("task", "cell", "call")
+        if subject in ("", task.id, task.definition.task_spec.name, task.definition.task_spec.origin)
     ]
-    for task in reversed(doomed):
+    for task in reversed(to_cancel):
         tasks.cancel(state, task, "cancel")
-    return len(doomed)
+    return len(to_cancel)
 
 
-def _occupants(state: State, name: str) -> dict[str, list[str]]:
+def _occupants(state: SchedulerState, name: str) -> dict[str, list[str]]:
     nodes = [node for node in state.nodes.values() if name in (node.name, node.spec.pool)]
     if not nodes and name not in state.pools:
         known = listed(map(repr, (*state.pools, *state.nodes_by_name)), most=10) or "none"
@@ -82,7 +82,7 @@ def _occupants(state: State, name: str) -> dict[str, list[str]]:
     return {node.name: pools.occupants(node) for node in nodes}
 
 
-def _stores(state: State, machine: str) -> list[m.Source]:
+def _stores(state: SchedulerState, machine: str) -> list[m.Source]:
     return [
         m.Source(node.name, machine, node.spec.store_path)
         for node in state.nodes.values()
@@ -90,12 +90,12 @@ def _stores(state: State, machine: str) -> list[m.Source]:
     ]
 
 
-def _why(state: State, asker: Process, subject: str) -> Story:
+def _why(state: SchedulerState, asker: Process, subject: str) -> Story:
     explainer = Explainer(state, asker)
     return explainer.story(subject) if subject else explainer.everything()
 
 
-ANSWERS: dict[type, Callable[[State, Process, Any], object]] = {
+ANSWERS: dict[type, Callable[[SchedulerState, Process, Any], object]] = {
     m.Ping: lambda state, asker, query: None,
     m.ListNodes: lambda state, asker, query: listings.nodes(state),
     m.ListTasks: lambda state, asker, query: listings.tasks(state, asker.owner),
@@ -124,7 +124,7 @@ FOR_A_NODE = (m.ListWorkers, m.ReadLog)
 FOR_THE_HEAD = (m.Listen, m.StopCluster)
 
 
-def ask(state: State, asker: Process, message: m.Ask) -> None:
+def ask(state: SchedulerState, asker: Process, message: m.Ask) -> None:
     query = message.query
     if isinstance(query, FOR_THE_HEAD):
         state.outbox[m.HEAD].append(message)
@@ -136,17 +136,17 @@ def ask(state: State, asker: Process, message: m.Ask) -> None:
         answer = m.Answer(message.id, m.encode(ANSWERS[type(query)](state, asker, query)))
     except LookupError as error:
         answer = m.Answer(message.id, error=str(error))
-    state.tell(asker.id, answer)
+    state.send(asker.id, answer)
 
 
-def read(state: State, message: m.Read) -> None:
+def read(state: SchedulerState, message: m.Read) -> None:
     if message.store == m.HEAD:
         state.outbox[m.HEAD].append(message)
     else:
         _pass_on(state, message.store, message)
 
 
-def _pass_on(state: State, name: str, message: m.Ask | m.Read) -> None:
+def _pass_on(state: SchedulerState, name: str, message: m.Ask | m.Read) -> None:
     if node := state.nodes_by_name.get(name):
         state.outbox[node.id].append(message)
     else:
@@ -156,5 +156,5 @@ def _pass_on(state: State, name: str, message: m.Ask | m.Read) -> None:
         )
 
 
-def answer(state: State, message: m.Answer) -> None:
-    state.tell(maker_of(message.id), message)
+def answer(state: SchedulerState, message: m.Answer) -> None:
+    state.send(maker_of(message.id), message)

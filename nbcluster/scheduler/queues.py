@@ -2,59 +2,67 @@
 
 from nbcluster.protocol import messages as m
 from nbcluster.scheduler import explain, objects, placement
-from nbcluster.scheduler.state import Plan, SchedulingClass, Stage, State, Task, capital, label
+from nbcluster.scheduler.state import (
+    SchedulerState,
+    SchedulingClass,
+    Task,
+    TaskDefinition,
+    TaskState,
+    capitalized,
+    label,
+)
 
 RETURN_GRACE = 20.0
 """Seconds that accepted work waits for a lost node to come back, if no other node could hold it."""
 _IDLE_CLASS = 5.0
 
 
-def sched_class_of(state: State, plan: Plan, grace: float = 0.0) -> SchedulingClass:
-    sched_class = plan.sched_class
+def sched_class_of(state: SchedulerState, definition: TaskDefinition, grace: float = 0.0) -> SchedulingClass:
+    sched_class = definition.sched_class
     if sched_class is None or sched_class.retired:
-        key = (plan.owner, plan.task_spec.kind, plan.depth, plan.request)
+        key = (definition.owner, definition.task_spec.kind, definition.depth, definition.request)
         sched_class = state.sched_classes.get(key)
         if sched_class is None:
             sched_class = state.sched_classes[key] = SchedulingClass(
-                plan.owner, plan.task_spec.kind, plan.depth, plan.request
+                definition.owner, definition.task_spec.kind, definition.depth, definition.request
             )
-            sched_class.candidates = dict.fromkeys(placement.places(state, plan.request))
+            sched_class.candidates = dict.fromkeys(placement.places(state, definition.request))
             if not placement.is_feasible(state, sched_class):
-                sched_class.doomed_at = state.now + grace
-        plan.sched_class = sched_class
+                sched_class.fails_at = state.now + grace
+        definition.sched_class = sched_class
     sched_class.used = state.now
     return sched_class
 
 
-def refuse(state: State, task: Task, sched_class: SchedulingClass) -> None:
-    text = explain.impossible(state, sched_class, capital(label(task.plan)))
+def refuse(state: SchedulerState, task: Task, sched_class: SchedulingClass) -> None:
+    text = explain.impossible(state, sched_class, capitalized(label(task.definition)))
     objects.settle(state, task, m.failure("UnschedulableError", text))
 
 
-def _rivals(state: State, sched_class: SchedulingClass) -> list[str]:
+def _rivals(state: SchedulerState, sched_class: SchedulingClass) -> list[str]:
     """The nodes that a request's `gpu_ids` could mean, if there are several."""
     nodes = placement.gpu_nodes(state, sched_class.request) if sched_class.request.gpu_ids else []
     return nodes if len(nodes) > 1 else []
 
 
-def would_refuse(state: State, plan: Plan) -> bool:
-    group = state.groups.get(plan.request.group)
-    if plan.request.group and (group is None or group.state == "removed"):
+def would_refuse(state: SchedulerState, definition: TaskDefinition) -> bool:
+    group = state.groups.get(definition.request.group)
+    if definition.request.group and (group is None or group.state == "removed"):
         return True
-    sched_class = sched_class_of(state, plan)
-    return sched_class.doomed_at is not None or bool(_rivals(state, sched_class))
+    sched_class = sched_class_of(state, definition)
+    return sched_class.fails_at is not None or bool(_rivals(state, sched_class))
 
 
-def enqueue(state: State, task: Task, front: bool = False) -> None:
-    sched_class = sched_class_of(state, task.plan)
-    if sched_class.doomed_at is not None and (sched_class.doomed_at <= state.now or not front):
+def enqueue(state: SchedulerState, task: Task, front: bool = False) -> None:
+    sched_class = sched_class_of(state, task.definition)
+    if sched_class.fails_at is not None and (sched_class.fails_at <= state.now or not front):
         refuse(state, task, sched_class)
         return
     if sched_class.request.gpu_ids and not front and (nodes := _rivals(state, sched_class)):
-        text = explain.ambiguous(sched_class, nodes, capital(label(task.plan)))
+        text = explain.ambiguous(sched_class, nodes, capitalized(label(task.definition)))
         objects.settle(state, task, m.failure("UnschedulableError", text))
         return
-    task.stage, task.lease = Stage.QUEUED, None
+    task.state, task.lease = TaskState.QUEUED, None
     if not sched_class.queue:
         state.waiting[sched_class] = state.woken[sched_class] = None
     if front:
@@ -63,29 +71,29 @@ def enqueue(state: State, task: Task, front: bool = False) -> None:
         sched_class.queue.append(task)
 
 
-def first(state: State, sched_class: SchedulingClass) -> Task | None:
+def first(state: SchedulerState, sched_class: SchedulingClass) -> Task | None:
     """The task at the head of a queue. Cancelled ones are dropped here, not searched for."""
     queue = sched_class.queue
     while queue:
-        if queue[0].stage is Stage.QUEUED:
+        if queue[0].state is TaskState.QUEUED:
             return queue[0]
         queue.popleft()
     state.waiting.pop(sched_class, None)
     return None
 
 
-def reconsider(state: State, sched_class: SchedulingClass, grace: float = 0.0) -> None:
+def reconsider(state: SchedulerState, sched_class: SchedulingClass, grace: float = 0.0) -> None:
     """The nodes, pools or bundles have changed: find this class's places anew."""
     sched_class.candidates = dict.fromkeys(placement.places(state, sched_class.request))
     state.woken[sched_class] = None
     if placement.is_feasible(state, sched_class):
-        sched_class.doomed_at = None
-    elif sched_class.doomed_at is None:
-        sched_class.doomed_at = state.now + (0 if sched_class.request.node else grace)
-    _fail_if_doomed(state, sched_class)
+        sched_class.fails_at = None
+    elif sched_class.fails_at is None:
+        sched_class.fails_at = state.now + (0 if sched_class.request.node else grace)
+    _fail_if_due(state, sched_class)
 
 
-def reconsider_all(state: State, grace: float = 0.0) -> None:
+def reconsider_all(state: SchedulerState, grace: float = 0.0) -> None:
     for sched_class in list(state.sched_classes.values()):
         if sched_class.queue or sched_class.leases:
             reconsider(state, sched_class, grace)
@@ -93,13 +101,13 @@ def reconsider_all(state: State, grace: float = 0.0) -> None:
             retire(state, sched_class)
 
 
-def _fail_if_doomed(state: State, sched_class: SchedulingClass) -> None:
-    if sched_class.doomed_at is not None and sched_class.doomed_at <= state.now:
+def _fail_if_due(state: SchedulerState, sched_class: SchedulingClass) -> None:
+    if sched_class.fails_at is not None and sched_class.fails_at <= state.now:
         while task := first(state, sched_class):
             refuse(state, task, sched_class)
 
 
-def retire(state: State, sched_class: SchedulingClass) -> None:
+def retire(state: SchedulerState, sched_class: SchedulingClass) -> None:
     if not sched_class.retired:
         sched_class.retired = True
         sched_class.candidates = {}
@@ -108,9 +116,9 @@ def retire(state: State, sched_class: SchedulingClass) -> None:
             capacity.watchers.pop(sched_class, None)
 
 
-def tick(state: State) -> None:
+def tick(state: SchedulerState) -> None:
     for sched_class in list(state.sched_classes.values()):
-        _fail_if_doomed(state, sched_class)
+        _fail_if_due(state, sched_class)
         if (
             not first(state, sched_class)
             and not sched_class.leases

@@ -20,10 +20,10 @@ from nbcluster.scheduler.state import (
     Lease,
     Node,
     Process,
-    Stage,
-    State,
-    Tally,
+    SchedulerState,
     Task,
+    TaskState,
+    TaskSummary,
 )
 from nbcluster.scheduler.why import Explainer, is_running, place_of
 
@@ -34,7 +34,7 @@ LANES, SPANS, WINDOW = 16, 400, 60.0
 NAME, SENTENCE, TRACEBACK = 80, 1200, 6000
 
 
-def snapshot(state: State, asker: Process, node_filter: str) -> views.Snapshot:
+def snapshot(state: SchedulerState, asker: Process, node_filter: str) -> views.Snapshot:
     """`node_filter` keeps only the nodes whose name contains it. Of many, the busy ones are shown."""
     wanted = node_filter.strip().casefold()
     matching = sorted((node for node in state.nodes.values() if wanted in node.name.casefold()), key=_by_name)
@@ -42,8 +42,12 @@ def snapshot(state: State, asker: Process, node_filter: str) -> views.Snapshot:
     lost = [node for node in state.lost_nodes if wanted in node.name.casefold()][-LOST_NODES:]
 
     running = _running(state)
-    tallies = [tally for tally in state.tallies.values() if tally.owner is asker.owner and _is_listed(tally)]
-    chosen = _choose_work(tallies, running)
+    summaries = [
+        summary
+        for summary in state.summaries.values()
+        if summary.owner is asker.owner and _is_listed(summary)
+    ]
+    chosen = _choose_work(summaries, running)
     residents: list[Actor | Group] = [actor for actor in state.actors.values() if actor.state != "dead"]
     residents += (group for group in state.groups.values() if group.state != "removed")
     own = (each for each in residents if _is_mine(each, asker))
@@ -55,7 +59,7 @@ def snapshot(state: State, asker: Process, node_filter: str) -> views.Snapshot:
     kept = list(resources.total)[: 3 + DECLARED]
     cut = {
         "nodes": len(matching) - len(shown),
-        "work": len(tallies) - len(chosen),
+        "work": len(summaries) - len(chosen),
         "residents": len(residents) - len(first),
         "workers": len(processes) - WORKERS,
         "lanes": lanes_cut,
@@ -68,14 +72,14 @@ def snapshot(state: State, asker: Process, node_filter: str) -> views.Snapshot:
         node_count=len(state.nodes),
         cpus_used=sum(node.usage.cpu for node in state.nodes.values()),
         memory_used=sum(node.usage.memory for node in state.nodes.values()),
-        progress=_progress(tallies, running),
+        progress=_progress(summaries, running),
         loads=[(_cut(node.name), _load(node)) for node in matching[:LOADS]] if cut["nodes"] else [],
         nodes=[_node(node, asker) for node in (*lost, *shown)],
         pools={
             _cut(name): _cut(pool.promise.error or pool.promise.status, SENTENCE)
             for name, pool in islice(state.pools.items(), POOLS)
         },
-        work=[_work(state, asker, tally, running) for tally in chosen],
+        work=[_work(state, asker, summary, running) for summary in chosen],
         residents=[_resident(state, asker, each) for each in first],
         timeline=timeline,
         workers=[
@@ -95,7 +99,7 @@ def _by_name(node: Node) -> tuple[str, int, str]:
     return node.name.rstrip("0123456789"), len(node.name), node.name
 
 
-def _choose_nodes(state: State, asker: Process, nodes: list[Node]) -> list[Node]:
+def _choose_nodes(state: SchedulerState, asker: Process, nodes: list[Node]) -> list[Node]:
     """Where the asker's cells run, then where GPUs are held, then where anything is."""
     sched_classes = (each for each in state.sched_classes.values() if each.owner is asker.owner)
     cells = {
@@ -131,21 +135,21 @@ def _node(node: Node, asker: Process) -> views.NodeView:
     inside: defaultdict[_Holder, dict[str, None]] = defaultdict(dict)
     bundles = {}
     for group in node.groups:
-        holder = _Holder(group.plan.task_spec.name, "bundle", _is_mine(group, asker), False)
+        holder = _Holder(group.definition.task_spec.name, "bundle", _is_mine(group, asker), False)
         for bundle, grant in group.bundles:
             if bundle.node is node:
                 bundles[bundle] = holder
                 grants[holder].append(grant)
     for lease in node.leases:
         if work := lease.actor or lease.current:
-            name = work.plan.task_spec.name
+            name = work.definition.task_spec.name
             if lease.capacity in bundles:
                 inside[bundles[lease.capacity]][_cut(name)] = None
             else:
                 holder = _Holder(name, lease.sched_class.kind, _is_mine(work, asker), bool(lease.blocked))
                 grants[holder].append(lease.grant)
                 if holder.kind == "workspace" and (cell := lease.current) and cell.id != work.id:
-                    inside[holder][_cut(cell.plan.task_spec.name)] = None
+                    inside[holder][_cut(cell.definition.task_spec.name)] = None
 
     def rank(holder: _Holder) -> tuple[bool, bool, bool, Shares, _Holder]:
         grant = grants[holder][0]
@@ -200,73 +204,73 @@ def _holding(node: Node, holder: _Holder, grants: list[Grant], inside: list[str]
 
 def _is_mine(thing: Actor | Group | Task, asker: Process) -> bool:
     """A detached actor that the asker has taken up counts too."""
-    return thing.plan.owner is asker.owner or (isinstance(thing, Actor) and thing.id in asker.holds)
+    return thing.definition.owner is asker.owner or (isinstance(thing, Actor) and thing.id in asker.holds)
 
 
-_Running = dict[Tally, list[Lease]]
+_Running = dict[TaskSummary, list[Lease]]
 
 
-def _running(state: State) -> _Running:
-    """For each tally, the lease of every task of it that runs. It is most of a large snapshot's cost."""
+def _running(state: SchedulerState) -> _Running:
+    """For each summary, the lease of every task of it that runs. It is most of a large snapshot's cost."""
     found: _Running = defaultdict(list)
-    sent = Stage.SENT
+    sent = TaskState.SENT
     for sched_class in state.sched_classes.values():
         at_once = sched_class.request.concurrency or 1
         for lease in sched_class.leases:
             tasks = lease.tasks
             for task in tasks.values() if len(tasks) <= at_once else islice(tasks.values(), at_once):
-                if task.stage is sent:
-                    found[task.plan.tally].append(lease)
+                if task.state is sent:
+                    found[task.definition.summary].append(lease)
     return found
 
 
-def _is_listed(tally: Tally) -> bool:
-    if tally.latest is None:
+def _is_listed(summary: TaskSummary) -> bool:
+    if summary.latest is None:
         return False
-    if tally.kind == "call" and not tally.name.endswith(f".{tally.latest.plan.task_spec.method}"):
-        return bool(tally.unsettled or tally.failed)  # Our own chores in a workspace, such as a fetch.
+    if summary.kind == "call" and not summary.name.endswith(f".{summary.latest.definition.task_spec.method}"):
+        return bool(summary.unsettled or summary.failed)  # Our own chores in a workspace, such as a fetch.
     # Actors and groups have rows of their own, unless they could not be made.
-    return tally.kind in ("task", "cell", "call") or bool(tally.failed and not tally.unsettled)
+    return summary.kind in ("task", "cell", "call") or bool(summary.failed and not summary.unsettled)
 
 
-def _choose_work(tallies: list[Tally], running: _Running) -> list[Tally]:
+def _choose_work(summaries: list[TaskSummary], running: _Running) -> list[TaskSummary]:
     """What is unfinished, newest first, and then the last few that finished."""
 
-    def age(tally: Tally) -> int:
-        return -int(tally.id.rpartition("-")[2])
+    def age(summary: TaskSummary) -> int:
+        return -int(summary.id.rpartition("-")[2])
 
-    unfinished = (tally for tally in tallies if tally.unsettled)
+    unfinished = (summary for summary in summaries if summary.unsettled)
     active = sorted(heapq.nsmallest(WORK, unfinished, key=lambda t: (t not in running, age(t))), key=age)
-    ended = (tally for tally in tallies if not tally.unsettled)
-    return active + heapq.nlargest(FINISHED, ended, key=lambda tally: tally.changed)
+    ended = (summary for summary in summaries if not summary.unsettled)
+    return active + heapq.nlargest(FINISHED, ended, key=lambda summary: summary.changed)
 
 
-def _progress(tallies: Sequence[Tally], running: _Running) -> views.Progress:
-    busy = sum(len(running.get(tally, ())) for tally in tallies)
+def _progress(summaries: Sequence[TaskSummary], running: _Running) -> views.Progress:
+    busy = sum(len(running.get(summary, ())) for summary in summaries)
     return views.Progress(
-        waiting=sum(tally.unsettled for tally in tallies) - busy,
+        waiting=sum(summary.unsettled for summary in summaries) - busy,
         running=busy,
-        done=sum(tally.done for tally in tallies),
-        failed=sum(tally.failed for tally in tallies),
-        cancelled=sum(tally.cancelled for tally in tallies),
+        done=sum(summary.done for summary in summaries),
+        failed=sum(summary.failed for summary in summaries),
+        cancelled=sum(summary.cancelled for summary in summaries),
     )
 
 
-def _work(state: State, asker: Process, tally: Tally, running: _Running) -> views.WorkView:
-    progress, leases, latest = _progress([tally], running), running.get(tally, []), tally.latest
+def _work(state: SchedulerState, asker: Process, summary: TaskSummary, running: _Running) -> views.WorkView:
+    progress, leases, latest = _progress([summary], running), running.get(summary, []), summary.latest
     assert latest
     seconds = None
     if progress.total == 1 and leases:
         seconds = state.now - leases[0].progressed
     elif progress.total == 1 and latest.lease and (progress.done or progress.failed):
         leases, seconds = [latest.lease], latest.seconds
-    waiter = _first_waiter(state, tally, leases) if progress.waiting else None
-    failure = tally.failure
+    waiter = _first_waiter(state, summary, leases) if progress.waiting else None
+    failure = summary.failure
     return views.WorkView(
-        id=tally.id,
-        name=_cut(tally.name),
-        kind=tally.kind,
-        origin=_cut(tally.origin),
+        id=summary.id,
+        name=_cut(summary.name),
+        kind=summary.kind,
+        origin=_cut(summary.origin),
         progress=progress,
         place=_cut(place_of(leases[0])) if len(leases) == 1 else _spread(lease.node for lease in leases),
         seconds=seconds,
@@ -287,29 +291,29 @@ def _spread(nodes: Iterable[Node]) -> str:
     return listed(_cut(node.name) for node in sorted(distinct, key=_by_name))
 
 
-def _story(state: State, asker: Process, subject: str) -> views.Story:
+def _story(state: SchedulerState, asker: Process, subject: str) -> views.Story:
     story = Explainer(state, asker).story(subject)
     handles = {actor: _cut(who) for actor, who in islice(story.handles.items(), 4)}
     return replace(story, text=_cut(story.text, SENTENCE), place="", handles=handles)
 
 
-def _first_waiter(state: State, tally: Tally, leases: list[Lease]) -> Task | None:
+def _first_waiter(state: SchedulerState, summary: TaskSummary, leases: list[Lease]) -> Task | None:
     """Where waiting tasks are likeliest, but never through a whole queue."""
 
     def candidates(latest: Task) -> Iterator[Task]:
-        yield from islice(latest.plan.sched_class.queue, 200) if latest.plan.sched_class else ()
+        yield from islice(latest.definition.sched_class.queue, 200) if latest.definition.sched_class else ()
         yield latest
         for lease in leases[:50]:
             yield from islice(lease.tasks.values(), 2)
         yield from islice(state.tasks.values(), 5000)
 
-    assert tally.latest
-    ours = (task for task in candidates(tally.latest) if task.plan.tally is tally)
-    return next((task for task in ours if task.stage not in ENDED and not is_running(task)), None)
+    assert summary.latest
+    ours = (task for task in candidates(summary.latest) if task.definition.summary is summary)
+    return next((task for task in ours if task.state not in ENDED and not is_running(task)), None)
 
 
-def _resident(state: State, asker: Process, thing: Actor | Group) -> views.Resident:
-    task_spec = thing.plan.task_spec
+def _resident(state: SchedulerState, asker: Process, thing: Actor | Group) -> views.Resident:
+    task_spec = thing.definition.task_spec
     if isinstance(thing, Actor):
         info = listings.actor_info(thing)
         place = place_of(thing.lease) if thing.lease else ""
@@ -332,13 +336,13 @@ def _resident(state: State, asker: Process, thing: Actor | Group) -> views.Resid
     )
 
 
-def _timeline(state: State, nodes: list[Node]) -> tuple[views.Timeline, int]:
+def _timeline(state: SchedulerState, nodes: list[Node]) -> tuple[views.Timeline, int]:
     """Also says how many workers were left out."""
     lanes: dict[tuple[str, int], list[views.Span]] = {}
     for node in nodes:
         for lease in node.leases:
             if lease.pid and (task := lease.current):
-                name, kind = _cut(task.plan.task_spec.name), task.plan.task_spec.kind
+                name, kind = _cut(task.definition.task_spec.name), task.definition.task_spec.kind
                 lanes[node.name, lease.pid] = [
                     views.Span(name, kind, lease.progressed, state.now, 1, False, True)
                 ]
@@ -377,7 +381,7 @@ def _timeline(state: State, nodes: list[Node]) -> tuple[views.Timeline, int]:
 
 def _add_earlier(spans: list[views.Span], busy_span: BusySpan) -> bool:
     """Whether it took a span of its own. Spans too short to tell apart on the axis are drawn as one."""
-    name, after = _cut(busy_span.tally.name), spans[-1] if spans else None
+    name, after = _cut(busy_span.summary.name), spans[-1] if spans else None
     alike = after and not after.running and (after.name, after.failed) == (name, busy_span.failed)
     if after and alike and after.start - busy_span.start < 0.3:
         spans[-1] = replace(
@@ -387,7 +391,7 @@ def _add_earlier(spans: list[views.Span], busy_span: BusySpan) -> bool:
     spans.append(
         views.Span(
             name,
-            busy_span.tally.kind,
+            busy_span.summary.kind,
             busy_span.start,
             busy_span.end,
             busy_span.count,

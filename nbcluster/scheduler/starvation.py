@@ -1,8 +1,8 @@
 """Keeping resources back for a large request that a stream of small ones keeps overtaking.
 
-Only the oldest such request has a hold, on one node, and only if it fits there once the running tasks
-end. A hold that makes no progress lapses, so one long task cannot idle a node. The next is twice as
-long, so a stream of long tasks cannot starve the request either.
+Only the oldest such request has a reservation, on one node, and only if it fits there once the running
+tasks end. A reservation that makes no progress lapses, so one long task cannot idle a node. The next is
+twice as long, so a stream of long tasks cannot starve the request either.
 """
 
 from collections import Counter
@@ -10,26 +10,26 @@ from collections import Counter
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.scheduler import placement, queues
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Hold, Node, SchedulingClass, Stage, State, Task
+from nbcluster.scheduler.state import Node, Reservation, SchedulerState, SchedulingClass, Task, TaskState
 
 STARVED_AFTER = 1.0
 FIRST_PATIENCE = 5.0
 
 
-def binds(hold: Hold, sched_class: SchedulingClass, task: Task) -> bool:
+def binds(reservation: Reservation, sched_class: SchedulingClass, task: Task) -> bool:
     """Nested work is exempt, and so is what would go first anyway."""
     if sched_class.depth or sched_class.request.group:
         return False
-    starved = hold.task.plan
+    starved = reservation.task.definition
     if sched_class.request.priority != starved.request.priority:
         return sched_class.request.priority < starved.request.priority
-    return sched_class.owner is not starved.owner or task.order > hold.task.order
+    return sched_class.owner is not starved.owner or task.order > reservation.task.order
 
 
-def beside_hold(hold: Hold, capacity: Capacity) -> Capacity:
-    """What is free on the hold's node for the work that it binds."""
+def beside_reservation(reservation: Reservation, capacity: Capacity) -> Capacity:
+    """What is free on the reservation's node for the work that it binds."""
     rest = capacity.copy()
-    rest.adjust(Grant(hold.need.amounts, gpus=hold.need.gpus), -1)
+    rest.adjust(Grant(reservation.need.amounts, gpus=reservation.need.gpus), -1)
     return rest
 
 
@@ -61,31 +61,31 @@ def _need_once_tasks_end(sched_class: SchedulingClass, node: Node) -> Grant | No
 def _is_overtaken(sched_class: SchedulingClass, node: Node) -> bool:
     """Whether other work got in after this found no room, or less urgent work is there.
 
-    Work that only waits for its turn is not, or a hold would take the other notebooks' turns.
+    Work that only waits for its turn is not, or a reservation would take the other notebooks' turns.
     """
     if node.granted_at > node.capacity.watchers.get(sched_class, node.granted_at):
         return True
     return any(lease.sched_class.request.priority < sched_class.request.priority for lease in node.leases)
 
 
-def drop_if_served(state: State) -> None:
-    hold = state.hold
-    if hold and (hold.task.stage is not Stage.QUEUED or hold.node.state != "ready"):
-        state.hold = None
-        state.wake(hold.node.capacity)
+def drop_if_served(state: SchedulerState) -> None:
+    reservation = state.reservation
+    if reservation and (reservation.task.state is not TaskState.QUEUED or reservation.node.state != "ready"):
+        state.reservation = None
+        state.wake(reservation.node.capacity)
 
 
-def tick(state: State) -> None:
+def tick(state: SchedulerState) -> None:
     last, patience, resting_until = state.patience
-    if hold := state.hold:
-        patience = 2 * patience if last == hold.task.id else FIRST_PATIENCE
-        deficit = _deficit(hold.node, hold.need)
-        if deficit < hold.deficit:
-            hold.deficit, hold.lapses = deficit, state.now + patience
-        elif state.now >= hold.lapses:
-            state.patience = (hold.task.id, patience, state.now + 2 * patience)
-            state.hold = None
-            state.wake(hold.node.capacity)
+    if reservation := state.reservation:
+        patience = 2 * patience if last == reservation.task.id else FIRST_PATIENCE
+        deficit = _deficit(reservation.node, reservation.need)
+        if deficit < reservation.deficit:
+            reservation.deficit, reservation.lapses = deficit, state.now + patience
+        elif state.now >= reservation.lapses:
+            state.patience = (reservation.task.id, patience, state.now + 2 * patience)
+            state.reservation = None
+            state.wake(reservation.node.capacity)
         return
     if len(state.sched_classes) < 2:
         return
@@ -101,5 +101,5 @@ def tick(state: State) -> None:
                 continue
             if need := _need_once_tasks_end(sched_class, node):
                 patience = 2 * patience if last == task.id else FIRST_PATIENCE
-                state.hold = Hold(task, node, need, _deficit(node, need), state.now + patience)
+                state.reservation = Reservation(task, node, need, _deficit(node, need), state.now + patience)
                 return

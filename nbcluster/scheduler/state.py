@@ -16,7 +16,7 @@ SPANS = 2_000
 NOTHING = m.Value()
 
 
-class Stage(Enum):
+class TaskState(Enum):
     NEEDS_INPUTS = "needs inputs"
     QUEUED = "queued"
     SENT = "sent"
@@ -25,14 +25,14 @@ class Stage(Enum):
     CANCELLED = "cancelled"
 
 
-ENDED = (Stage.DONE, Stage.FAILED, Stage.CANCELLED)
+ENDED = (TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED)
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class ObjectEntry:
     """Anything that lives while it is held: a value, a segment, a task spec, an actor."""
 
-    holds: int = 0
+    ref_count: int = 0
     """Each process counts once, as its `holds` is a set. Tasks and values count through their `refs`."""
     value: m.Value | None = None
     watchers: list[str] | None = None
@@ -67,7 +67,7 @@ class Process:
 
 
 @dataclass(slots=True, eq=False)
-class Tally:
+class TaskSummary:
     """Progress of all work that has one owner, origin, name and kind."""
 
     id: str
@@ -85,17 +85,17 @@ class Tally:
 
 
 @dataclass(slots=True, eq=False)
-class Plan:
+class TaskDefinition:
     """A task spec, with what the head adds to it."""
 
     task_spec: m.TaskSpec
-    entry: Entry
-    maker: str
+    entry: ObjectEntry
+    submitter: str
     caller: str
     """Whose calls on an actor keep their order: a client, an actor or a task, not a reused worker."""
     owner: Owner
     depth: int
-    tally: Tally
+    summary: TaskSummary
     request: Request
     """Without its name, so that work which differs only by name queues together."""
     sched_class: SchedulingClass | None = None
@@ -107,19 +107,19 @@ class Task:
     """A task, a cell, an actor's constructor, a call on an actor, or the making of a group."""
 
     id: str
-    plan: Plan
+    definition: TaskDefinition
     args: m.Value
     deps: tuple[str, ...]
     order: int
     since: float
-    stage: Stage = Stage.NEEDS_INPUTS
+    state: TaskState = TaskState.NEEDS_INPUTS
     missing: int = 0
     attempt: int = 0
     lease: Lease | None = None
     children: set[str] | None = None
     seconds: float = 0.0
     note: str = ""
-    again: bool = False
+    is_restart: bool = False
     """It makes an actor or a group once more, whose Ref has settled already."""
 
 
@@ -135,7 +135,7 @@ class SchedulingClass:
     candidates: dict[Capacity, None] = field(default_factory=dict)
     """Where there may be room. Every other place that could hold it is watched instead."""
     leases: dict[Lease, None] = field(default_factory=dict)
-    loaded: dict[Lease, None] = field(default_factory=dict)
+    sent_ahead: dict[Lease, None] = field(default_factory=dict)
     """Its leases that were sent tasks ahead."""
     seconds: float = 1.0
     """How long its tasks have lately taken."""
@@ -144,7 +144,7 @@ class SchedulingClass:
     """When a task of it last ended, or it was last seen below its worker limit."""
     limit_factor: int = 1
     """How many times the usual worker limit may wait on one node."""
-    doomed_at: float | None = None
+    fails_at: float | None = None
     """When it fails, unless a node that could hold it has come back."""
     retired: bool = False
 
@@ -161,7 +161,7 @@ def default_cpus(kind: str, request: Request) -> int:
 class BusySpan:
     node: str
     pid: int
-    tally: Tally
+    summary: TaskSummary
     start: float
     end: float
     count: int = 0
@@ -195,7 +195,7 @@ class Lease:
 
 
 @dataclass(slots=True, eq=False)
-class Printed:
+class BufferedOutput:
     output: m.Output
     at: float
     sent_to: Process | None
@@ -209,7 +209,7 @@ class Printed:
 @dataclass(slots=True, eq=False)
 class Actor:
     id: str
-    plan: Plan
+    definition: TaskDefinition
     args: m.Value
     deps: tuple[str, ...]
     owner: Owner
@@ -221,8 +221,8 @@ class Actor:
     held_back: dict[str, deque[Task]] = field(default_factory=dict)
     """By caller: a call that lacks an input, and that caller's later calls."""
     death: m.Value = NOTHING
-    printed: deque[Printed] = field(default_factory=deque)
-    printed_size: int = 0
+    output: deque[BufferedOutput] = field(default_factory=deque)
+    output_size: int = 0
     listener: str = ""
     """The tag that takes the output of a detached workspace whose first notebook has gone."""
 
@@ -230,14 +230,14 @@ class Actor:
 @dataclass(slots=True, eq=False)
 class Group:
     id: str
-    plan: Plan
+    definition: TaskDefinition
     creator: str
     """The task, actor or owner that it ends with."""
     state: str = "waiting"
     bundles: list[tuple[Capacity, Grant]] = field(default_factory=list)
     leases: dict[Lease, None] = field(default_factory=dict)
-    members: dict[Task, None] = field(default_factory=dict)
-    ending: str = ""
+    tasks: dict[Task, None] = field(default_factory=dict)
+    removal_reason: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -280,13 +280,13 @@ class Node:
 class Pool:
     promise: m.Promise
     process: str
-    model: Node
+    template: Node
     """A node such as the pool would provide."""
     removed: bool = False
 
 
 @dataclass(slots=True, eq=False)
-class Hold:
+class Reservation:
     """Resources on one node that are kept back for a starved request."""
 
     task: Task
@@ -297,7 +297,7 @@ class Hold:
 
 
 @dataclass(eq=False)
-class State:
+class SchedulerState:
     now: float = 0.0
     counter: int = 0
     outbox: defaultdict[str, list[m.Message]] = field(default_factory=lambda: defaultdict(list))
@@ -311,9 +311,9 @@ class State:
     on_join: list[m.OnJoin] = field(default_factory=list)
     preparations: dict[str, Node] = field(default_factory=dict)
 
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, ObjectEntry] = field(default_factory=dict)
     segments: dict[str, Segment] = field(default_factory=dict)
-    plans: dict[str, Plan] = field(default_factory=dict)
+    definitions: dict[str, TaskDefinition] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
     actors: dict[str, Actor] = field(default_factory=dict)
     names: dict[tuple[str, str], Actor] = field(default_factory=dict)
@@ -324,25 +324,25 @@ class State:
 
     waiting: dict[SchedulingClass, None] = field(default_factory=dict)
     """Scheduling classes with a queue."""
-    loaded: dict[SchedulingClass, None] = field(default_factory=dict)
+    sent_ahead: dict[SchedulingClass, None] = field(default_factory=dict)
     """Scheduling classes with tasks sent ahead."""
     blocked: dict[Lease, None] = field(default_factory=dict)
-    hold: Hold | None = None
+    reservation: Reservation | None = None
     patience: tuple[str, float, float] = ("", 0.0, 0.0)
-    """The last task whose hold lapsed, how long that hold was, and when it may have another."""
+    """The last task whose reservation lapsed, how long that one lasted, and when it may have another."""
 
     # Consequences still to follow. Lists instead of recursion, as a failure can run down a chain of millions.
-    unheld: list[str] = field(default_factory=list)
+    unreferenced: list[str] = field(default_factory=list)
     unblocked: deque[Task] = field(default_factory=deque)
     settled: list[tuple[Task, m.Value]] = field(default_factory=list)
     """Settled tasks that something more than their Ref depends on."""
-    bereft: list[Actor] = field(default_factory=list)
+    newly_dead: list[Actor] = field(default_factory=list)
     """Actors that have died, and whose groups and work have yet to follow."""
     woken: dict[SchedulingClass, None] = field(default_factory=dict)
-    touched: dict[Lease, None] = field(default_factory=dict)
-    called: dict[Actor, None] = field(default_factory=dict)
+    changed_leases: dict[Lease, None] = field(default_factory=dict)
+    changed_actors: dict[Actor, None] = field(default_factory=dict)
 
-    tallies: dict[tuple[str, str, str, str], Tally] = field(default_factory=dict)
+    summaries: dict[tuple[str, str, str, str], TaskSummary] = field(default_factory=dict)
     history: deque[Task] = field(default_factory=lambda: deque(maxlen=HISTORY))
     busy_spans: deque[BusySpan] = field(default_factory=lambda: deque(maxlen=SPANS))
     ended_actors: deque[Actor] = field(default_factory=lambda: deque(maxlen=200))
@@ -352,7 +352,7 @@ class State:
         self.counter += 1
         return self.counter
 
-    def tell(self, process_id: str, message: m.Message) -> None:
+    def send(self, process_id: str, message: m.Message) -> None:
         """Send to a client, or to a worker through its node."""
         process = self.processes.get(process_id)
         if process and process.node:
@@ -360,7 +360,7 @@ class State:
         elif process or process_id in self.nodes or process_id == m.HEAD:
             self.outbox[process_id].append(message)
 
-    def tell_clients(self, message: m.Message) -> None:
+    def broadcast(self, message: m.Message) -> None:
         for process in self.processes.values():
             if not process.node:
                 self.outbox[process.id].append(message)
@@ -382,9 +382,9 @@ class State:
                 self.wake(bundle)
 
 
-def label(plan: Plan) -> str:
+def label(definition: TaskDefinition) -> str:
     """What a sentence calls this work."""
-    task_spec = plan.task_spec
+    task_spec = definition.task_spec
     if task_spec.kind == "cell" and not task_spec.request.name:
         return f"cell {task_spec.name}"
     return f"{task_spec.kind} {task_spec.name!r}"
@@ -398,5 +398,5 @@ def headline(note: str) -> str:
     return " ".join(" ".join(lines[start:]).split())[:500]
 
 
-def capital(text: str) -> str:
+def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler.state import State
+from nbcluster.scheduler.state import SchedulerState
 
 _MOST_CPUS = 10**9
 _LONGEST = 1e10
 
 
-def _task_spec(state: State, task_spec: m.TaskSpec) -> str:
+def _task_spec(state: SchedulerState, task_spec: m.TaskSpec) -> str:
     request, kind = task_spec.request, task_spec.kind
     if (kind == "group") != bool(request.bundles) or (kind == "group" and request.group):
         return "a task spec that contradicts its kind"
@@ -33,13 +33,13 @@ def _offer(spec: m.NodeSpec) -> str:
     return ""
 
 
-def _opened(state: State, message: m.Opened) -> str:
+def _opened(state: SchedulerState, message: m.Opened) -> str:
     lease, known = state.leases.get(message.lease), state.processes.get(message.process)
     taken = (known and lease and known.node is not lease.node) or message.process in state.nodes
     return "a worker whose id is taken" if taken else ""
 
 
-OBJECTIONS: dict[type, Callable[[State, Any], str]] = {
+CHECKS: dict[type, Callable[[SchedulerState, Any], str]] = {
     m.TaskSpec: _task_spec,
     m.Join: lambda _, join: _offer(join.spec) if join.spec.cores else "an offer of no cores",
     m.Promise: lambda _, promise: _offer(promise.spec),

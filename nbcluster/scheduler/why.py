@@ -13,11 +13,11 @@ from nbcluster.scheduler.state import (
     Group,
     Lease,
     Process,
+    SchedulerState,
     SchedulingClass,
-    Stage,
-    State,
     Task,
-    capital,
+    TaskState,
+    capitalized,
     label,
 )
 
@@ -36,12 +36,12 @@ def place_of(lease: Lease) -> str:
 
 def is_running(task: Task) -> bool:
     lease = task.lease
-    if task.stage is not Stage.SENT or lease is None:
+    if task.state is not TaskState.SENT or lease is None:
         return False
     return task in islice(lease.tasks.values(), lease.sched_class.request.concurrency or 1)
 
 
-def find(state: State, asker: Process, subject: str) -> Task | Actor | Group | None:
+def find(state: SchedulerState, asker: Process, subject: str) -> Task | Actor | Group | None:
     """The thing with this id, or else the asker's latest with this name."""
     if known := state.actors.get(subject) or state.groups.get(subject) or state.tasks.get(subject):
         return known
@@ -50,8 +50,8 @@ def find(state: State, asker: Process, subject: str) -> Task | Actor | Group | N
         return found
     present: list[Task | Actor | Group] = [*state.actors.values(), *state.groups.values()]
     for each in (*reversed(present), *islice(state.tasks.values(), 100_000), *reversed(past)):
-        if each.plan.task_spec.name == subject and (
-            each.plan.owner is asker.owner or isinstance(each, Actor)
+        if each.definition.task_spec.name == subject and (
+            each.definition.owner is asker.owner or isinstance(each, Actor)
         ):
             return each
     return None
@@ -60,7 +60,7 @@ def find(state: State, asker: Process, subject: str) -> Task | Actor | Group | N
 class Explainer:
     """Tells stories to one asker, and notes the actors that the asker's own handles keep alive."""
 
-    def __init__(self, state: State, asker: Process) -> None:
+    def __init__(self, state: SchedulerState, asker: Process) -> None:
         self._state = state
         self._asker = asker
         self._handles: dict[str, str] = {}
@@ -85,25 +85,27 @@ class Explainer:
     def everything(self) -> Story:
         state = self._state
         firsts = (
-            next((t for t in sched_class.queue if t.stage is Stage.QUEUED), None)
+            next((t for t in sched_class.queue if t.state is TaskState.QUEUED), None)
             for sched_class in state.waiting
         )
-        mine = [task for task in firsts if task and task.plan.owner is self._asker.owner]
+        mine = [task for task in firsts if task and task.definition.owner is self._asker.owner]
         lines = [self.task(task) for task in mine[:10]]
         return Story("", "\n".join(lines) or "Nothing is waiting for resources.", handles=self._handles)
 
     def task(self, task: Task) -> str:
-        state, who, lease = self._state, capital(label(task.plan)), task.lease
+        state, who, lease = self._state, capitalized(label(task.definition)), task.lease
         where = f" on {place_of(lease)}" if lease else ""
-        if task.stage is Stage.DONE:
+        if task.state is TaskState.DONE:
             return f"{who} finished{where} in {show_duration(task.seconds)}."
-        if task.stage is Stage.FAILED:
+        if task.state is TaskState.FAILED:
             return f"{who} failed{where}: {task.note}"
-        if task.stage is Stage.CANCELLED:
+        if task.state is TaskState.CANCELLED:
             return task.note or f"{who} was cancelled."
-        if task.stage is Stage.NEEDS_INPUTS:
+        if task.state is TaskState.NEEDS_INPUTS:
             root = task
-            while root.stage is Stage.NEEDS_INPUTS and (inputs := [d for d in root.deps if d in state.tasks]):
+            while root.state is TaskState.NEEDS_INPUTS and (
+                inputs := [d for d in root.deps if d in state.tasks]
+            ):
                 root = state.tasks[inputs[0]]
             waits = f"{who} waits for {plural(task.missing, 'input')}."
             return waits if root is task else f"{waits} {self.task(root)}"
@@ -115,29 +117,29 @@ class Explainer:
                 else []
             )
             if waited:
-                text += f" It waits for {label(waited[0].plan)}, and has lent its CPUs."
+                text += f" It waits for {label(waited[0].definition)}, and has lent its CPUs."
                 if task not in self._followed and len(self._followed) < _WAITS_TOLD:
                     self._followed.add(task)
                     text += f" {self.task(waited[0])}"
             return text
         if lease and lease.current:
             text, request = (
-                f"{who} is queued{where} behind {label(lease.current.plan)}.",
+                f"{who} is queued{where} behind {label(lease.current.definition)}.",
                 lease.sched_class.request,
             )
             if request.asynchronous and not request.concurrency:
                 self._stalled = True
                 text += " Async calls overlap only in an actor that was given concurrency=."
             return text
-        if actor := state.actors.get(task.plan.task_spec.actor):
+        if actor := state.actors.get(task.definition.task_spec.actor):
             if actor.state == "alive":
-                return f"{who} is queued behind earlier calls to {label(actor.plan)}."
-            return f"{who} waits for its {actor.plan.task_spec.kind}. {self.actor(actor)}"
-        assert task.plan.sched_class
-        return f"{who} waits for {self._wait(task, task.plan.sched_class)}"
+                return f"{who} is queued behind earlier calls to {label(actor.definition)}."
+            return f"{who} waits for its {actor.definition.task_spec.kind}. {self.actor(actor)}"
+        assert task.definition.sched_class
+        return f"{who} waits for {self._wait(task, task.definition.sched_class)}"
 
     def actor(self, actor: Actor) -> str:
-        who, lease = capital(label(actor.plan)), actor.lease
+        who, lease = capitalized(label(actor.definition)), actor.lease
         if actor.state == "dead":
             return actor.death.note
         if lease is None:
@@ -145,15 +147,16 @@ class Explainer:
         if actor.state == "starting":
             return f"{who} is running its constructor on {place_of(lease)}."
         calls = plural(len(lease.tasks) + len(actor.ready), "call")
-        return f"{who} is alive on {place_of(lease)}, with {calls} to answer. {self._lifeline(actor)}".strip()
+        keeper = self._what_keeps_alive(actor)
+        return f"{who} is alive on {place_of(lease)}, with {calls} to answer. {keeper}".strip()
 
     def group(self, group: Group) -> str:
         if group.state == "removed":
-            return group.ending
+            return group.removal_reason
         if group.state == "waiting":
             return self.task(self._state.tasks[group.id])
         nodes = listed(dict.fromkeys(bundle.node.name for bundle, _ in group.bundles))
-        return f"{capital(label(group.plan))} is ready on {nodes}."
+        return f"{capitalized(label(group.definition))} is ready on {nodes}."
 
     def _wait(self, task: Task, sched_class: SchedulingClass) -> str:
         state, request = self._state, sched_class.request
@@ -162,8 +165,8 @@ class Explainer:
             return f"its placement group. {self.group(group)}"
         self._stalled = True
         sentences = [f"{describe(request, sched_class.default_cpus)}{' in its group' if group else ''}."]
-        if sched_class.doomed_at is not None:
-            left = show_duration(max(0, sched_class.doomed_at - state.now))
+        if sched_class.fails_at is not None:
+            left = show_duration(max(0, sched_class.fails_at - state.now))
             sentences.append(f"The node that could hold it was lost; it fails in {left} unless one joins.")
         bundles = dict.fromkeys(request.bundles)
         able = [
@@ -175,7 +178,7 @@ class Explainer:
         ]
         for capacity in able[:_NODES_TOLD]:
             sentences += self._obstacle(task, sched_class, capacity)
-        parent = state.tasks.get(task.plan.task_spec.parent)
+        parent = state.tasks.get(task.definition.task_spec.parent)
         if not group and parent and parent.lease and parent.lease.capacity.is_bundle:
             sentences.append("It is outside the group of the work that submitted it; group= puts it inside.")
         if len(able) > _NODES_TOLD:
@@ -199,7 +202,7 @@ class Explainer:
     def _obstacle(self, task: Task, sched_class: SchedulingClass, capacity: Capacity) -> list[str]:
         state, node, request = self._state, capacity.node, sched_class.request
         if sched_class.kind == "group":
-            trial, short = capacity.copy(), "hold" if state.hold else ""
+            trial, short = capacity.copy(), "hold" if state.reservation else ""
             for bundle in request.bundles:
                 grant = trial.fit(bundle, 0)
                 if isinstance(grant, str):
@@ -217,8 +220,8 @@ class Explainer:
             return [
                 f"On {node.name}, so many like tasks have a process but no CPU that it waits for one to end."
             ]
-        if short == "hold" and state.hold:
-            first = label(state.hold.task.plan)
+        if short == "hold" and state.reservation:
+            first = label(state.reservation.task.definition)
             return [f"On {node.name}, resources are kept back for {first}, which goes first."]
         sentences = []
         for index, usage in node.gpu_usage.items() if short == "gpus" and not capacity.is_bundle else ():
@@ -268,23 +271,25 @@ class Explainer:
         sentences = [f"On {node.name}, {what} {who}."]
         for holder in holders[:4]:
             if isinstance(holder, Actor):
-                sentences.append(self._lifeline(holder))
+                sentences.append(self._what_keeps_alive(holder))
             elif isinstance(holder, Group):
-                way = f" or `%cluster cancel {holder.id}`" * (holder.plan.owner is self._asker.owner)
-                sentences.append(f"{capital(label(holder.plan))} keeps its share until .remove(){way}.")
+                way = f" or `%cluster cancel {holder.id}`" * (holder.definition.owner is self._asker.owner)
+                sentences.append(
+                    f"{capitalized(label(holder.definition))} keeps its share until .remove(){way}."
+                )
         if any(isinstance(holder, Task) for holder in holders):
             self._stalled = False
             sentences.append("It can start when enough of that work finishes or is cancelled.")
         return [sentence for sentence in sentences if sentence]
 
     def _whose(self, thing: Actor | Task | Group) -> str:
-        name, origin = label(thing.plan), thing.plan.task_spec.origin
-        if thing.plan.owner is not self._asker.owner:
+        name, origin = label(thing.definition), thing.definition.task_spec.origin
+        if thing.definition.owner is not self._asker.owner:
             return f"{name} of another notebook"
-        return f"{name} from {origin}" if origin and origin != thing.plan.task_spec.name else name
+        return f"{name} from {origin}" if origin and origin != thing.definition.task_spec.name else name
 
-    def _lifeline(self, actor: Actor) -> str:
-        task_spec, who = actor.plan.task_spec, capital(label(actor.plan))
+    def _what_keeps_alive(self, actor: Actor) -> str:
+        task_spec, who = actor.definition.task_spec, capitalized(label(actor.definition))
         if actor.state == "dead":
             return f"{who} is being stopped."
         if task_spec.kind == "workspace":
@@ -298,6 +303,6 @@ class Explainer:
 
 
 def task_state(task: Task) -> str:
-    if task.stage in (Stage.NEEDS_INPUTS, Stage.QUEUED, Stage.SENT):
+    if task.state in (TaskState.NEEDS_INPUTS, TaskState.QUEUED, TaskState.SENT):
         return "running" if is_running(task) else "waiting"
-    return str(task.stage.value)
+    return str(task.state.value)

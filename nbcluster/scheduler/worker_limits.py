@@ -6,7 +6,7 @@ doubles, each time after twice as long.
 """
 
 from nbcluster.scheduler.capacity import Grant
-from nbcluster.scheduler.state import Node, SchedulingClass, State
+from nbcluster.scheduler.state import Node, SchedulerState, SchedulingClass
 
 WORKER_LIMIT = 32
 
@@ -29,7 +29,7 @@ def is_at_limit(sched_class: SchedulingClass, node: Node, grant: Grant | None = 
     return waiting >= _bound(node) * sched_class.limit_factor
 
 
-def tick(state: State) -> None:
+def tick(state: SchedulerState) -> None:
     for sched_class in state.waiting:
         nodes = {lease.node for lease in sched_class.leases if lease.blocked}
         if not any(is_at_limit(sched_class, node) for node in nodes):

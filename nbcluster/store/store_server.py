@@ -51,7 +51,7 @@ class StoreServer:
         self._socket.close()
 
 
-def _visit(path: str, request: bytes, fds: list[int], timeout: float | None) -> tuple[bytes, list[int]]:
+def _request(path: str, request: bytes, fds: list[int], timeout: float | None) -> tuple[bytes, list[int]]:
     """Raises OSError if the store cannot be reached."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(path)
@@ -64,13 +64,13 @@ def _visit(path: str, request: bytes, fds: list[int], timeout: float | None) -> 
 
 
 def put(path: str, store: str, segment: str, fd: int, timeout: float | None = None) -> None:
-    reply, _ = _visit(path, _PUT + segment.encode(), [fd], timeout)
+    reply, _ = _request(path, _PUT + segment.encode(), [fd], timeout)
     if reply != _OK:
         raise ClusterError(f"Node {store} cannot store this value: {reply[1:].decode(errors='replace')}.")
 
 
 def get(path: str, segment: str, timeout: float | None = None) -> int:
-    reply, fds = _visit(path, _GET + segment.encode(), [], timeout)
+    reply, fds = _request(path, _GET + segment.encode(), [], timeout)
     if not fds:
         raise ObjectLostError(reply[1:].decode(errors="replace") or "This process has too many open files.")
     return fds[0]

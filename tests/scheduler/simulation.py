@@ -87,7 +87,7 @@ class Simulation:
         while True:
             yield 1
             for actor in self.world.state.names.values():
-                if not actor.plan.owner.alive:
+                if not actor.definition.owner.alive:
                     frame.process.send(m.End(actor.id, "was killed."))
 
     def _fault(self):
@@ -144,14 +144,11 @@ class Simulation:
 
     def _check_nothing_is_left(self):
         state = self.world.state
-        tables = (
-            "entries segments plans tasks actors names groups groups_by_creator leases sched_classes waiting"
-        )
-        left = [
-            name
-            for name in f"{tables} loaded blocked on_join preparations hold".split()
-            if getattr(state, name)
-        ]
+        tables = """
+            entries segments definitions tasks actors names groups groups_by_creator leases sched_classes
+            waiting sent_ahead blocked on_join preparations reservation
+        """
+        left = [name for name in tables.split() if getattr(state, name)]
         assert not left, f"left behind: {left}"
         for node in state.nodes.values():
             assert (

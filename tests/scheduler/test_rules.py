@@ -71,18 +71,18 @@ def test_a_large_request_is_not_starved_however_long_the_small_ones_take(scene, 
     assert scene.outcome(large, within=30 * seconds).error == ""
 
 
-def test_a_hold_keeps_back_only_what_the_starved_request_needs(scene):
+def test_a_reservation_keeps_back_only_what_the_starved_request_needs(scene):
     scene.add("a", 8, 3)
     scene.submit("long", Request(gpu_ids=(1,)), 1000)
     scene.submit("large", Request(gpu_ids=(0, 1)))
     scene.submit("small", GPU, 0.1, count=200)
-    assert scene.world.run_until(lambda: scene.world.state.hold, 3)
+    assert scene.world.run_until(lambda: scene.world.state.reservation, 3)
     before = len(scene.times("small"))
     scene.world.run_for(2)
-    assert scene.world.state.hold and 15 <= len(scene.times("small")) - before <= 21
+    assert scene.world.state.reservation and 15 <= len(scene.times("small")) - before <= 21
 
 
-def test_a_hold_lapses_so_that_one_long_task_does_not_idle_a_node(scene):
+def test_a_reservation_lapses_so_that_one_long_task_does_not_idle_a_node(scene):
     scene.add("a", 8, 2)
     scene.submit("long", GPU, 10_000)
     scene.submit("large", TWO_GPUS)

@@ -63,7 +63,7 @@ class Trial:
                 *state.tasks,
                 *(f"{self.sender}-{next(self.numbers)}" for _ in range(len(state.tasks) + 1)),
             ],
-            "task_spec": state.plans,
+            "task_spec": state.definitions,
             "lease": state.leases,
             "process": state.processes,
             "actor": state.actors,

@@ -18,7 +18,7 @@ def run(seeds):
 
 def test_random_work_survives_random_faults():
     seen = run(range(80))
-    features = ["sent ahead", "taken back", "CPUs lent", "a hold against starvation", "a pool grew"]
+    features = ["sent ahead", "taken back", "CPUs lent", "a reservation against starvation", "a pool grew"]
     features += ["a value moved off a draining node", "group: strict_pack", "group: strict_spread"]
     features += [f"fault: {fault}" for fault in ("worker", "node", "drain", "busy GPU", "client")]
     features += ["a result", "UnschedulableError", "ActorDiedError", "WorkerLostError", "DeadlockError"]
@@ -63,7 +63,7 @@ def test_it_fails_if_feasibility_is_judged_against_what_is_free(monkeypatch):
 
 
 def test_it_fails_if_a_release_does_not_look_again_at_what_waits(monkeypatch):
-    monkeypatch.setattr(state.State, "wake", lambda *_: None)
+    monkeypatch.setattr(state.SchedulerState, "wake", lambda *_: None)
     with pytest.raises(AssertionError, match="waits, and"):
         run(range(10))
 

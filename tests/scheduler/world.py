@@ -62,7 +62,7 @@ class World:
         self.seen["steps"] += 1
         if self.seen["steps"] % self.check_every == 0:
             invariants.check(self.state)
-        self.seen["a hold against starvation"] += bool(self.state.hold)
+        self.seen["a reservation against starvation"] += bool(self.state.reservation)
         for message in commands.pop(m.HEAD, ()):
             if isinstance(message, m.Replicate):
                 objects.copied(self.state, m.HEAD, m.Copied(message.segment))
