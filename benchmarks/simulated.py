@@ -8,6 +8,7 @@ from benchmarks.sampling import check
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
+from nbcluster.protocol.states import ActorState
 from nbcluster.scheduler.machine import TICK, ClientJoined, Scheduler
 
 ACTORS_A_NODE = 20
@@ -68,7 +69,9 @@ def seconds_an_event(nodes):
     cls = world.send(m.TaskSpec, "actor", "Counter", Request(cpus=UNIT))
     actors = [world.send(m.Submit, cls, m.Value()) for _ in range(nodes * ACTORS_A_NODE)]
     world.run()
-    check(sum(actor.state == "alive" for actor in world.scheduler.state.actors.values()), len(actors))
+    check(
+        sum(actor.state is ActorState.ALIVE for actor in world.scheduler.state.actors.values()), len(actors)
+    )
     for actor in actors:
         method = world.send(m.TaskSpec, "call", "add", Request(), actor=actor, method="add", refs=(actor,))
         world.send(m.Submit, method, m.Value())

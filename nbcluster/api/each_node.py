@@ -14,6 +14,7 @@ from nbcluster.errors import ClusterError, UnschedulableError, with_results
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.request import Request, parse_request, parse_switch
+from nbcluster.protocol.states import NodeState
 from nbcluster.protocol.views import NodeInfo
 from nbcluster.values import pickling
 
@@ -24,7 +25,7 @@ def matching_nodes(client: Client, request: Request) -> list[NodeInfo]:
     return [
         node
         for node in client.ask(m.ListNodes())
-        if node.alive and node.state != "draining" and request.node in ("", node.name)
+        if node.alive and node.state != NodeState.DRAINING and request.node in ("", node.name)
         if all(node.labels.get(key) == value for key, value in request.labels)
     ]
 

@@ -15,6 +15,7 @@ from nbcluster.errors import ClusterLostError, SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import parse_request
+from nbcluster.protocol.states import Status
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class _Future(concurrent.futures.Future[T]):
 
 def _is_waiting(ref: Ref[Any]) -> bool:
     try:
-        return not ref.done() and client_of(ref).why(ref.id).state == "waiting"
+        return not ref.done() and client_of(ref).why(ref.id).state is Status.WAITING
     except ClusterLostError:
         return False
 

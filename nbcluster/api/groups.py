@@ -22,6 +22,7 @@ from nbcluster.protocol.request import (
     parse_choice,
     parse_request,
 )
+from nbcluster.protocol.states import Status
 from nbcluster.protocol.views import GroupInfo
 from nbcluster.values.pickling import Pickled
 
@@ -46,12 +47,12 @@ class PlacementGroup:
         deadline = math.inf if limit is None else time.monotonic() + limit
         client.wait([self._ready], 1, limit)
         # Its Ref settles only once, but a group that has lost a node waits again.
-        while (story := client.why(self.id)).state == "waiting":
+        while (story := client.why(self.id)).state is Status.WAITING:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"The group was not ready in time. {client.frontend.tell(story)}")
             with client.lending([self._ready.id], 1, False):
                 time.sleep(0.1)
-        if story.state != "ready":
+        if story.state is not Status.READY:
             if (value := value_of(self._ready)) and value.error:
                 self._ready.result()
             raise ClusterError(f"This group cannot be waited for. {story.text}")

@@ -16,6 +16,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, parse_count, parse_text, plural
 from nbcluster.protocol.request import as_keyword, parse_switch
 from nbcluster.protocol.settings import Parent
+from nbcluster.protocol.states import NodeState
 from nbcluster.protocol.views import NodeInfo
 
 _SINGULAR_FLAGS = {"label": "labels", "resource": "resources"}
@@ -143,10 +144,11 @@ def wait_for_nodes(count: int, timeout: float | str | None = None) -> None:
         # In this order, a node that joins meanwhile is counted twice rather than missed.
         pools = list(_pools(client).values())
         states = [node.state for node in _nodes(client)]
-        if states.count("ready") >= count:
+        ready = states.count(NodeState.READY)
+        if ready >= count:
             return
-        expected = len(states) - states.count("draining") + sum(pool.coming for pool in pools)
-        have = f"The cluster has {states.count('ready')} of {plural(count, 'node')}."
+        expected = len(states) - states.count(NodeState.DRAINING) + sum(pool.coming for pool in pools)
+        have = f"The cluster has {ready} of {plural(count, 'node')}."
         if expected < count and (failed := [pool for pool in pools if pool.failure]):
             raise ClusterError(" ".join([have, *(f"Pool {pool.pool}: {pool.failure}" for pool in failed)]))
         news = f"{have} {_statuses(pools) or 'No pool is adding any; `nbcluster node` or add_nodes would.'}"

@@ -14,6 +14,7 @@ from nbcluster.client.frontend import Frontend
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT, plural, show_resource
 from nbcluster.protocol.settings import Parent
+from nbcluster.protocol.states import ActorState
 from nbcluster.transport import cluster_file
 
 _PATIENCE = 6.0
@@ -29,7 +30,7 @@ def status(arguments: Namespace) -> None:
         nodes = client.ask(m.ListNodes())
         resources = client.ask(m.GetResources())
         pools = client.ask(m.ListPools())
-        actors = [actor for actor in client.ask(m.ListActors()) if actor.state != "dead"]
+        actors = [actor for actor in client.ask(m.ListActors()) if actor.state != ActorState.DEAD]
     if arguments.json:
         report = {
             "name": file.name,

@@ -8,6 +8,9 @@ from nbcluster.protocol import messages as m
 from nbcluster.values import exceptions
 from nbcluster.values.pickling import Pickled
 
+_TYPES = {m.CANCELLED: CancelledError, m.ACTOR_NOT_MADE: errors.ActorDiedError}
+"""The values of `Value.error` that are not the name of a class in `nbcluster.errors`."""
+
 
 def error_of(value: m.Value, pickled: Pickled) -> BaseException:
     """`pickled` is the user's own exception: the error itself, or the cause of one of ours."""
@@ -16,7 +19,7 @@ def error_of(value: m.Value, pickled: Pickled) -> BaseException:
     )
     if cause is not None and value.error == m.RAISED:
         return cause
-    kind = CancelledError if value.error == m.CANCELLED else getattr(errors, value.error, errors.ClusterError)
+    kind = _TYPES.get(value.error) or getattr(errors, value.error, errors.ClusterError)
     error: BaseException = kind(value.note)
     error.__cause__ = cause
     return error

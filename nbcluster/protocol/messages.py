@@ -13,7 +13,7 @@ from nbcluster.protocol.request import Request
 
 T = TypeVar("T")
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024
@@ -39,13 +39,15 @@ class Value(Record):
     """All that must live while this does: its segment, and the Refs and handles inside."""
     segment: str = ""
     error: str = ""
-    """`RAISED` if `data` is a pickled exception; else the name of one of our errors."""
+    """`RAISED` if `data` is a pickled exception; else `ACTOR_NOT_MADE`, or the name of one of our errors."""
     note: str = ""
     """What went wrong, in words: our error's message, or the user's traceback."""
 
 
 RAISED = "raised"
 CANCELLED = "CancelledError"
+ACTOR_NOT_MADE = "actor not made"
+"""The `ActorDiedError` of an actor whose creation failed, as opposed to one that lived and then ended."""
 
 
 def failure(error: str, message: str) -> Value:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from nbcluster.protocol.states import Status
+
 
 @dataclass(frozen=True)
 class GpuInfo:
@@ -111,7 +113,7 @@ class Resources:
 class Story:
     """How one thing stands: `why`'s answer, and a few words on where it runs."""
 
-    state: str
+    state: Status
     text: str
     place: str = ""
     stalled: bool = False
@@ -212,7 +214,7 @@ class Resident:
     name: str
     kind: str
     origin: str
-    state: str
+    state: Status
     request: str
     place: str
     queued: int

@@ -4,9 +4,9 @@ from collections import deque
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
+from nbcluster.protocol.states import ActorState
 from nbcluster.scheduler import leases, objects, queues, tasks
 from nbcluster.scheduler.state import (
-    ENDED,
     NOTHING,
     Actor,
     BufferedOutput,
@@ -15,11 +15,11 @@ from nbcluster.scheduler.state import (
     SchedulerState,
     Task,
     TaskDefinition,
-    TaskState,
     capitalized,
     headline,
     label,
 )
+from nbcluster.scheduler.transitions import ENDED, TaskState, transition
 
 CALLS_AHEAD = 2_000
 
@@ -58,7 +58,7 @@ def call(state: SchedulerState, task: Task) -> None:
     if actor is None:
         text = "The actor that this handle led to has ended, or belonged to another cluster."
         objects.settle(state, task, m.failure("ActorDiedError", text))
-    elif actor.state == "dead":
+    elif actor.state is ActorState.DEAD:
         objects.settle(state, task, actor.death)
     elif task.missing or task.definition.caller in actor.held_back:
         actor.held_back.setdefault(task.definition.caller, deque()).append(task)
@@ -67,7 +67,7 @@ def call(state: SchedulerState, task: Task) -> None:
 def call_ready(state: SchedulerState, task: Task) -> None:
     actor = state.actors[task.definition.task_spec.actor]
     state.changed_actors[actor] = None
-    task.state = TaskState.QUEUED
+    transition(task, TaskState.QUEUED)
     if task.definition.caller not in actor.held_back:
         actor.ready.append(task)
 
@@ -79,7 +79,7 @@ def send_calls(state: SchedulerState, actor: Actor) -> None:
         if not line:
             del actor.held_back[caller]
     lease, ready = actor.lease, actor.ready
-    if lease and actor.state == "alive":
+    if lease and actor.state is ActorState.ALIVE:
         while ready and len(lease.tasks) < CALLS_AHEAD:
             task = ready.popleft()
             if task.state is TaskState.QUEUED:
@@ -88,19 +88,27 @@ def send_calls(state: SchedulerState, actor: Actor) -> None:
 
 def constructed(state: SchedulerState, task: Task, value: m.Value) -> None:
     actor = state.actors.get(task.id)
-    if actor is None or actor.state == "dead" or task.state not in ENDED or task.id in state.tasks:
+    if actor is None or actor.state is ActorState.DEAD or task.state not in ENDED or task.id in state.tasks:
         return
     if value.error == m.RAISED:
-        end(state, actor, f"could not be made. Its constructor raised {headline(value.note)}", cause=value)
+        creation_failed(state, actor, f"Its constructor raised {headline(value.note)}", cause=value)
     elif value.error and task.is_restart:
         end(state, actor, f"could not be restarted. {value.note}")
     elif value.error:
-        end(state, actor, f"could not be made. {value.note}", value.error)
-    elif actor.state == "starting":
-        actor.state = "alive"
+        creation_failed(state, actor, value.note, value.error)
+    elif actor.state is ActorState.STARTING:
+        transition(actor, ActorState.ALIVE)
         state.changed_actors[actor] = None
         if not actor.definition.request.restarts:
             _drop_arguments(state, actor)
+
+
+def creation_failed(
+    state: SchedulerState, actor: Actor, why: str, error: str = "", cause: m.Value = NOTHING
+) -> None:
+    if error not in ("UnschedulableError", "DeadlockError"):
+        error = m.ACTOR_NOT_MADE
+    end(state, actor, f"could not be made. {why}", error, cause)
 
 
 def _drop_arguments(state: SchedulerState, actor: Actor) -> None:
@@ -115,7 +123,7 @@ def lost(
     victims = list(lease.tasks.values())
     leases.release(state, lease)
     actor.lease = None
-    if actor.state == "dead":
+    if actor.state is ActorState.DEAD:
         return
     request = actor.definition.request
     again = actor.restarts < request.restarts
@@ -134,14 +142,15 @@ def lost(
                 objects.settle(state, task, m.failure("ActorDiedError", text))
                 continue
             task.attempt += 1
-        task.state, task.lease = TaskState.QUEUED, None
+        transition(task, TaskState.QUEUED)
+        task.lease = None
         actor.ready.appendleft(task)
     if not again:
         spent = f" It had used its {plural(actor.restarts, 'restart')}." if actor.restarts else ""
         end(state, actor, reason + spent)
         return
     actor.restarts += 1
-    actor.state = "restarting"
+    transition(actor, ActorState.RESTARTING)
     if (creation := state.tasks.get(actor.id)) is None:
         creation = tasks.create(state, actor.id, actor.definition, actor.args, actor.deps)
         creation.is_restart = True
@@ -150,13 +159,14 @@ def lost(
     tasks.requeue(state, creation)
 
 
-def end(state: SchedulerState, actor: Actor, reason: str, error: str = "", cause: m.Value = NOTHING) -> None:
+def end(
+    state: SchedulerState, actor: Actor, reason: str, error: str = "ActorDiedError", cause: m.Value = NOTHING
+) -> None:
     """`reason` continues a sentence that begins with the actor's name."""
-    if actor.state == "dead":
+    if actor.state is ActorState.DEAD:
         return
-    actor.state = "dead"
+    transition(actor, ActorState.DEAD)
     text = f"{capitalized(label(actor.definition))} {reason}"
-    error = error if error in ("UnschedulableError", "DeadlockError") else "ActorDiedError"
     # Only a small cause is passed on: nothing holds a dead actor's segments.
     actor.death = m.Value(b"" if cause.refs else cause.data, error=error, note=text)
     calls = [*actor.ready, *(task for line in actor.held_back.values() for task in line)]

@@ -6,18 +6,18 @@ end if only the stuck ones kept what they hold, and repeat. Whoever is left is d
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import describe
+from nbcluster.protocol.states import ActorState
 from nbcluster.scheduler import leases, objects, placement
 from nbcluster.scheduler.capacity import Capacity
 from nbcluster.scheduler.state import (
-    ENDED,
     Actor,
     Lease,
     SchedulerState,
     SchedulingClass,
     Task,
-    TaskState,
     label,
 )
+from nbcluster.scheduler.transitions import ENDED, LeaseState, TaskState
 
 
 class _WaitGraph:
@@ -121,7 +121,7 @@ class _WaitGraph:
 
     def _keeper_of(self, actor: Actor | None) -> Lease | None:
         """A stuck lease whose handle keeps this actor alive, if no one who could kill it has another."""
-        if actor is None or actor.state == "dead" or actor.definition.task_spec.request.name:
+        if actor is None or actor.state is ActorState.DEAD or actor.definition.task_spec.request.name:
             return None
         holders = [process.lease for process in self.state.processes.values() if actor.id in process.holds]
         return holders[0] if holders and all(lease in self.stuck for lease in holders) else None
@@ -145,7 +145,7 @@ def tick(state: SchedulerState) -> None:
         for lease in state.blocked
         if lease.blocked
         and lease.blocked.forever
-        and not lease.closing
+        and lease.state is LeaseState.OPEN
         and not lease.sched_class.request.time_limit
         if lease.current and lease.current.state is TaskState.SENT
     }

@@ -2,9 +2,11 @@
 
 import heapq
 
+from nbcluster.protocol.states import GroupState, NodeState
 from nbcluster.scheduler import actors, groups, leases, placement, queues, starvation, worker_limits
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Lease, Owner, SchedulerState, SchedulingClass, Task, TaskState
+from nbcluster.scheduler.state import Lease, Owner, SchedulerState, SchedulingClass, Task
+from nbcluster.scheduler.transitions import LeaseState, TaskState
 
 AHEAD_SECONDS = 0.02
 """A worker is sent about this much work ahead, so that it never waits for the head."""
@@ -18,7 +20,7 @@ def dispatch(state: SchedulerState) -> None:
     for lease in touched:
         if lease.actor:
             state.changed_actors[lease.actor] = None
-        elif not lease.closing:
+        elif lease.state is LeaseState.OPEN:
             if _may_continue(state, lease):
                 refill.append(lease)
             elif not lease.tasks:
@@ -46,13 +48,13 @@ def _may_continue(state: SchedulerState, lease: Lease) -> bool:
     if (
         task is None
         or len(state.waiting) > 1
-        or lease.node.state != "ready"
+        or lease.node.state is not NodeState.READY
         or sched_class.request.single_use
     ):
         return False
     if sched_class.kind != "task" or lease.capacity.free.get("cpus", 0) < 0:
         return False
-    if sched_class.request.group and state.groups[sched_class.request.group].state != "ready":
+    if sched_class.request.group and state.groups[sched_class.request.group].state is not GroupState.READY:
         return False
     if any(other.request.priority > sched_class.request.priority for other in state.sent_ahead):
         return False
@@ -108,7 +110,7 @@ def try_fit(
     """The grant, or what stands in its way: a resource, `workers`, `worker limit`, `hold` or `node`."""
     node = capacity.node
     # A new node runs only its `on_join` functions, one at a time, in the order that they were added.
-    open_to_it = node.state == "ready" or task.id == next(iter(node.preparing), None)
+    open_to_it = node.state is NodeState.READY or task.id == next(iter(node.preparing), None)
     if not open_to_it and not (node.alive and capacity.is_bundle):
         return "node"
     grant = capacity.fit(sched_class.request, sched_class.default_cpus)
@@ -164,7 +166,7 @@ def _place_group(state: SchedulerState, sched_class: SchedulingClass, task: Task
     if state.groups[task.id].bundles:
         return False  # It is being placed again, and work is still leaving its old bundles.
     everywhere = placement.places(state, sched_class.request)
-    usable = [capacity for capacity in everywhere if capacity.node.state == "ready"]
+    usable = [capacity for capacity in everywhere if capacity.node.state is NodeState.READY]
     layout = placement.lay_out(sched_class.request, usable)
     reservation = state.reservation
     if (
@@ -198,7 +200,7 @@ def _send_ahead(state: SchedulerState, lease: Lease) -> None:
         or request.single_use
     ):
         return
-    if lease.blocked or lease.recalling or lease.closing:
+    if lease.blocked or lease.recalling or lease.state is not LeaseState.OPEN:
         return
     depth = min(MOST_AHEAD, int(AHEAD_SECONDS / (sched_class.seconds + 1e-5)))
     if len(lease.tasks) > depth // 2:

@@ -2,6 +2,7 @@
 
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_amount, show_ids, show_resource, show_size
 from nbcluster.protocol.request import Request, describe
+from nbcluster.protocol.states import NodeState
 from nbcluster.scheduler import placement
 from nbcluster.scheduler.capacity import Capacity
 from nbcluster.scheduler.state import SchedulerState, SchedulingClass
@@ -26,7 +27,7 @@ def impossible(state: SchedulerState, sched_class: SchedulingClass, who: str) ->
             text += f"\nPool {pool.promise.pool} could not provide a node: {pool.promise.error}"
     for node in list(state.lost_nodes)[-3:]:
         if placement.matches(node, request):
-            text += f"\nNode {node.name} was {node.state}."
+            text += f"\nNode {node.name} was {node.describe_state()}."
     return text
 
 
@@ -41,7 +42,7 @@ def ambiguous(sched_class: SchedulingClass, nodes: list[str], who: str) -> str:
 
 def _shortfall(state: SchedulerState, sched_class: SchedulingClass) -> str:
     request = sched_class.request
-    nodes = [node for node in state.nodes.values() if node.state != "draining"]
+    nodes = [node for node in state.nodes.values() if node.state is not NodeState.DRAINING]
     nodes += [pool.template for pool in state.pools.values() if placement.pool_room(state, pool) > 0]
     if not nodes:
         return f"the cluster has no nodes. Start one with `nbcluster node`, or {_ADD}."

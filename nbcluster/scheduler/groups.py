@@ -1,21 +1,21 @@
 """Placement groups: reserved wholly or not at all, and ended with their creator."""
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.states import ActorState, GroupState
 from nbcluster.scheduler import actors, leases, objects, queues, tasks
 from nbcluster.scheduler.capacity import Capacity
 from nbcluster.scheduler.placement import Layout
 from nbcluster.scheduler.state import (
-    ENDED,
     NOTHING,
     Group,
     Process,
     SchedulerState,
     Task,
     TaskDefinition,
-    TaskState,
     capitalized,
     label,
 )
+from nbcluster.scheduler.transitions import ENDED, TaskState, transition
 
 
 def create(state: SchedulerState, process: Process, definition: TaskDefinition, group_id: str) -> None:
@@ -30,7 +30,7 @@ def create(state: SchedulerState, process: Process, definition: TaskDefinition, 
     state.groups_by_creator.setdefault(creator, []).append(group)
     objects.add_refs(state, [definition.task_spec.id])
     tasks.create(state, group_id, definition, NOTHING, ())
-    gone = lease.actor.state == "dead" if lease and lease.actor else creator not in state.tasks
+    gone = lease.actor.state is ActorState.DEAD if lease and lease.actor else creator not in state.tasks
     if not definition.owner.alive or (creator != definition.owner.id and gone):
         remove(state, group, "its creator had ended")
 
@@ -43,7 +43,7 @@ def reserve(state: SchedulerState, task: Task, layout: Layout) -> None:
         node.groups[group] = None
         task.definition.owner.turn = node.granted_at = state.next()
         group.bundles.append((Capacity.of_bundle(node, grant), grant))
-    group.state = "ready"
+    transition(group, GroupState.READY)
     objects.settle(state, task, NOTHING)
     _reconsider_tasks(state, group)
 
@@ -61,9 +61,9 @@ def made(state: SchedulerState, task: Task, value: m.Value) -> None:
 
 
 def remove(state: SchedulerState, group: Group, reason: str, error: str = m.CANCELLED) -> None:
-    if group.state == "removed":
+    if group.state is GroupState.REMOVED:
         return
-    group.state = "removed"
+    transition(group, GroupState.REMOVED)
     group.removal_reason = (
         reason if error != m.CANCELLED else f"{capitalized(label(group.definition))} was removed: {reason}."
     )
@@ -77,7 +77,7 @@ def remove(state: SchedulerState, group: Group, reason: str, error: str = m.CANC
         actors.end(state, actor, "ended when its placement group was removed.")
     for task in list(group.tasks):
         if task.id in state.actors:
-            actors.end(state, state.actors[task.id], f"could not be made. {group.removal_reason}", error)
+            actors.creation_failed(state, state.actors[task.id], group.removal_reason, error)
         elif task.state is not TaskState.SENT and task.state not in ENDED and error != m.CANCELLED:
             objects.settle(state, task, m.failure(error, group.removal_reason))
         else:
@@ -98,9 +98,9 @@ def creator_ended(state: SchedulerState, creator: str) -> None:
 
 def displace(state: SchedulerState, group: Group) -> None:
     """A node with one of its bundles is lost. What runs in the others stops, and all are placed again."""
-    if group.state != "ready":
+    if group.state is not GroupState.READY:
         return
-    group.state = "waiting"
+    transition(group, GroupState.WAITING)
     for bundle, _ in group.bundles:
         bundle.watchers.clear()  # Or the end of the work in an old bundle would invite more into it.
     for lease in group.leases:

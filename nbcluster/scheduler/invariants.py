@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+from nbcluster.protocol.states import ActorState, GroupState, NodeState
 from nbcluster.scheduler import dispatch, leases, placement
 from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import ENDED, SchedulerState, TaskState
+from nbcluster.scheduler.state import SchedulerState
+from nbcluster.scheduler.transitions import ENDED, LeaseState, TaskState
 
 
 def check(state: SchedulerState) -> None:
@@ -25,7 +27,9 @@ def _check_grants(state: SchedulerState) -> None:
                 expected[bundle.node.capacity].adjust(grant, -1)
     for lease in state.leases.values():
         assert lease.node.alive and lease in lease.node.leases and lease in lease.sched_class.leases
-        assert lease.tasks or lease.actor or lease.closing, "an idle lease holds resources"
+        assert lease.tasks or lease.actor or lease.state is not LeaseState.OPEN, (
+            "an idle lease holds resources"
+        )
         expected[lease.capacity].adjust(lease.grant, -1)
         if lease.blocked:
             expected[lease.capacity].adjust(leases.lent(lease), +1)
@@ -43,7 +47,7 @@ def _check_groups(state: SchedulerState) -> None:
     for group in state.groups.values():
         request = group.definition.request
         assert len(group.bundles) in (0, len(request.bundles)), "a group is partly reserved"
-        if group.state != "ready":
+        if group.state is not GroupState.READY:
             assert group.leases or not group.bundles, "a group that is not ready keeps its bundles"
             continue
         nodes = {bundle.node for bundle, _ in group.bundles}
@@ -77,7 +81,7 @@ def _check_waits(state: SchedulerState) -> None:
             fits = (dispatch.try_fit(state, sched_class, task, place) for place in places)
             assert all(isinstance(fit, str) for fit in fits), f"{task.id} waits, and could run"
         elif task and not state.reservation and not state.groups[task.id].bundles:
-            ready = [place for place in places if place.node.state == "ready"]
+            ready = [place for place in places if place.node.state is NodeState.READY]
             assert not placement.lay_out(sched_class.request, ready), f"group {task.id} waits, and would fit"
 
 
@@ -92,10 +96,14 @@ def _check_holds(state: SchedulerState) -> None:
     for definition in state.definitions.values():
         holds.update(definition.task_spec.refs)
     for actor in state.actors.values():
-        if actor.state != "dead":
+        if actor.state is not ActorState.DEAD:
             holds.update((actor.definition.task_spec.id, *actor.args.refs))
     holds.update(actor.id for actor in state.names.values())
-    holds.update(group.definition.task_spec.id for group in state.groups.values() if group.state != "removed")
+    holds.update(
+        group.definition.task_spec.id
+        for group in state.groups.values()
+        if group.state is not GroupState.REMOVED
+    )
     for hook in state.on_join:
         holds.update((hook.task_spec, *hook.args.refs))
     for object_id, entry in state.entries.items():

@@ -1,6 +1,7 @@
 """Granting resources with a worker, sending it tasks, lending its CPUs, and taking it all back."""
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.states import ActorState, GroupState
 from nbcluster.scheduler import worker_limits
 from nbcluster.scheduler.capacity import Capacity, Grant
 from nbcluster.scheduler.state import (
@@ -11,9 +12,9 @@ from nbcluster.scheduler.state import (
     SchedulerState,
     SchedulingClass,
     Task,
-    TaskState,
     label,
 )
+from nbcluster.scheduler.transitions import LeaseState, TaskState, transition
 
 _INLINE_INPUTS = 1024 * 1024
 
@@ -34,7 +35,8 @@ def open_lease(
     owner = sched_class.owner
     if sched_class.kind in ("actor", "workspace"):
         actor = lease.actor = state.actors[task.id]
-        actor.lease, actor.state, owner = lease, "starting", actor.owner
+        transition(actor, ActorState.STARTING)
+        actor.lease, owner = lease, actor.owner
     gpus = tuple(index for index, _ in grant.gpus)
     actor_id = task.id if lease.actor else ""
     reason = _reason(state, task)
@@ -62,7 +64,8 @@ def send(state: SchedulerState, lease: Lease, task: Task) -> None:
         outbox.append(definition.task_spec)
     if not lease.tasks:
         lease.progressed = state.now
-    task.state, task.lease = TaskState.SENT, lease
+    transition(task, TaskState.SENT)
+    task.lease = lease
     lease.tasks[task.id] = task
     inputs = _inputs(state, task) if task.deps else ()
     outbox.append(m.Run(lease.id, task.id, definition.task_spec.id, task.args, inputs, task.attempt))
@@ -150,8 +153,8 @@ def close(state: SchedulerState, lease: Lease) -> None:
 
 def kill(state: SchedulerState, lease: Lease) -> None:
     """End a lease's worker. The resources stay granted until it has really gone."""
-    if not lease.closing:
-        lease.closing = True
+    if lease.state is LeaseState.OPEN:
+        transition(lease, LeaseState.KILLING)
         state.outbox[lease.node.id].append(m.Close(lease.id, kill=True))
 
 
@@ -159,7 +162,7 @@ def release(state: SchedulerState, lease: Lease) -> None:
     resume(state, lease)
     node, sched_class = lease.node, lease.sched_class
     lease.tasks = {}
-    lease.closing = True
+    transition(lease, LeaseState.RELEASED)
     note_sent_ahead(state, lease)
     del state.leases[lease.id], sched_class.leases[lease], node.leases[lease]
     sched_class.used = node.busy_at = state.now
@@ -173,7 +176,7 @@ def release(state: SchedulerState, lease: Lease) -> None:
     if lease.capacity.is_bundle:
         group = state.groups[sched_class.request.group]
         del group.leases[lease]
-        if group.state != "ready":
+        if group.state is not GroupState.READY:
             return_bundles(state, group)
 
 
@@ -188,7 +191,7 @@ def return_bundles(state: SchedulerState, group: Group) -> None:
         node.busy_at = state.now
         state.wake(node.capacity)
     group.bundles = []
-    if group.state == "removed":
+    if group.state is GroupState.REMOVED:
         del state.groups[group.id]
         state.ended_groups.append(group)
     elif group.definition.sched_class:

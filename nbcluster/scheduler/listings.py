@@ -7,8 +7,9 @@ from itertools import islice
 from nbcluster.protocol import views
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import describe
+from nbcluster.protocol.states import ActorState, GroupState, Status
 from nbcluster.scheduler.state import HISTORY, Actor, Group, Lease, Node, Owner, SchedulerState, Task
-from nbcluster.scheduler.why import is_running, task_state
+from nbcluster.scheduler.why import is_running, task_status
 
 
 def node_info(node: Node) -> views.NodeInfo:
@@ -22,7 +23,7 @@ def node_info(node: Node) -> views.NodeInfo:
     return views.NodeInfo(
         name=spec.name,
         alive=node.alive,
-        state=node.state,
+        state=node.describe_state(),
         pid=spec.pid,
         host=spec.host,
         cpus=spec.cpus / UNIT,
@@ -68,16 +69,16 @@ def _simulated(node: Node, gpus: Iterable[int]) -> bool:
 
 
 def task_info(state: SchedulerState, task: Task) -> views.TaskInfo:
-    task_spec, stage = task.definition.task_spec, task_state(task)
-    lease = None if stage == "waiting" else task.lease
+    task_spec, status = task.definition.task_spec, task_status(task)
+    lease = None if status is Status.WAITING else task.lease
     seconds = task.seconds
-    if stage in ("waiting", "running"):
+    if status in (Status.WAITING, Status.RUNNING):
         seconds = state.now - (lease.progressed if lease else task.since)
     return views.TaskInfo(
         task.id,
         task_spec.name,
         task_spec.kind,
-        stage,
+        status.value,
         *_whereabouts(lease),
         task.attempt,
         round(seconds, 4),
@@ -99,29 +100,29 @@ def tasks(state: SchedulerState, owner: Owner) -> list[views.TaskInfo]:
 
 def actor_info(actor: Actor) -> views.ActorInfo:
     task_spec = actor.definition.task_spec
-    lease = None if actor.state == "dead" else actor.lease
+    lease = None if actor.state is ActorState.DEAD else actor.lease
     queued = len(actor.ready) + sum(map(len, actor.held_back.values()))
-    if lease and actor.state == "alive":
+    if lease and actor.state is ActorState.ALIVE:
         queued += len(lease.tasks)
     request = task_spec.request
     return views.ActorInfo(
-        actor.id, task_spec.name, task_spec.kind, actor.state, *_whereabouts(lease), describe(request),
+        actor.id, task_spec.name, task_spec.kind, actor.state.value, *_whereabouts(lease), describe(request),
         queued, actor.restarts, request.detached,
     )  # fmt: skip
 
 
 def actors(state: SchedulerState) -> list[views.ActorInfo]:
-    living = [actor for actor in state.actors.values() if actor.state != "dead"]
+    living = [actor for actor in state.actors.values() if actor.state is not ActorState.DEAD]
     return [actor_info(actor) for actor in (*living, *state.ended_actors)]
 
 
 def group_info(group: Group) -> views.GroupInfo:
     task_spec = group.definition.task_spec
-    placed = group.bundles if group.state == "ready" else []
+    placed = group.bundles if group.state is GroupState.READY else []
     return views.GroupInfo(
         group.id,
         task_spec.name,
-        group.state,
+        group.state.value,
         task_spec.request.strategy,
         [describe(bundle) for bundle in task_spec.request.bundles],
         [bundle.node.name for bundle, _ in placed],

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
+from nbcluster.protocol.states import GroupState
 from nbcluster.scheduler import (
     actors,
     deadlock,
@@ -26,7 +27,8 @@ from nbcluster.scheduler import (
     tasks,
     worker_limits,
 )
-from nbcluster.scheduler.state import ENDED, BufferedOutput, Node, Process, SchedulerState, Task, TaskState
+from nbcluster.scheduler.state import BufferedOutput, Node, Process, SchedulerState, Task
+from nbcluster.scheduler.transitions import ENDED, TaskState
 from nbcluster.scheduler.vetting import CHECKS
 
 TICK = 0.1
@@ -221,7 +223,7 @@ def _refuse_if_hopeless(state: SchedulerState, task_id: str) -> None:
         return
     definition = task.definition
     group = state.groups.get(definition.request.group)
-    if definition.request.group and (group is None or group.state == "removed"):
+    if definition.request.group and (group is None or group.state is GroupState.REMOVED):
         text = "Its placement group has been removed. Make a new one."
         objects.settle(state, task, m.failure("UnschedulableError", text))
     elif not definition.owner.alive and not state.tasks.get(definition.task_spec.parent):

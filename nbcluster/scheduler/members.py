@@ -6,8 +6,10 @@ from dataclasses import replace as replace_record
 from msgspec.structs import replace
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.states import NodeState
 from nbcluster.scheduler import actors, groups, objects, placement, pools, queues, tasks
 from nbcluster.scheduler.state import Lease, Node, Owner, Process, SchedulerState, Task, capitalized, label
+from nbcluster.scheduler.transitions import LeaseState, transition
 
 
 def client_joined(state: SchedulerState, process_id: str) -> None:
@@ -39,7 +41,7 @@ def add_on_join(state: SchedulerState, process: Process, hook: m.OnJoin) -> None
     else:
         state.on_join.append(hook)
     for node in state.nodes.values():
-        if node.name not in hook.done_on and node.state != "draining":
+        if node.name not in hook.done_on and node.state is not NodeState.DRAINING:
             _prepare(state, node, hook)
 
 
@@ -49,7 +51,8 @@ def _prepare(state: SchedulerState, node: Node, hook: m.OnJoin) -> None:
         pinned = replace(definition.request, node=node.name)
         here = replace_record(definition, request=pinned, sched_class=None, submitter="")
         task = tasks.create(state, f"join-{state.next()}", here, hook.args, hook.deps)
-        node.state = "preparing"
+        if node.state is NodeState.READY:
+            transition(node, NodeState.PREPARING)
         node.preparing[task.id] = None
         state.preparations[task.id] = node
 
@@ -61,8 +64,8 @@ def prepared(state: SchedulerState, task: Task, value: m.Value) -> None:
         who = capitalized(label(task.definition))
         text = f"{who} failed on node {node.name}, which has just joined:\n{value.note}"
         state.send(task.definition.owner.id, m.Notice(text))
-    if not node.preparing and node.state == "preparing":
-        node.state = "ready"
+    if not node.preparing and node.state is NodeState.PREPARING:
+        transition(node, NodeState.READY)
     state.wake(node.capacity)
 
 
@@ -99,8 +102,6 @@ def opened(state: SchedulerState, node: Node, message: m.Opened) -> None:
 
 
 def lease_lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: list[str]) -> None:
-    if lease.closing:
-        error, reason = "WorkerLostError", "was stopped, as its placement group lost a node."
     if lease.actor:
         actors.lost(state, lease.actor, lease, error, reason, started)
     else:
@@ -110,7 +111,10 @@ def lease_lost(state: SchedulerState, lease: Lease, error: str, reason: str, sta
 def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
     lease = state.leases.get(message.lease)
     if lease and lease.node is node:
-        lease_lost(state, lease, message.error, message.reason, message.started)
+        error, reason = message.error, message.reason
+        if lease.state is LeaseState.KILLING:
+            error, reason = "WorkerLostError", "was stopped, as its placement group lost a node."
+        lease_lost(state, lease, error, reason, message.started)
     if process := node.processes.pop(message.process, None):
         _forget_process(state, process)
 
@@ -121,9 +125,9 @@ def _forget_process(state: SchedulerState, process: Process) -> None:
 
 
 def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) -> None:
-    expected = node.state == "draining"
-    reason = node.drain_reason or reason
-    node.alive, node.state = False, f"lost: {reason}"
+    expected = node.state is NodeState.DRAINING
+    reason = node.leave_reason = node.leave_reason or reason
+    transition(node, NodeState.LOST)
     del state.nodes[node.id], state.nodes_by_name[node.name]
     state.draining.pop(node, None)
     state.outbox.pop(node.id, None)
@@ -141,7 +145,6 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
         queues.sched_class_of(state, group.definition, queues.RETURN_GRACE if may_return else 0)
         groups.displace(state, group)
     for lease in list(node.leases):
-        lease.closing = False
         started = list(lease.tasks)[: lease.sched_class.request.concurrency or 1]
         lease_lost(state, lease, "WorkerLostError", f"was lost with node {node.name}: {reason}.", started)
     for process in node.processes.values():

@@ -11,9 +11,9 @@ from nbcluster.scheduler.state import (
     SchedulerState,
     Segment,
     Task,
-    TaskState,
     headline,
 )
+from nbcluster.scheduler.transitions import TaskState, transition
 
 UNKNOWN = m.failure(
     "ObjectLostError",
@@ -75,14 +75,16 @@ def settle(state: SchedulerState, task: Task, value: m.Value) -> None:
     if task.state is not TaskState.SENT and (actor := state.actors.get(definition.task_spec.actor)):
         state.changed_actors[actor] = None  # Its caller's later calls may have been waiting behind it.
     if value.error == m.CANCELLED:
-        task.state, task.note = TaskState.CANCELLED, value.note[-300:]
+        transition(task, TaskState.CANCELLED)
+        task.note = value.note[-300:]
         summary.cancelled += 1
-    elif value.note:
-        task.state, task.note = TaskState.FAILED, headline(value.note)
+    elif value.error or value.note:
+        transition(task, TaskState.FAILED)
+        task.note = headline(value.note)
         summary.failed += 1
         summary.failure = value.note
     else:
-        task.state = TaskState.DONE
+        transition(task, TaskState.DONE)
         summary.done += 1
     summary.unsettled -= 1
     summary.changed = state.now

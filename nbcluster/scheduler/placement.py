@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from nbcluster.protocol.request import Request
+from nbcluster.protocol.states import GroupState, NodeState
 from nbcluster.scheduler.capacity import Capacity, Grant
 from nbcluster.scheduler.state import Node, Pool, SchedulerState, SchedulingClass
+from nbcluster.scheduler.transitions import PoolState
 
 Layout = list[tuple[Capacity, Grant]]
 _SEARCH_STEPS = 20_000
@@ -21,7 +23,9 @@ def matching_nodes(state: SchedulerState, request: Request) -> Iterator[Node]:
         nodes: Iterable[Node | None] = [state.nodes_by_name.get(request.node)]
     else:
         nodes = state.nodes.values()
-    return (node for node in nodes if node and node.state != "draining" and matches(node, request))
+    return (
+        node for node in nodes if node and node.state is not NodeState.DRAINING and matches(node, request)
+    )
 
 
 def places(state: SchedulerState, request: Request) -> list[Capacity]:
@@ -29,7 +33,7 @@ def places(state: SchedulerState, request: Request) -> list[Capacity]:
     if not request.group:
         return [node.capacity for node in matching_nodes(state, request)]
     group = state.groups.get(request.group)
-    if group is None or group.state != "ready":
+    if group is None or group.state is not GroupState.READY:
         return []
     return [
         bundle
@@ -116,11 +120,11 @@ def _search(request: Request, capacities: Sequence[Capacity], heed_others: bool)
 
 def pool_room(state: SchedulerState, pool: Pool) -> int:
     """How many more nodes a pool may provide."""
-    if pool.removed or pool.promise.error:
+    if pool.state is PoolState.REMOVED or pool.promise.error:
         return 0
     name = pool.promise.pool
     return pool.promise.most - sum(
-        n.spec.pool == name and n.state != "draining" for n in state.nodes.values()
+        n.spec.pool == name and n.state is not NodeState.DRAINING for n in state.nodes.values()
     )
 
 
@@ -163,7 +167,7 @@ def is_feasible(state: SchedulerState, sched_class: SchedulingClass) -> bool:
     request = sched_class.request
     if request.group:
         group = state.groups[request.group]
-        return group.state == "waiting" or fits_ever(
+        return group.state is GroupState.WAITING or fits_ever(
             sched_class, [b.emptied() for b in places(state, request)]
         )
     wholes = [node.whole for node in matching_nodes(state, request)]

@@ -2,6 +2,7 @@
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, show_duration
+from nbcluster.protocol.states import NodeState
 from nbcluster.protocol.views import Demand
 from nbcluster.scheduler import leases, placement, queues
 from nbcluster.scheduler.capacity import Capacity
@@ -11,10 +12,10 @@ from nbcluster.scheduler.state import (
     Process,
     SchedulerState,
     SchedulingClass,
-    TaskState,
     capitalized,
     label,
 )
+from nbcluster.scheduler.transitions import PoolState, TaskState, transition
 
 _LOOK_AT = 2_000
 _MOVES_AT_ONCE = 4
@@ -27,8 +28,8 @@ def promise(state: SchedulerState, process: Process, message: m.Promise) -> None
     if before and before.process != process.id:
         state.send(process.id, m.Stop(f"a pool called {message.pool!r} is in the cluster already"))
         return
-    removed = bool(before and before.removed)
-    state.pools[message.pool] = Pool(message, process.id, Node("", message.spec), removed)
+    pool_state = before.state if before else PoolState.ACTIVE
+    state.pools[message.pool] = Pool(message, process.id, Node("", message.spec), pool_state)
     if message.failure and not (before and before.promise.failure == message.failure):
         state.broadcast(m.Notice(f"Pool {message.pool}: {message.failure}"))
     if not before or _offer(before.promise) != _offer(message):
@@ -46,7 +47,9 @@ def joined(state: SchedulerState, node: Node) -> None:
 
 
 def remove(state: SchedulerState, name: str) -> None:
-    state.pools[name].removed = True
+    pool = state.pools[name]
+    if pool.state is PoolState.ACTIVE:
+        transition(pool, PoolState.REMOVED)
     queues.reconsider_all(state)
 
 
@@ -57,13 +60,13 @@ def demand(state: SchedulerState, name: str) -> Demand:
     for node in state.nodes.values():
         if node.spec.pool == name:
             idle = jobs.setdefault(node.spec.job, {})
-            if node.state != "draining":
+            if node.state is not NodeState.DRAINING:
                 idle[node.name] = 0.0 if node.leases or node.groups else state.now - node.busy_at
     wanted: list[Capacity] = []
     for sched_class in state.waiting:
         if placement.may_provide(state, sched_class, pool):
             _add_wanted(state, sched_class, pool, wanted)
-    return Demand(len(wanted), jobs, pool.removed)
+    return Demand(len(wanted), jobs, pool.state is PoolState.REMOVED)
 
 
 def _add_wanted(
@@ -108,9 +111,10 @@ def drain(state: SchedulerState, message: m.Drain) -> None:
         return
     if message.deadline:
         node.stop_at = min(state.now + message.deadline, node.stop_at or float("inf"))
-    if node.state == "draining":
+    if node.state is NodeState.DRAINING:
         return
-    node.state, node.drain_reason = "draining", message.reason
+    transition(node, NodeState.DRAINING)
+    node.leave_reason = message.reason
     state.draining[node] = None
     if pool := state.pools.get(node.spec.pool):
         state.send(pool.process, m.Drain(node.spec.job, message.reason))
@@ -139,9 +143,9 @@ def tick(state: SchedulerState) -> None:
         ]
         late = -1.0 if node.stop_at is None else state.now - node.stop_at
         if late > _LAST_MOVES or (not sole and (late >= 0 or not (node.leases or node.groups))):
-            state.outbox[node.id].append(m.Stop(node.drain_reason))
+            state.outbox[node.id].append(m.Stop(node.leave_reason))
             continue
-        others = [other for other in state.nodes.values() if other.state == "ready"]
+        others = [other for other in state.nodes.values() if other.state is NodeState.READY]
         target = min(others, key=lambda other: other.usage.stored).id if others else m.HEAD
         for name, segment in sole[:_MOVES_AT_ONCE]:
             if not segment.moving:

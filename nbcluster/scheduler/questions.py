@@ -6,6 +6,7 @@ from typing import Any
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.ids import maker_of
+from nbcluster.protocol.states import NodeState
 from nbcluster.protocol.views import NamedActor, Story
 from nbcluster.scheduler import groups, listings, objects, pools, snapshot, tasks
 from nbcluster.scheduler.state import Process, SchedulerState
@@ -86,7 +87,7 @@ def _stores(state: SchedulerState, machine: str) -> list[m.Source]:
     return [
         m.Source(node.name, machine, node.spec.store_path)
         for node in state.nodes.values()
-        if node.spec.machine == machine and node.state != "draining" and not node.spec.pool
+        if node.spec.machine == machine and node.state is not NodeState.DRAINING and not node.spec.pool
     ]
 
 

@@ -1,16 +1,17 @@
 """Putting ready work in the queue of its scheduling class, and failing what could never run."""
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.states import GroupState
 from nbcluster.scheduler import explain, objects, placement
 from nbcluster.scheduler.state import (
     SchedulerState,
     SchedulingClass,
     Task,
     TaskDefinition,
-    TaskState,
     capitalized,
     label,
 )
+from nbcluster.scheduler.transitions import TaskState, transition
 
 RETURN_GRACE = 20.0
 """Seconds that accepted work waits for a lost node to come back, if no other node could hold it."""
@@ -47,7 +48,7 @@ def _rivals(state: SchedulerState, sched_class: SchedulingClass) -> list[str]:
 
 def would_refuse(state: SchedulerState, definition: TaskDefinition) -> bool:
     group = state.groups.get(definition.request.group)
-    if definition.request.group and (group is None or group.state == "removed"):
+    if definition.request.group and (group is None or group.state is GroupState.REMOVED):
         return True
     sched_class = sched_class_of(state, definition)
     return sched_class.fails_at is not None or bool(_rivals(state, sched_class))
@@ -62,7 +63,8 @@ def enqueue(state: SchedulerState, task: Task, front: bool = False) -> None:
         text = explain.ambiguous(sched_class, nodes, capitalized(label(task.definition)))
         objects.settle(state, task, m.failure("UnschedulableError", text))
         return
-    task.state, task.lease = TaskState.QUEUED, None
+    transition(task, TaskState.QUEUED)
+    task.lease = None
     if not sched_class.queue:
         state.waiting[sched_class] = state.woken[sched_class] = None
     if front:

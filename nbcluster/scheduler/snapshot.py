@@ -10,10 +10,10 @@ from typing import NamedTuple
 from nbcluster.protocol import views
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_ids
 from nbcluster.protocol.request import describe
+from nbcluster.protocol.states import ActorState, GroupState, Status
 from nbcluster.scheduler import listings
 from nbcluster.scheduler.capacity import Grant, Shares
 from nbcluster.scheduler.state import (
-    ENDED,
     Actor,
     BusySpan,
     Group,
@@ -22,9 +22,9 @@ from nbcluster.scheduler.state import (
     Process,
     SchedulerState,
     Task,
-    TaskState,
     TaskSummary,
 )
+from nbcluster.scheduler.transitions import ENDED, TaskState
 from nbcluster.scheduler.why import Explainer, is_running, place_of
 
 NODES, LOST_NODES, LOADS, POOLS, DECLARED = 8, 3, 500, 8, 8
@@ -48,10 +48,12 @@ def snapshot(state: SchedulerState, asker: Process, node_filter: str) -> views.S
         if summary.owner is asker.owner and _is_listed(summary)
     ]
     chosen = _choose_work(summaries, running)
-    residents: list[Actor | Group] = [actor for actor in state.actors.values() if actor.state != "dead"]
-    residents += (group for group in state.groups.values() if group.state != "removed")
+    residents: list[Actor | Group] = [
+        actor for actor in state.actors.values() if actor.state is not ActorState.DEAD
+    ]
+    residents += (group for group in state.groups.values() if group.state is not GroupState.REMOVED)
     own = (each for each in residents if _is_mine(each, asker))
-    first = heapq.nsmallest(RESIDENTS, own, key=lambda each: each.state != "waiting")
+    first = heapq.nsmallest(RESIDENTS, own, key=lambda each: Status(each.state) is not Status.WAITING)
     first += islice((each for each in residents if not _is_mine(each, asker)), STRANGERS)
     processes = [(node, process) for node in shown for process in node.usage.processes]
     timeline, lanes_cut = _timeline(state, shown)
@@ -319,14 +321,14 @@ def _resident(state: SchedulerState, asker: Process, thing: Actor | Group) -> vi
         place = place_of(thing.lease) if thing.lease else ""
         queued, restarts, waits = info.queued, info.restarts, thing.lease is None
     else:
-        queued, restarts, waits = 0, 0, thing.state == "waiting"
+        queued, restarts, waits = 0, 0, thing.state is GroupState.WAITING
         place = "" if waits else _spread(bundle.node for bundle, _ in thing.bundles)
     return views.Resident(
         id=thing.id,
         name=task_spec.name,  # Whole, as a workspace is closed by its name.
         kind=task_spec.kind,
         origin=_cut(task_spec.origin),
-        state=thing.state,
+        state=Status(thing.state),
         request=_cut(describe(task_spec.request), 200),
         place=_cut(place),
         queued=queued,

@@ -8,9 +8,11 @@ twice as long, so a stream of long tasks cannot starve the request either.
 from collections import Counter
 
 from nbcluster.protocol.amounts import UNIT
+from nbcluster.protocol.states import NodeState
 from nbcluster.scheduler import placement, queues
 from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Node, Reservation, SchedulerState, SchedulingClass, Task, TaskState
+from nbcluster.scheduler.state import Node, Reservation, SchedulerState, SchedulingClass, Task
+from nbcluster.scheduler.transitions import TaskState
 
 STARVED_AFTER = 1.0
 FIRST_PATIENCE = 5.0
@@ -70,7 +72,9 @@ def _is_overtaken(sched_class: SchedulingClass, node: Node) -> bool:
 
 def drop_if_served(state: SchedulerState) -> None:
     reservation = state.reservation
-    if reservation and (reservation.task.state is not TaskState.QUEUED or reservation.node.state != "ready"):
+    if reservation and (
+        reservation.task.state is not TaskState.QUEUED or reservation.node.state is not NodeState.READY
+    ):
         state.reservation = None
         state.wake(reservation.node.capacity)
 
@@ -97,7 +101,7 @@ def tick(state: SchedulerState) -> None:
     ]
     for _, _, sched_class, task in sorted(starved, key=lambda each: each[:2])[:8]:
         for node in placement.matching_nodes(state, sched_class.request):
-            if node.state != "ready" or not _is_overtaken(sched_class, node):
+            if node.state is not NodeState.READY or not _is_overtaken(sched_class, node):
                 continue
             if need := _need_once_tasks_end(sched_class, node):
                 patience = 2 * patience if last == task.id else FIRST_PATIENCE

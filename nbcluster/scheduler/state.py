@@ -4,28 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from enum import Enum
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
+from nbcluster.protocol.states import ActorState, GroupState, NodeState
 from nbcluster.scheduler.capacity import Capacity, Grant
+from nbcluster.scheduler.transitions import LeaseState, PoolState, TaskState
 
 HISTORY = 10_000
 SPANS = 2_000
 NOTHING = m.Value()
-
-
-class TaskState(Enum):
-    NEEDS_INPUTS = "needs inputs"
-    QUEUED = "queued"
-    SENT = "sent"
-    DONE = "done"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-
-
-ENDED = (TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED)
 
 
 @dataclass(slots=True, eq=False)
@@ -119,6 +108,9 @@ class Task:
     children: set[str] | None = None
     seconds: float = 0.0
     note: str = ""
+    """Why it failed or was cancelled."""
+    interrupted: bool = False
+    """It was asked to stop and to answer for itself, so it is never run again."""
     is_restart: bool = False
     """It makes an actor or a group once more, whose Ref has settled already."""
 
@@ -179,14 +171,16 @@ class Lease:
     grant: Grant
     cores: tuple[int, ...]
     progressed: float
+    state: LeaseState = LeaseState.OPEN
     tasks: dict[str, Task] = field(default_factory=dict)
     """In the order sent; the first is the one that runs."""
     actor: Actor | None = None
     process: Process | None = None
     pid: int = 0
     blocked: m.Blocked | None = None
+    """What its worker waits for, while it has lent its CPUs."""
     recalling: bool = False
-    closing: bool = False
+    """Its node has yet to answer a `Recall`."""
     busy_span: BusySpan | None = None
 
     @property
@@ -214,7 +208,7 @@ class Actor:
     deps: tuple[str, ...]
     owner: Owner
     """Who owns the work that it submits."""
-    state: str = "waiting"
+    state: ActorState = ActorState.WAITING
     lease: Lease | None = None
     restarts: int = 0
     ready: deque[Task] = field(default_factory=deque)
@@ -233,7 +227,7 @@ class Group:
     definition: TaskDefinition
     creator: str
     """The task, actor or owner that it ends with."""
-    state: str = "waiting"
+    state: GroupState = GroupState.WAITING
     bundles: list[tuple[Capacity, Grant]] = field(default_factory=list)
     leases: dict[Lease, None] = field(default_factory=dict)
     tasks: dict[Task, None] = field(default_factory=dict)
@@ -244,8 +238,7 @@ class Group:
 class Node:
     id: str
     spec: m.NodeSpec
-    state: str = "ready"
-    alive: bool = True
+    state: NodeState = NodeState.READY
     gpu_usage: dict[int, m.GpuUsage] = field(default_factory=dict)
     leases: dict[Lease, None] = field(default_factory=dict)
     groups: dict[Group, None] = field(default_factory=dict)
@@ -258,7 +251,8 @@ class Node:
     """The counter at its latest grant."""
     busy_at: float = 0.0
     stop_at: float | None = None
-    drain_reason: str = ""
+    leave_reason: str = ""
+    """Why it drains, or why it was lost."""
     gpus: dict[int, m.Gpu] = field(init=False)
     labels: dict[str, str] = field(init=False)
     capacity: Capacity = field(init=False)
@@ -275,6 +269,13 @@ class Node:
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def alive(self) -> bool:
+        return self.state is not NodeState.LOST
+
+    def describe_state(self) -> str:
+        return self.state.value if self.alive else f"{self.state}: {self.leave_reason}"
+
 
 @dataclass(slots=True, eq=False)
 class Pool:
@@ -282,7 +283,7 @@ class Pool:
     process: str
     template: Node
     """A node such as the pool would provide."""
-    removed: bool = False
+    state: PoolState = PoolState.ACTIVE
 
 
 @dataclass(slots=True, eq=False)

@@ -4,19 +4,19 @@ from msgspec.structs import replace
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
+from nbcluster.protocol.states import GroupState
 from nbcluster.scheduler import leases, objects, queues
 from nbcluster.scheduler.state import (
-    ENDED,
     Lease,
     Process,
     SchedulerState,
     Task,
     TaskDefinition,
-    TaskState,
     TaskSummary,
     capitalized,
     label,
 )
+from nbcluster.scheduler.transitions import ENDED, LeaseState, TaskState
 
 _MOST_SUMMARIES = 300
 
@@ -87,7 +87,7 @@ def failed_input(state: SchedulerState, task: Task) -> m.Value | None:
 def requeue(state: SchedulerState, task: Task) -> None:
     """Put back work that had been sent. A group may have been removed meanwhile."""
     group = state.groups.get(task.definition.request.group)
-    if task.definition.request.group and (group is None or group.state == "removed"):
+    if task.definition.request.group and (group is None or group.state is GroupState.REMOVED):
         objects.settle(state, task, m.failure(m.CANCELLED, "Its placement group was removed."))
     else:
         queues.enqueue(state, task, front=True)
@@ -120,7 +120,7 @@ def cancel(state: SchedulerState, task: Task, how: str, reason: str = "") -> Non
         running = bool(lease and lease.current is task)
         if lease and how == "unless running":
             return  # Even one that was sent ahead may have started by now.
-        if lease and not lease.closing:
+        if lease and lease.state is LeaseState.OPEN:
             state.outbox[lease.node.id].append(m.Interrupt(lease.id, task.id, kill=running and how == "kill"))
         children = (state.tasks.get(child) for child in sorted(task.children or ()))
         # An actor or a group is ended by its own rules, not by the task that made it.
@@ -129,7 +129,7 @@ def cancel(state: SchedulerState, task: Task, how: str, reason: str = "") -> Non
             text = f"{capitalized(label(task.definition))} was cancelled{reason and ': ' + reason}."
             objects.settle(state, task, m.failure(m.CANCELLED, text))
         else:
-            task.note = "interrupted"
+            task.interrupted = True
         how = "cancel"
 
 
@@ -141,7 +141,7 @@ def taken_back(state: SchedulerState, lease: Lease, message: m.Returned) -> list
     if not lease.tasks:
         state.changed_leases[lease] = None
     for task in returned:
-        if task.state is TaskState.SENT and task.note:
+        if task.state is TaskState.SENT and task.interrupted:
             objects.settle(
                 state, task, m.failure(m.CANCELLED, f"{capitalized(label(task.definition))} was cancelled.")
             )
@@ -155,14 +155,19 @@ def lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: 
     for task in reversed(victims):
         if task.state is not TaskState.SENT:
             continue
-        if task.id not in started and not task.note:
+        if task.id not in started and not task.interrupted:
             requeue(state, task)
             continue
         task.seconds = state.now - lease.progressed
         leases.record(state, lease, task, task.seconds, failed=True)
         request, fails_at = task.definition.request, lease.sched_class.fails_at
         hopeless = fails_at is not None and fails_at <= state.now
-        if error == "WorkerLostError" and task.attempt < request.retries and not task.note and not hopeless:
+        if (
+            error == "WorkerLostError"
+            and task.attempt < request.retries
+            and not task.interrupted
+            and not hopeless
+        ):
             task.attempt += 1
             state.settled.append((task, m.Value()))  # Ends the groups that the lost attempt made.
             requeue(state, task)

@@ -5,6 +5,7 @@ from itertools import islice
 
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_duration, show_ids, show_resource, show_size
 from nbcluster.protocol.request import describe
+from nbcluster.protocol.states import ActorState, GroupState, Status
 from nbcluster.protocol.views import Story
 from nbcluster.scheduler import dispatch, placement
 from nbcluster.scheduler.capacity import Capacity, Grant
@@ -16,10 +17,10 @@ from nbcluster.scheduler.state import (
     SchedulerState,
     SchedulingClass,
     Task,
-    TaskState,
     capitalized,
     label,
 )
+from nbcluster.scheduler.transitions import ENDED, TaskState
 
 _NODES_TOLD = 3
 _WAITS_TOLD = 5
@@ -70,17 +71,19 @@ class Explainer:
     def story(self, subject: str) -> Story:
         thing = find(self._state, self._asker, subject)
         if isinstance(thing, Actor):
-            state, text = thing.state, self.actor(thing)
+            status, text = Status(thing.state), self.actor(thing)
         elif isinstance(thing, Group):
-            state, text = thing.state, self.group(thing)
+            status, text = Status(thing.state), self.group(thing)
         elif thing:
-            state, text = task_state(thing), self.task(thing)
+            status, text = task_status(thing), self.task(thing)
         elif (entry := self._state.entries.get(subject)) and entry.value:
-            state, text = "failed" if entry.value.error else "done", entry.value.note or "The value is ready."
+            status = Status.FAILED if entry.value.error else Status.DONE
+            text = entry.value.note or "The value is ready."
         else:
-            return Story("unknown", f"The cluster knows of no task, cell, actor or group called {subject!r}.")
-        lease = thing.lease if isinstance(thing, Actor | Task) and state != "waiting" else None
-        return Story(state, text, place_of(lease) if lease else "", self._stalled, self._handles)
+            text = f"The cluster knows of no task, cell, actor or group called {subject!r}."
+            return Story(Status.UNKNOWN, text)
+        lease = thing.lease if isinstance(thing, Actor | Task) and status is not Status.WAITING else None
+        return Story(status, text, place_of(lease) if lease else "", self._stalled, self._handles)
 
     def everything(self) -> Story:
         state = self._state
@@ -89,8 +92,10 @@ class Explainer:
             for sched_class in state.waiting
         )
         mine = [task for task in firsts if task and task.definition.owner is self._asker.owner]
+        if not mine:
+            return Story(Status.UNKNOWN, "Nothing is waiting for resources.")
         lines = [self.task(task) for task in mine[:10]]
-        return Story("", "\n".join(lines) or "Nothing is waiting for resources.", handles=self._handles)
+        return Story(Status.WAITING, "\n".join(lines), handles=self._handles)
 
     def task(self, task: Task) -> str:
         state, who, lease = self._state, capitalized(label(task.definition)), task.lease
@@ -132,7 +137,7 @@ class Explainer:
                 text += " Async calls overlap only in an actor that was given concurrency=."
             return text
         if actor := state.actors.get(task.definition.task_spec.actor):
-            if actor.state == "alive":
+            if actor.state is ActorState.ALIVE:
                 return f"{who} is queued behind earlier calls to {label(actor.definition)}."
             return f"{who} waits for its {actor.definition.task_spec.kind}. {self.actor(actor)}"
         assert task.definition.sched_class
@@ -140,20 +145,20 @@ class Explainer:
 
     def actor(self, actor: Actor) -> str:
         who, lease = capitalized(label(actor.definition)), actor.lease
-        if actor.state == "dead":
+        if actor.state is ActorState.DEAD:
             return actor.death.note
         if lease is None:
             return self.task(self._state.tasks[actor.id])
-        if actor.state == "starting":
+        if actor.state is ActorState.STARTING:
             return f"{who} is running its constructor on {place_of(lease)}."
         calls = plural(len(lease.tasks) + len(actor.ready), "call")
         keeper = self._what_keeps_alive(actor)
         return f"{who} is alive on {place_of(lease)}, with {calls} to answer. {keeper}".strip()
 
     def group(self, group: Group) -> str:
-        if group.state == "removed":
+        if group.state is GroupState.REMOVED:
             return group.removal_reason
-        if group.state == "waiting":
+        if group.state is GroupState.WAITING:
             return self.task(self._state.tasks[group.id])
         nodes = listed(dict.fromkeys(bundle.node.name for bundle, _ in group.bundles))
         return f"{capitalized(label(group.definition))} is ready on {nodes}."
@@ -161,7 +166,7 @@ class Explainer:
     def _wait(self, task: Task, sched_class: SchedulingClass) -> str:
         state, request = self._state, sched_class.request
         group = state.groups.get(request.group)
-        if group and group.state == "waiting":
+        if group and group.state is GroupState.WAITING:
             return f"its placement group. {self.group(group)}"
         self._stalled = True
         sentences = [f"{describe(request, sched_class.default_cpus)}{' in its group' if group else ''}."]
@@ -215,7 +220,7 @@ class Explainer:
         if not short:
             return []
         if short == "node":
-            return [f"Node {node.name} is {node.state}."]
+            return [f"Node {node.name} is {node.describe_state()}."]
         if short == "worker limit":
             return [
                 f"On {node.name}, so many like tasks have a process but no CPU that it waits for one to end."
@@ -290,7 +295,7 @@ class Explainer:
 
     def _what_keeps_alive(self, actor: Actor) -> str:
         task_spec, who = actor.definition.task_spec, capitalized(label(actor.definition))
-        if actor.state == "dead":
+        if actor.state is ActorState.DEAD:
             return f"{who} is being stopped."
         if task_spec.kind == "workspace":
             return f"`%cluster close {task_spec.name}` ends that workspace."
@@ -302,7 +307,8 @@ class Explainer:
         return f"{who} is kept alive by a handle in other work, or by calls that it has yet to answer."
 
 
-def task_state(task: Task) -> str:
-    if task.state in (TaskState.NEEDS_INPUTS, TaskState.QUEUED, TaskState.SENT):
-        return "running" if is_running(task) else "waiting"
-    return str(task.state.value)
+def task_status(task: Task) -> Status:
+    """Users are told only whether an unfinished task runs or waits."""
+    if task.state in ENDED:
+        return Status(task.state)
+    return Status.RUNNING if is_running(task) else Status.WAITING

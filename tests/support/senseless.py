@@ -36,6 +36,8 @@ def _value(random, shape, word, field, depth):
             return [part(item) for item in items]
         case inspect.LiteralType(values=values):
             return random.choice(values)
+        case inspect.EnumType(cls=cls):
+            return random.choice(list(cls))
         case inspect.StrType():
             return word(field)
         case inspect.IntType():

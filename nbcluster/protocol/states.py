@@ -1,0 +1,62 @@
+"""The states that the head tells its clients about. Their values are the words that users see.
+
+The rows of listings carry these words as plain strings, so that a row which a user has stored or put in a
+DataFrame holds nothing of ours. A member equals its word, so our code compares a row's state with a member.
+"""
+
+from enum import Enum
+
+
+class StrEnum(str, Enum):
+    """A member prints as its value, as with the standard library's `StrEnum`, which Python 3.10 lacks."""
+
+    __str__ = str.__str__
+
+
+class ActorState(StrEnum):
+    WAITING = "waiting"
+    STARTING = "starting"
+    """It has a worker, which runs its constructor."""
+    ALIVE = "alive"
+    RESTARTING = "restarting"
+    """Its process was lost, and it waits for resources again."""
+    DEAD = "dead"
+
+
+class GroupState(StrEnum):
+    WAITING = "waiting"
+    READY = "ready"
+    REMOVED = "removed"
+
+
+class NodeState(StrEnum):
+    READY = "ready"
+    PREPARING = "preparing"
+    """It runs `on_join` functions, and takes no other work until they have ended."""
+    DRAINING = "draining"
+    LOST = "lost"
+
+
+class Status(StrEnum):
+    """How a task, an actor or a group stands, as `why` reports it."""
+
+    WAITING = "waiting"
+
+    # Only a task has these.
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    # Only an actor has these.
+    STARTING = "starting"
+    ALIVE = "alive"
+    RESTARTING = "restarting"
+    DEAD = "dead"
+
+    # Only a group has these.
+    READY = "ready"
+    REMOVED = "removed"
+
+    UNKNOWN = "unknown"
+    """The head has never heard of it, or has forgotten it."""
