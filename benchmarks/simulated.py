@@ -9,7 +9,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import ActorState
-from nbcluster.scheduler.machine import TICK, ClientJoined, Scheduler
+from nbcluster.scheduler.scheduler import TICK, ClientJoined, Scheduler
 
 ACTORS_A_NODE = 20
 CPUS_A_NODE = 24

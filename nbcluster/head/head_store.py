@@ -3,16 +3,14 @@
 import tempfile
 
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.ids import maker_of
-from nbcluster.scheduler import objects, questions
-from nbcluster.scheduler.machine import Scheduler
+from nbcluster.scheduler.scheduler import Scheduler
 from nbcluster.store.object_store import ObjectStore
 
 
 class HeadStore:
     def __init__(self, spill_dir: str, scheduler: Scheduler) -> None:
         self._spill_dir = spill_dir
-        self._state = scheduler.state
+        self._scheduler = scheduler
         self._opened: ObjectStore | None = None
 
     @property
@@ -35,24 +33,23 @@ class HeadStore:
             self._pulled(message)
 
     def _answer(self, answer: m.Answer) -> None:
-        self._state.send(maker_of(answer.id), answer)
+        self._scheduler.handle_from_head(answer)
 
     def _write(self, segment_id: str, offset: int, data: bytes) -> str:
-        segment = self._state.segments.get(segment_id)
-        if segment is None:
+        size = self._scheduler.segment_size(segment_id)
+        if size is None:
             return "it was released"
         try:
-            self._object_store.write(segment_id, segment.size, offset, data)
+            self._object_store.write(segment_id, size, offset, data)
         except OSError as error:
             return f"writing to its disk failed ({error.strerror})"
         return ""
 
     def _pull(self, segment: str, offset: int) -> None:
         """Ask a draining node for one chunk. The question's id says which, so no state is kept."""
-        if sources := objects.locate(self._state, segment).sources:
-            questions.read(
-                self._state, m.Read(f"{m.HEAD}-{offset} {segment}", sources[0].name, segment, offset)
-            )
+        if sources := self._scheduler.locate(segment).sources:
+            read = m.Read(f"{m.HEAD}-{offset} {segment}", sources[0].name, segment, offset)
+            self._scheduler.handle_from_head(read)
         else:
             self._object_store.forget(segment)
 
@@ -63,12 +60,13 @@ class HeadStore:
         error = answer.error or ("" if answer.data else "its copy is missing")
         error = error or self._write(segment, int(start), answer.data)
         end = int(start) + len(answer.data)
-        if error:
+        size = self._scheduler.segment_size(segment)
+        if error or size is None:
             self._object_store.forget(segment)
-        elif end < self._state.segments[segment].size:
+        elif end < size:
             self._pull(segment, end)
             return
-        objects.copied(self._state, m.HEAD, m.Copied(segment, error))
+        self._scheduler.handle_from_head(m.Copied(segment, error))
 
     def close(self) -> None:
         if self._opened:

@@ -17,7 +17,7 @@ from nbcluster.head.head_store import HeadStore
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.settings import HeadSettings
-from nbcluster.scheduler.machine import TICK, ClientJoined, PeerError, PeerLeft, Scheduler
+from nbcluster.scheduler.scheduler import TICK, ClientJoined, PeerError, PeerLeft, Scheduler
 from nbcluster.transport import cluster_file
 from nbcluster.transport.cluster_file import ClusterFile
 from nbcluster.transport.hub import Arrived, Hub, Left
@@ -129,11 +129,10 @@ class Head:
 
     def _serve(self, message: m.Message) -> None:
         """What the scheduler leaves to the head, because it needs a disk or a socket."""
-        state = self._scheduler.state
         if not isinstance(message, m.Ask):
             self._head_store.handle(message)
         elif isinstance(message.query, m.StopCluster):
-            for node in state.nodes:
+            for node in self._scheduler.node_ids:
                 self._hub.send(node, [m.Stop("the cluster was stopped")])
             process = m.HeadProcess(system.machine_id(), os.getpid())
             self._hub.send(maker_of(message.id), [m.Answer(message.id, m.encode(process))])
@@ -144,7 +143,7 @@ class Head:
                 answer = m.Answer(message.id, m.encode(msgspec.json.encode(file)))
             except (OSError, ValueError) as error:
                 answer = m.Answer(message.id, error=str(error))
-            state.send(maker_of(message.id), answer)
+            self._scheduler.handle_from_head(answer)
 
     def close(self) -> None:
         log.info("stopping: %s", self._stopping or "an error")

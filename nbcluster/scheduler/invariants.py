@@ -3,10 +3,11 @@
 from collections import Counter
 
 from nbcluster.protocol.states import ActorState, GroupState, NodeState
-from nbcluster.scheduler import dispatch, leases, placement
-from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import SchedulerState
-from nbcluster.scheduler.transitions import ENDED, LeaseState, TaskState
+from nbcluster.scheduler.policies import admission, placement
+from nbcluster.scheduler.state.records import Capacity
+from nbcluster.scheduler.state.resources import Grant
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import ENDED, LeaseState, TaskState
 
 
 def check(state: SchedulerState) -> None:
@@ -32,7 +33,7 @@ def _check_grants(state: SchedulerState) -> None:
         )
         expected[lease.capacity].adjust(lease.grant, -1)
         if lease.blocked:
-            expected[lease.capacity].adjust(leases.lent(lease), +1)
+            expected[lease.capacity].adjust(lease.lendable, +1)
     for capacity, wanted in expected.items():
         assert (capacity.free, capacity.slot_free, capacity.gpu_free) == (
             wanted.free,
@@ -78,8 +79,8 @@ def _check_waits(state: SchedulerState) -> None:
         task = next((task for task in sched_class.queue if task.state is TaskState.QUEUED), None)
         places = placement.places(state, sched_class.request)
         if task and sched_class.kind != "group":
-            fits = (dispatch.try_fit(state, sched_class, task, place) for place in places)
-            assert all(isinstance(fit, str) for fit in fits), f"{task.id} waits, and could run"
+            fits = (admission.try_fit(state, sched_class, task, place) for place in places)
+            assert not any(isinstance(fit, Grant) for fit in fits), f"{task.id} waits, and could run"
         elif task and not state.reservation and not state.groups[task.id].bundles:
             ready = [place for place in places if place.node.state is NodeState.READY]
             assert not placement.lay_out(sched_class.request, ready), f"group {task.id} waits, and would fit"

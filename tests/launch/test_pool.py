@@ -13,8 +13,8 @@ from nbcluster.launch.pool_options import plan_pool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request, as_flag, as_keyword
-from nbcluster.scheduler import pools
-from nbcluster.scheduler.machine import ClientJoined, PeerLeft, Scheduler
+from nbcluster.scheduler.policies import autoscaling
+from nbcluster.scheduler.scheduler import ClientJoined, PeerLeft, Scheduler
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ class World:
             self.scheduler.tick(self.now)
             self.send("user", [])
             self.pool.poll()
-            self.pool.step(self.now, pools.demand(self.scheduler.state, "p"))
+            self.pool.step(self.now, autoscaling.demand(self.scheduler.state, "p"))
             self.send("pool", [self.pool.promise(self.now)])
 
     def submit(self, kind="task", **request):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler import questions
+from nbcluster.scheduler import queries
 from nbcluster.transport import pair
 from nbcluster.transport.link import Link, ProtocolError
 from tests.protocol import wire_format
@@ -39,7 +39,7 @@ def test_every_message_and_query_is_in_its_union():
 
 
 def test_every_query_has_exactly_one_place_that_answers_it():
-    answered = [*questions.ANSWERS, *questions.FOR_A_NODE, *questions.FOR_THE_HEAD]
+    answered = [*queries.ANSWERS, *queries.FOR_A_NODE, *queries.FOR_THE_HEAD]
     assert sorted(answered, key=by_name) == sorted(wire_format.QUERIES, key=by_name)
 
 

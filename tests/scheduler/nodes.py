@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
-from nbcluster.scheduler.machine import PeerLeft
+from nbcluster.scheduler.scheduler import PeerLeft
 from tests.scheduler.processes import Frame, Process
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
-from nbcluster.scheduler.machine import ClientJoined, PeerLeft
+from nbcluster.scheduler.scheduler import ClientJoined, PeerLeft
 
 
 @dataclass

@@ -8,7 +8,7 @@ import traceback
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
-from nbcluster.scheduler.why import Explainer
+from nbcluster.scheduler.views.why import Explainer
 from tests.scheduler.nodes import Node
 from tests.scheduler.processes import Client, Frame
 from tests.scheduler.users import ANCHOR, GB, Users

@@ -7,8 +7,8 @@ import pytest
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
-from nbcluster.scheduler.queues import RETURN_GRACE
-from nbcluster.scheduler.worker_limits import WORKER_LIMIT
+from nbcluster.scheduler.lifecycle.queues import RETURN_GRACE
+from nbcluster.scheduler.policies.worker_limits import WORKER_LIMIT
 from tests.scheduler.nodes import Node
 from tests.scheduler.processes import Client, Frame, Wait
 from tests.scheduler.simulation import spec

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import STRATEGIES, Request
-from nbcluster.scheduler import machine
-from nbcluster.scheduler.machine import ClientJoined, PeerError, PeerLeft, Scheduler
+from nbcluster.scheduler import handlers
+from nbcluster.scheduler.scheduler import ClientJoined, PeerError, PeerLeft, Scheduler
 from tests.support import senseless
 from tests.support.fuzzing import seeded
 
@@ -88,8 +88,8 @@ class Trial:
         node = random.choice([*state.nodes.values()])
         sender, kinds = random.choices(
             [
-                (random.choice(clients), [*machine._FROM_PROCESS, *[m.Submit, m.TaskSpec, m.Ask] * 3]),
-                (node.id, [*machine._FROM_NODE, m.Done, m.Done]),
+                (random.choice(clients), [*handlers.FROM_PROCESS, *[m.Submit, m.TaskSpec, m.Ask] * 3]),
+                (node.id, [*handlers.FROM_NODE, m.Done, m.Done]),
                 (self.new_name(), [m.Join]),
                 (random.choice([*clients, node.id]), senseless.KINDS),
             ],
@@ -99,7 +99,7 @@ class Trial:
         message = senseless.message(random, random.choice(kinds), self.word)
         if isinstance(message, m.Relay):
             message.process = self.sender = random.choice([*node.processes, message.process])
-            message.message = senseless.message(random, random.choice([*machine._FROM_PROCESS]), self.word)
+            message.message = senseless.message(random, random.choice([*handlers.FROM_PROCESS]), self.word)
         self.send(sender, [message])
         if isinstance(message, m.TaskSpec):
             self.send(sender, [m.Submit(f"{sender}-{next(self.numbers)}", message.id, m.Value())])

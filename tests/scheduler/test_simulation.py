@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 
-from nbcluster.scheduler import capacity, placement, state, worker_limits
+from nbcluster.scheduler.policies import placement, worker_limits
+from nbcluster.scheduler.state.resources import Grant, ResourceSet
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from tests.scheduler.simulation import Simulation
 
 
@@ -63,17 +65,17 @@ def test_it_fails_if_feasibility_is_judged_against_what_is_free(monkeypatch):
 
 
 def test_it_fails_if_a_release_does_not_look_again_at_what_waits(monkeypatch):
-    monkeypatch.setattr(state.SchedulerState, "wake", lambda *_: None)
+    monkeypatch.setattr(SchedulerState, "wake", lambda *_: None)
     with pytest.raises(AssertionError, match="waits, and"):
         run(range(10))
 
 
 def test_it_fails_if_gpus_are_not_counted(monkeypatch):
-    adjust = capacity.Capacity.adjust
+    adjust = ResourceSet.adjust
     monkeypatch.setattr(
-        capacity.Capacity,
+        ResourceSet,
         "adjust",
-        lambda self, grant, sign: adjust(self, capacity.Grant(grant.amounts, grant.slots), sign),
+        lambda self, grant, sign: adjust(self, Grant(grant.amounts, grant.slots), sign),
     )
     with pytest.raises(AssertionError, match="granted twice"):
         run(range(10))

@@ -4,7 +4,7 @@ import pytest
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Progress
-from nbcluster.scheduler import snapshot as limits
+from nbcluster.scheduler.views import snapshot as limits
 from tests.jupyter.panel import scenes
 from tests.jupyter.panel.scripted import ScriptedCluster
 

@@ -7,7 +7,7 @@ import pytest
 import nbcluster as nbc
 from nbcluster.api import session
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler.worker_limits import WORKER_LIMIT
+from nbcluster.scheduler.policies.worker_limits import WORKER_LIMIT
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")

@@ -6,8 +6,8 @@ import random
 from collections import Counter
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler import invariants, objects
-from nbcluster.scheduler.machine import TICK, Scheduler
+from nbcluster.scheduler import invariants
+from nbcluster.scheduler.scheduler import TICK, Scheduler
 
 
 class World:
@@ -65,7 +65,7 @@ class World:
         self.seen["a reservation against starvation"] += bool(self.state.reservation)
         for message in commands.pop(m.HEAD, ()):
             if isinstance(message, m.Replicate):
-                objects.copied(self.state, m.HEAD, m.Copied(message.segment))
+                self.scheduler.handle_from_head(m.Copied(message.segment))
         for receiver, messages in commands.items():
             batch = _over_the_wire(messages)
             self._carry((m.HEAD, receiver), lambda to=receiver, batch=batch: self._deliver(to, batch))

@@ -184,7 +184,7 @@ def test_a_malformed_greeting_is_refused(file, greeting):
 
 def test_a_fault_in_the_scheduler_costs_only_the_peer_that_met_it(lab):
     faulty = (
-        "from nbcluster.scheduler import listings; listings.groups = lambda state: 1 / 0\n"
+        "from nbcluster.scheduler.views import listings; listings.groups = lambda state: 1 / 0\n"
         "from nbcluster.cli import main; main()"
     )
     head = lab.start(sys.executable, "-c", faulty, "head", "--name", "lab", ready="listens at")

@@ -91,7 +91,7 @@ def _measure(cluster, node, chance, others):
         gpus.append(m.GpuUsage(index, used + foreign, foreign, round(load)))
     processes = []
     for lease in node.leases:
-        work = (lease.actor or lease.current).plan.task_spec
+        work = (lease.actor or lease.current).definition.task_spec
         reason = f"{work.kind} {work.name!r}, from {work.origin}"
         processes.append(m.Process(lease.pid, "busy", reason, lease.grant.cpus / 12_000, 9 * GB))
     cluster.report(

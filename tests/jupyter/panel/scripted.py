@@ -15,7 +15,7 @@ from nbcluster.client.client import Client
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import ACTOR_OPTIONS, parse_bundle, parse_request
-from nbcluster.scheduler.machine import ClientJoined, PeerLeft, Scheduler
+from nbcluster.scheduler.scheduler import ClientJoined, PeerLeft, Scheduler
 
 GB = 10**9
 FOREVER = math.inf

@@ -14,7 +14,7 @@ from nbcluster.jupyter.panel.board import Board
 from nbcluster.jupyter.panel.markup import error_line
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Snapshot
-from nbcluster.scheduler.snapshot import snapshot
+from nbcluster.scheduler.views.snapshot import snapshot
 from tests.jupyter.panel import scenes
 from tests.jupyter.panel.scripted import GB, ScriptedCluster
 from tests.scheduler.simulation import Simulation

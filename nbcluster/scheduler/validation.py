@@ -4,10 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler.state import SchedulerState
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
 
 _MOST_CPUS = 10**9
 _LONGEST = 1e10
+
+
+class PeerError(Exception):
+    """A peer sent a message that it has no business sending."""
 
 
 def _task_spec(state: SchedulerState, task_spec: m.TaskSpec) -> str:
@@ -47,3 +51,8 @@ CHECKS: dict[type, Callable[[SchedulerState, Any], str]] = {
     m.Drain: lambda _, drain: "" if 0 <= drain.deadline < _LONGEST else "a deadline that is no time",
 }
 """By kind of message: what is wrong with one, or nothing."""
+
+
+def validate(state: SchedulerState, message: m.Message) -> None:
+    if problem := CHECKS[type(message)](state, message):
+        raise PeerError(problem)

@@ -1,17 +1,11 @@
-"""Cores, GPUs and amounts that can be granted: a whole node's, or one bundle's."""
-
-from __future__ import annotations
+"""The arithmetic of resources: what is free, and which cores and GPUs a request would get."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
-
-if TYPE_CHECKING:
-    from nbcluster.scheduler.state import Node, SchedulingClass
 
 Shares = tuple[tuple[int, int], ...]
 
@@ -29,42 +23,23 @@ class Grant:
 
 
 @dataclass(slots=True, eq=False)
-class Capacity:
-    node: Node
+class ResourceSet:
+    """Amounts, CPU slots and GPUs, and how much of each is free."""
+
     total: dict[str, int]
     slot_total: dict[int, int]
     gpu_total: dict[int, int]
-    is_bundle: bool = False
+    gpus: Mapping[int, m.Gpu]
+    gpu_usage: Mapping[int, m.GpuUsage]
+    """The readings that show other programs' use of the GPUs. Whoever gave the mapping keeps it current."""
     free: dict[str, int] = field(init=False)
     slot_free: dict[int, int] = field(init=False)
     gpu_free: dict[int, int] = field(init=False)
-    watchers: dict[SchedulingClass, int] = field(default_factory=dict)
-    """Scheduling classes that found no room here, and when (by the counter). A release wakes them."""
 
     def __post_init__(self) -> None:
         self.free = dict(self.total)
         self.slot_free = dict(self.slot_total)
         self.gpu_free = dict(self.gpu_total)
-
-    @classmethod
-    def of_node(cls, node: Node) -> Capacity:
-        spec = node.spec
-        whole, part = divmod(spec.cpus, UNIT)
-        slots = dict(enumerate([UNIT] * whole + [part] * bool(part)))
-        total = {"cpus": spec.cpus, "memory": spec.memory, **dict(spec.resources)}
-        return cls(node, total, slots, {gpu.index: UNIT for gpu in spec.gpus})
-
-    @classmethod
-    def of_bundle(cls, node: Node, grant: Grant) -> Capacity:
-        return cls(node, dict(grant.amounts), dict(grant.slots), dict(grant.gpus), is_bundle=True)
-
-    def emptied(self) -> Capacity:
-        return Capacity(self.node, self.total, self.slot_total, self.gpu_total, self.is_bundle)
-
-    def copy(self) -> Capacity:
-        copy = self.emptied()
-        copy.free, copy.slot_free, copy.gpu_free = dict(self.free), dict(self.slot_free), dict(self.gpu_free)
-        return copy
 
     def adjust(self, grant: Grant, sign: int) -> None:
         """Take a grant (-1) or give it back (+1)."""
@@ -91,7 +66,7 @@ class Capacity:
             amounts.update(request.resources)
         gpus: Shares = ()
         if request.gpus or request.gpu_ids or request.gpu_memory:
-            gpus = self._pick_gpus(request, self.node.gpu_usage if heed_others and not self.is_bundle else {})
+            gpus = self._pick_gpus(request, self.gpu_usage if heed_others else {})
             if not gpus:
                 return "gpus"
         for name, amount in amounts.items():
@@ -125,7 +100,7 @@ class Capacity:
         for index in request.gpu_ids or self.gpu_free:
             if index not in self.gpu_free:
                 return ()
-            memory = self.node.gpus[index].memory or 0
+            memory = self.gpus[index].memory or 0
             free = self.gpu_free[index]
             seen = usage.get(index)
             others = seen.others if seen else 0

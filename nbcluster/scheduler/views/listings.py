@@ -8,8 +8,9 @@ from nbcluster.protocol import views
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import describe
 from nbcluster.protocol.states import ActorState, GroupState, Status
-from nbcluster.scheduler.state import HISTORY, Actor, Group, Lease, Node, Owner, SchedulerState, Task
-from nbcluster.scheduler.why import is_running, task_status
+from nbcluster.scheduler.state.records import Actor, Group, Lease, Node, Owner, Task
+from nbcluster.scheduler.state.scheduler_state import HISTORY, SchedulerState
+from nbcluster.scheduler.views.why import is_running, task_status
 
 
 def node_info(node: Node) -> views.NodeInfo:

@@ -1,4 +1,4 @@
-"""Nodes, workers and clients arriving and leaving."""
+"""A node's life: it joins, runs the `on_join` functions, reports its usage, and leaves."""
 
 from collections import deque
 from dataclasses import replace as replace_record
@@ -7,13 +7,12 @@ from msgspec.structs import replace
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import NodeState
-from nbcluster.scheduler import actors, groups, objects, placement, pools, queues, tasks
-from nbcluster.scheduler.state import Lease, Node, Owner, Process, SchedulerState, Task, capitalized, label
-from nbcluster.scheduler.transitions import LeaseState, transition
-
-
-def client_joined(state: SchedulerState, process_id: str) -> None:
-    state.processes[process_id] = Process(process_id, Owner(process_id))
+from nbcluster.scheduler.lifecycle import clients, groups, objects, pools, queues, tasks, workers
+from nbcluster.scheduler.policies import placement
+from nbcluster.scheduler.state.records import Node, Process, Task
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import transition
+from nbcluster.scheduler.state.wording import capitalized, label
 
 
 def node_joined(state: SchedulerState, node_id: str, message: m.Join) -> None:
@@ -23,7 +22,7 @@ def node_joined(state: SchedulerState, node_id: str, message: m.Join) -> None:
         return
     node = state.nodes[node_id] = state.nodes_by_name[spec.name] = Node(node_id, spec, busy_at=state.now)
     pools.joined(state, node)
-    node.gpu_usage = {gpu.index: gpu for gpu in message.gpus}
+    node.set_gpu_usage(message.gpus)
     for gone in [gone for gone in state.lost_nodes if gone.name == spec.name]:
         state.lost_nodes.remove(gone)
     for hook in state.on_join:
@@ -74,7 +73,7 @@ def usage(state: SchedulerState, node: Node, message: m.Usage) -> None:
     seen = {gpu.index: gpu for gpu in message.gpus}
     if any(index in seen and seen[index].others < gpu.others for index, gpu in node.gpu_usage.items()):
         state.wake(node.capacity)
-    node.gpu_usage = seen
+    node.set_gpu_usage(message.gpus)
     shares = {
         "cpu": message.cpu / len(node.spec.cores),
         "memory": message.memory / max(1, node.spec.memory),
@@ -85,43 +84,6 @@ def usage(state: SchedulerState, node: Node, message: m.Usage) -> None:
         if name not in node.history:
             node.history[name] = deque([0] * 60, maxlen=60)
         node.history[name].append(round(100 * share) if 0 <= share <= 1 else 100)
-
-
-def opened(state: SchedulerState, node: Node, message: m.Opened) -> None:
-    """A worker took a lease. The lease may have ended already, but the worker lives on."""
-    lease = state.leases.get(message.lease)
-    if lease is None or lease.node is not node:
-        return
-    process = node.processes.get(message.process)
-    if process is None:
-        process = Process(message.process, lease.sched_class.owner, node)
-        state.processes[process.id] = node.processes[process.id] = process
-    if lease.actor:
-        process.owner = lease.actor.owner
-    process.lease, lease.process, lease.pid = lease, process, message.pid
-
-
-def lease_lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: list[str]) -> None:
-    if lease.actor:
-        actors.lost(state, lease.actor, lease, error, reason, started)
-    else:
-        tasks.lost(state, lease, error, reason, started)
-
-
-def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
-    lease = state.leases.get(message.lease)
-    if lease and lease.node is node:
-        error, reason = message.error, message.reason
-        if lease.state is LeaseState.KILLING:
-            error, reason = "WorkerLostError", "was stopped, as its placement group lost a node."
-        lease_lost(state, lease, error, reason, message.started)
-    if process := node.processes.pop(message.process, None):
-        _forget_process(state, process)
-
-
-def _forget_process(state: SchedulerState, process: Process) -> None:
-    del state.processes[process.id]
-    objects.remove_refs(state, sorted(process.holds))
 
 
 def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) -> None:
@@ -146,45 +108,10 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
         groups.displace(state, group)
     for lease in list(node.leases):
         started = list(lease.tasks)[: lease.sched_class.request.concurrency or 1]
-        lease_lost(state, lease, "WorkerLostError", f"was lost with node {node.name}: {reason}.", started)
+        workers.lease_lost(
+            state, lease, "WorkerLostError", f"was lost with node {node.name}: {reason}.", started
+        )
     for process in node.processes.values():
-        _forget_process(state, process)
+        clients.forget_process(state, process)
     node.processes, node.segments, node.history = {}, set(), {}
     state.outbox.pop(node.id, None)
-
-
-def client_left(state: SchedulerState, process: Process) -> None:
-    _forget_process(state, process)
-    owner_ended(state, process.owner)
-    for name in [name for name, pool in state.pools.items() if pool.process == process.id]:
-        del state.pools[name]
-        queues.reconsider_all(state)
-
-
-def owner_ended(state: SchedulerState, owner: Owner) -> None:
-    """End what an owner made, except detached actors, calls on them, and results that others wait for."""
-    owner.alive = False
-    for actor in [actor for actor in state.actors.values() if actor.owner is owner]:
-        actors.end(state, actor, "ended with the notebook or program that made it.")
-    groups.creator_ended(state, owner.id)
-    for hook in [hook for hook in state.on_join if state.definitions[hook.task_spec].owner is owner]:
-        state.on_join.remove(hook)
-        objects.remove_refs(state, (hook.task_spec, *hook.args.refs))
-    to_cancel = []
-    roots: list[str] = []
-    for task in state.tasks.values():
-        target = state.actors.get(task.definition.task_spec.actor or task.id)
-        if task.definition.owner is owner and not (target and target.definition.request.detached):
-            to_cancel.append(task)
-        else:
-            roots += task.args.refs
-    if to_cancel:
-        roots += (
-            held for other in state.processes.values() if other.owner is not owner for held in other.holds
-        )
-        wanted = objects.reachable(state, roots)
-        for task in to_cancel:
-            if task.id not in wanted:
-                tasks.cancel(state, task, "cancel", "the notebook or program that submitted it has ended")
-    for node in state.nodes.values():
-        state.outbox[node.id].append(m.Forget(owner.id))

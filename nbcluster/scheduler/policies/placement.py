@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import GroupState, NodeState
-from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Node, Pool, SchedulerState, SchedulingClass
-from nbcluster.scheduler.transitions import PoolState
+from nbcluster.scheduler.state.records import Capacity, Node, Pool, SchedulingClass
+from nbcluster.scheduler.state.resources import Grant
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import PoolState
 
 Layout = list[tuple[Capacity, Grant]]
 _SEARCH_STEPS = 20_000

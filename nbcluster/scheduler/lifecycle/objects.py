@@ -4,16 +4,10 @@ from collections.abc import Iterable
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_size
-from nbcluster.scheduler.state import (
-    NOTHING,
-    ObjectEntry,
-    Process,
-    SchedulerState,
-    Segment,
-    Task,
-    headline,
-)
-from nbcluster.scheduler.transitions import TaskState, transition
+from nbcluster.scheduler.state.records import NOTHING, ObjectEntry, Process, Segment, Task
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import TaskState, transition
+from nbcluster.scheduler.state.wording import headline
 
 UNKNOWN = m.failure(
     "ObjectLostError",

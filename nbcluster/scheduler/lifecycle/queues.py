@@ -2,16 +2,12 @@
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import GroupState
-from nbcluster.scheduler import explain, objects, placement
-from nbcluster.scheduler.state import (
-    SchedulerState,
-    SchedulingClass,
-    Task,
-    TaskDefinition,
-    capitalized,
-    label,
-)
-from nbcluster.scheduler.transitions import TaskState, transition
+from nbcluster.scheduler.lifecycle import objects
+from nbcluster.scheduler.policies import infeasible, placement
+from nbcluster.scheduler.state.records import SchedulingClass, Task, TaskDefinition
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import TaskState, transition
+from nbcluster.scheduler.state.wording import capitalized, label
 
 RETURN_GRACE = 20.0
 """Seconds that accepted work waits for a lost node to come back, if no other node could hold it."""
@@ -36,7 +32,7 @@ def sched_class_of(state: SchedulerState, definition: TaskDefinition, grace: flo
 
 
 def refuse(state: SchedulerState, task: Task, sched_class: SchedulingClass) -> None:
-    text = explain.impossible(state, sched_class, capitalized(label(task.definition)))
+    text = infeasible.impossible(state, sched_class, capitalized(label(task.definition)))
     objects.settle(state, task, m.failure("UnschedulableError", text))
 
 
@@ -60,7 +56,7 @@ def enqueue(state: SchedulerState, task: Task, front: bool = False) -> None:
         refuse(state, task, sched_class)
         return
     if sched_class.request.gpu_ids and not front and (nodes := _rivals(state, sched_class)):
-        text = explain.ambiguous(sched_class, nodes, capitalized(label(task.definition)))
+        text = infeasible.ambiguous(sched_class, nodes, capitalized(label(task.definition)))
         objects.settle(state, task, m.failure("UnschedulableError", text))
         return
     transition(task, TaskState.QUEUED)
@@ -71,17 +67,6 @@ def enqueue(state: SchedulerState, task: Task, front: bool = False) -> None:
         sched_class.queue.appendleft(task)
     else:
         sched_class.queue.append(task)
-
-
-def first(state: SchedulerState, sched_class: SchedulingClass) -> Task | None:
-    """The task at the head of a queue. Cancelled ones are dropped here, not searched for."""
-    queue = sched_class.queue
-    while queue:
-        if queue[0].state is TaskState.QUEUED:
-            return queue[0]
-        queue.popleft()
-    state.waiting.pop(sched_class, None)
-    return None
 
 
 def reconsider(state: SchedulerState, sched_class: SchedulingClass, grace: float = 0.0) -> None:
@@ -105,7 +90,7 @@ def reconsider_all(state: SchedulerState, grace: float = 0.0) -> None:
 
 def _fail_if_due(state: SchedulerState, sched_class: SchedulingClass) -> None:
     if sched_class.fails_at is not None and sched_class.fails_at <= state.now:
-        while task := first(state, sched_class):
+        while task := state.first_queued(sched_class):
             refuse(state, task, sched_class)
 
 
@@ -122,7 +107,7 @@ def tick(state: SchedulerState) -> None:
     for sched_class in list(state.sched_classes.values()):
         _fail_if_due(state, sched_class)
         if (
-            not first(state, sched_class)
+            not state.first_queued(sched_class)
             and not sched_class.leases
             and state.now - sched_class.used > _IDLE_CLASS
         ):

@@ -1,23 +1,14 @@
-"""Pools that grow and shrink, and draining a node without losing its values."""
+"""Pools coming and going, and draining a node without losing its values."""
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, show_duration
 from nbcluster.protocol.states import NodeState
-from nbcluster.protocol.views import Demand
-from nbcluster.scheduler import leases, placement, queues
-from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import (
-    Node,
-    Pool,
-    Process,
-    SchedulerState,
-    SchedulingClass,
-    capitalized,
-    label,
-)
-from nbcluster.scheduler.transitions import PoolState, TaskState, transition
+from nbcluster.scheduler.lifecycle import leases, queues
+from nbcluster.scheduler.state.records import Node, Pool, Process
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import PoolState, transition
+from nbcluster.scheduler.state.wording import capitalized, label
 
-_LOOK_AT = 2_000
 _MOVES_AT_ONCE = 4
 _LAST_MOVES = 60.0
 """Seconds past its deadline in which a node that is still there may hand its values over."""
@@ -51,53 +42,6 @@ def remove(state: SchedulerState, name: str) -> None:
     if pool.state is PoolState.ACTIVE:
         transition(pool, PoolState.REMOVED)
     queues.reconsider_all(state)
-
-
-def demand(state: SchedulerState, name: str) -> Demand:
-    """A job whose nodes all drain is still listed, without them."""
-    pool = state.pools[name]
-    jobs: dict[str, dict[str, float]] = {}
-    for node in state.nodes.values():
-        if node.spec.pool == name:
-            idle = jobs.setdefault(node.spec.job, {})
-            if node.state is not NodeState.DRAINING:
-                idle[node.name] = 0.0 if node.leases or node.groups else state.now - node.busy_at
-    wanted: list[Capacity] = []
-    for sched_class in state.waiting:
-        if placement.may_provide(state, sched_class, pool):
-            _add_wanted(state, sched_class, pool, wanted)
-    return Demand(len(wanted), jobs, pool.state is PoolState.REMOVED)
-
-
-def _add_wanted(
-    state: SchedulerState, sched_class: SchedulingClass, pool: Pool, wanted: list[Capacity]
-) -> None:
-    """Pack a queue into imaginary nodes, to count how many it could use."""
-    room = placement.pool_room(state, pool)
-    for task, _ in zip(sched_class.queue, range(_LOOK_AT), strict=False):
-        if task.state is not TaskState.QUEUED:
-            continue
-        spare = [
-            pool.template.whole.emptied()
-            for _ in range(min(room - len(wanted), len(sched_class.request.bundles) or 1))
-        ]
-        if pool.promise.open_ended:
-            wanted += spare
-            return
-        if sched_class.kind == "group":
-            present = [capacity.copy() for capacity in placement.places(state, sched_class.request)]
-            layout = placement.lay_out(sched_class.request, [*present, *wanted, *spare]) or []
-        else:
-            fits = (
-                (each, each.fit(sched_class.request, sched_class.default_cpus)) for each in (*wanted, *spare)
-            )
-            layout = [(each, grant) for each, grant in fits if not isinstance(grant, str)][:1]
-        if not layout:
-            return
-        for capacity, grant in layout:
-            capacity.adjust(grant, -1)
-            if capacity in spare and capacity not in wanted:
-                wanted.append(capacity)
 
 
 def occupants(node: Node) -> list[str]:

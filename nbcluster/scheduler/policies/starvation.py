@@ -9,10 +9,11 @@ from collections import Counter
 
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.states import NodeState
-from nbcluster.scheduler import placement, queues
-from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Node, Reservation, SchedulerState, SchedulingClass, Task
-from nbcluster.scheduler.transitions import TaskState
+from nbcluster.scheduler.policies import placement
+from nbcluster.scheduler.state.records import Capacity, Node, Reservation, SchedulingClass, Task
+from nbcluster.scheduler.state.resources import Grant
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import TaskState
 
 STARVED_AFTER = 1.0
 FIRST_PATIENCE = 5.0
@@ -80,14 +81,14 @@ def drop_if_served(state: SchedulerState) -> None:
 
 
 def tick(state: SchedulerState) -> None:
-    last, patience, resting_until = state.patience
+    last, patience, resting_until = state.last_lapse
     if reservation := state.reservation:
         patience = 2 * patience if last == reservation.task.id else FIRST_PATIENCE
         deficit = _deficit(reservation.node, reservation.need)
         if deficit < reservation.deficit:
             reservation.deficit, reservation.lapses = deficit, state.now + patience
         elif state.now >= reservation.lapses:
-            state.patience = (reservation.task.id, patience, state.now + 2 * patience)
+            state.last_lapse = (reservation.task.id, patience, state.now + 2 * patience)
             state.reservation = None
             state.wake(reservation.node.capacity)
         return
@@ -96,7 +97,7 @@ def tick(state: SchedulerState) -> None:
     starved = [
         (-sched_class.request.priority, task.order, sched_class, task)
         for sched_class in list(state.waiting)
-        if not sched_class.request.group and (task := queues.first(state, sched_class))
+        if not sched_class.request.group and (task := state.first_queued(sched_class))
         if state.now - task.since >= STARVED_AFTER and not (task.id == last and state.now < resting_until)
     ]
     for _, _, sched_class, task in sorted(starved, key=lambda each: each[:2])[:8]:

@@ -3,10 +3,12 @@
 import heapq
 
 from nbcluster.protocol.states import GroupState, NodeState
-from nbcluster.scheduler import actors, groups, leases, placement, queues, starvation, worker_limits
-from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import Lease, Owner, SchedulerState, SchedulingClass, Task
-from nbcluster.scheduler.transitions import LeaseState, TaskState
+from nbcluster.scheduler.lifecycle import actors, consequences, groups, leases
+from nbcluster.scheduler.policies import admission, placement, starvation
+from nbcluster.scheduler.state.records import Capacity, Lease, Owner, SchedulingClass, Task
+from nbcluster.scheduler.state.resources import Grant
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import LeaseState, TaskState
 
 AHEAD_SECONDS = 0.02
 """A worker is sent about this much work ahead, so that it never waits for the head."""
@@ -15,9 +17,18 @@ _STALLED = 0.1
 
 
 def dispatch(state: SchedulerState) -> None:
+    """Place all that can be placed."""
+    if state.reservation:
+        starvation.drop_if_served(state)
+    while state.changed_leases or state.woken or state.changed_actors:
+        _dispatch_once(state)
+        consequences.follow(state)
+
+
+def _dispatch_once(state: SchedulerState) -> None:
     refill = []
-    touched, state.changed_leases = state.changed_leases, {}
-    for lease in touched:
+    changed_leases, state.changed_leases = state.changed_leases, {}
+    for lease in changed_leases:
         if lease.actor:
             state.changed_actors[lease.actor] = None
         elif lease.state is LeaseState.OPEN:
@@ -36,15 +47,15 @@ def dispatch(state: SchedulerState) -> None:
     for lease in refill:
         _send_ahead(state, lease)
     if state.changed_actors:
-        called, state.changed_actors = state.changed_actors, {}
-        for actor in called:
+        changed_actors, state.changed_actors = state.changed_actors, {}
+        for actor in changed_actors:
             actors.send_calls(state, actor)
 
 
 def _may_continue(state: SchedulerState, lease: Lease) -> bool:
     """Whether a lease may take more of its queue. If other work waits, it ends and competes again."""
     sched_class = lease.sched_class
-    task = queues.first(state, sched_class)
+    task = state.first_queued(sched_class)
     if (
         task is None
         or len(state.waiting) > 1
@@ -59,7 +70,7 @@ def _may_continue(state: SchedulerState, lease: Lease) -> bool:
     if any(other.request.priority > sched_class.request.priority for other in state.sent_ahead):
         return False
     if not lease.tasks:
-        if _home(state, task) not in (None, lease.node.capacity):
+        if _input_location(state, task) not in (None, lease.node.capacity):
             return False
         leases.send(state, lease, sched_class.queue.popleft())
     return True
@@ -69,18 +80,18 @@ def _place_all(state: SchedulerState, sched_classes: dict[SchedulingClass, None]
     """Highest priority first, then owners in turn; within an owner the deepest, then the oldest."""
     lines: dict[Owner, list[tuple[int, int, int, SchedulingClass]]] = {}
     for sched_class in sched_classes:
-        if task := queues.first(state, sched_class):
+        if task := state.first_queued(sched_class):
             heapq.heappush(lines.setdefault(sched_class.owner, []), _rank(sched_class, task))
     opened: list[Lease] = []
     while lines:
         owner = min(lines, key=lambda each: (lines[each][0][0], each.turn))
         line = lines[owner]
         sched_class = heapq.heappop(line)[-1]
-        task = queues.first(state, sched_class)
+        task = state.first_queued(sched_class)
         if task and _place(state, sched_class, task, opened):
             if state.reservation and state.reservation.task is task:
                 starvation.drop_if_served(state)
-            if task := queues.first(state, sched_class):
+            if task := state.first_queued(sched_class):
                 heapq.heappush(line, _rank(sched_class, task))
         if not line:
             del lines[owner]
@@ -91,7 +102,7 @@ def _rank(sched_class: SchedulingClass, task: Task) -> tuple[int, int, int, Sche
     return -sched_class.request.priority, -sched_class.depth, task.order, sched_class
 
 
-def _home(state: SchedulerState, task: Task) -> Capacity | None:
+def _input_location(state: SchedulerState, task: Task) -> Capacity | None:
     """The node that has the task's largest input."""
     if not task.args.refs or len(state.nodes) < 2:
         return None
@@ -104,44 +115,16 @@ def _home(state: SchedulerState, task: Task) -> Capacity | None:
     return next((state.nodes[store].capacity for store in stores if store in state.nodes), None)
 
 
-def try_fit(
-    state: SchedulerState, sched_class: SchedulingClass, task: Task, capacity: Capacity
-) -> Grant | str:
-    """The grant, or what stands in its way: a resource, `workers`, `worker limit`, `hold` or `node`."""
-    node = capacity.node
-    # A new node runs only its `on_join` functions, one at a time, in the order that they were added.
-    open_to_it = node.state is NodeState.READY or task.id == next(iter(node.preparing), None)
-    if not open_to_it and not (node.alive and capacity.is_bundle):
-        return "node"
-    grant = capacity.fit(sched_class.request, sched_class.default_cpus)
-    if isinstance(grant, str):
-        return grant
-    if not placement.has_worker_room(node, sched_class.request):
-        return "workers"
-    if worker_limits.is_at_limit(sched_class, node, grant):
-        return "worker limit"
-    if (
-        state.reservation
-        and state.reservation.node is node
-        and starvation.binds(state.reservation, sched_class, task)
-    ):
-        grant = starvation.beside_reservation(state.reservation, capacity).fit(
-            sched_class.request, sched_class.default_cpus
-        )
-        return "hold" if isinstance(grant, str) else grant
-    return grant
-
-
 def _find_room(
     state: SchedulerState, sched_class: SchedulingClass, task: Task
 ) -> tuple[Capacity, Grant] | None:
     candidates = sched_class.candidates
-    home = _home(state, task)
+    nearest = _input_location(state, task)
     while candidates:
-        capacity = home if home in candidates and home else next(iter(candidates))
-        grant = try_fit(state, sched_class, task, capacity)
+        capacity = nearest if nearest in candidates and nearest else next(iter(candidates))
+        grant = admission.try_fit(state, sched_class, task, capacity)
         del candidates[capacity]
-        if not isinstance(grant, str):
+        if isinstance(grant, Grant):
             candidates[capacity] = None  # At the back, so that work spreads over the nodes.
             return capacity, grant
         capacity.watchers[sched_class] = state.counter
@@ -209,7 +192,7 @@ def _send_ahead(state: SchedulerState, lease: Lease) -> None:
         task = queue.popleft()
         if task.state is TaskState.QUEUED:
             leases.send(state, lease, task)
-    queues.first(state, sched_class)
+    state.first_queued(sched_class)
     leases.note_sent_ahead(state, lease)
 
 

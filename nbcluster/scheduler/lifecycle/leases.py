@@ -2,19 +2,12 @@
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import ActorState, GroupState
-from nbcluster.scheduler import worker_limits
-from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import (
-    BusySpan,
-    Group,
-    Lease,
-    Process,
-    SchedulerState,
-    SchedulingClass,
-    Task,
-    label,
-)
-from nbcluster.scheduler.transitions import LeaseState, TaskState, transition
+from nbcluster.scheduler.policies import worker_limits
+from nbcluster.scheduler.state.records import BusySpan, Capacity, Group, Lease, Process, SchedulingClass, Task
+from nbcluster.scheduler.state.resources import Grant
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import LeaseState, TaskState, transition
+from nbcluster.scheduler.state.wording import label
 
 _INLINE_INPUTS = 1024 * 1024
 
@@ -133,12 +126,8 @@ def resume(state: SchedulerState, lease: Lease) -> None:
         _lend(state, lease, -1)
 
 
-def lent(lease: Lease) -> Grant:
-    return Grant({"cpus": lease.grant.cpus} if lease.grant.cpus else {}, lease.grant.slots)
-
-
 def _lend(state: SchedulerState, lease: Lease, sign: int) -> None:
-    lease.capacity.adjust(lent(lease), sign)
+    lease.capacity.adjust(lease.lendable, sign)
     if len(lease.sched_class.leases) >= worker_limits.WORKER_LIMIT:
         state.wake_node(lease.node)
     elif sign > 0:

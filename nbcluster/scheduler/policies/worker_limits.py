@@ -5,8 +5,9 @@ tasks that wait may be waiting for those that have yet to start. So while none o
 doubles, each time after twice as long.
 """
 
-from nbcluster.scheduler.capacity import Grant
-from nbcluster.scheduler.state import Node, SchedulerState, SchedulingClass
+from nbcluster.scheduler.state.records import Node, SchedulingClass
+from nbcluster.scheduler.state.resources import Grant
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
 
 WORKER_LIMIT = 32
 

@@ -5,21 +5,19 @@ from collections import deque
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.states import ActorState
-from nbcluster.scheduler import leases, objects, queues, tasks
-from nbcluster.scheduler.state import (
+from nbcluster.scheduler.lifecycle import leases, objects, queues, tasks
+from nbcluster.scheduler.state.records import (
     NOTHING,
     Actor,
     BufferedOutput,
     Lease,
     Owner,
-    SchedulerState,
     Task,
     TaskDefinition,
-    capitalized,
-    headline,
-    label,
 )
-from nbcluster.scheduler.transitions import ENDED, TaskState, transition
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import ENDED, TaskState, transition
+from nbcluster.scheduler.state.wording import capitalized, headline, label
 
 CALLS_AHEAD = 2_000
 

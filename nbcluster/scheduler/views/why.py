@@ -7,20 +7,13 @@ from nbcluster.protocol.amounts import UNIT, listed, plural, show_duration, show
 from nbcluster.protocol.request import describe
 from nbcluster.protocol.states import ActorState, GroupState, Status
 from nbcluster.protocol.views import Story
-from nbcluster.scheduler import dispatch, placement
-from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.state import (
-    Actor,
-    Group,
-    Lease,
-    Process,
-    SchedulerState,
-    SchedulingClass,
-    Task,
-    capitalized,
-    label,
-)
-from nbcluster.scheduler.transitions import ENDED, TaskState
+from nbcluster.scheduler.policies import admission, placement
+from nbcluster.scheduler.policies.admission import Obstacle
+from nbcluster.scheduler.state.records import Actor, Capacity, Group, Lease, Process, SchedulingClass, Task
+from nbcluster.scheduler.state.resources import Grant
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import ENDED, TaskState
+from nbcluster.scheduler.state.wording import capitalized, label
 
 _NODES_TOLD = 3
 _WAITS_TOLD = 5
@@ -206,8 +199,9 @@ class Explainer:
 
     def _obstacle(self, task: Task, sched_class: SchedulingClass, capacity: Capacity) -> list[str]:
         state, node, request = self._state, capacity.node, sched_class.request
+        short: Obstacle | str | None
         if sched_class.kind == "group":
-            trial, short = capacity.copy(), "hold" if state.reservation else ""
+            trial, short = capacity.copy(), Obstacle.RESERVATION if state.reservation else None
             for bundle in request.bundles:
                 grant = trial.fit(bundle, 0)
                 if isinstance(grant, str):
@@ -215,17 +209,17 @@ class Explainer:
                     break
                 trial.adjust(grant, -1)
         else:
-            grant = dispatch.try_fit(state, sched_class, task, capacity)
-            short = grant if isinstance(grant, str) else ""
-        if not short:
+            fit = admission.try_fit(state, sched_class, task, capacity)
+            short = None if isinstance(fit, Grant) else fit
+        if short is None:
             return []
-        if short == "node":
+        if short is Obstacle.NODE_NOT_READY:
             return [f"Node {node.name} is {node.describe_state()}."]
-        if short == "worker limit":
+        if short is Obstacle.WORKER_LIMIT:
             return [
                 f"On {node.name}, so many like tasks have a process but no CPU that it waits for one to end."
             ]
-        if short == "hold" and state.reservation:
+        if short is Obstacle.RESERVATION and state.reservation:
             first = label(state.reservation.task.definition)
             return [f"On {node.name}, resources are kept back for {first}, which goes first."]
         sentences = []
@@ -238,21 +232,22 @@ class Explainer:
                 sentences.append(f"{filled} {show_size(memory)}; gpu_ids={index} takes it anyway.")
         return sentences[:4] + self._holders(sched_class, capacity, short)
 
-    def _holders(self, sched_class: SchedulingClass, capacity: Capacity, short: str) -> list[str]:
+    def _holders(self, sched_class: SchedulingClass, capacity: Capacity, short: Obstacle | str) -> list[str]:
+        """Who has what is short, which is a resource or, with `MAX_WORKERS`, a place among the workers."""
         node, wanted = capacity.node, sched_class.request.gpu_ids
 
         def has_it(grant: Grant) -> bool:
             if short == "gpus":
                 return any(not wanted or index in wanted for index, _ in grant.gpus)
-            return short == "workers" or short in grant.amounts
+            return short is Obstacle.MAX_WORKERS or short in grant.amounts
 
         grants: list[tuple[Actor | Task | Group, Grant]] = [
             (work, lease.grant)
             for lease in node.leases
-            if lease.capacity is capacity or short == "workers"
+            if lease.capacity is capacity or short is Obstacle.MAX_WORKERS
             if not (lease.blocked and short == "cpus") and (work := lease.actor or lease.current)
         ]
-        if not capacity.is_bundle and short != "workers":
+        if not capacity.is_bundle and short is not Obstacle.MAX_WORKERS:
             grants += [(g, grant) for g in node.groups for b, grant in g.bundles if b.node is node]
         holders = list(dict.fromkeys(holder for holder, grant in grants if has_it(grant)))
         if not holders:
@@ -264,7 +259,7 @@ class Explainer:
             held = {index for _, grant in grants for index, _ in grant.gpus}
             ids = sorted(held.intersection(wanted) if wanted else held)
             what = f"{pretend}GPU {show_ids(ids)} {'is' if len(ids) == 1 else 'are'} held by"
-        elif short == "workers":
+        elif isinstance(short, Obstacle):
             what = f"all {node.spec.max_workers} workers that max_workers allows are held by"
         else:
             free, total = max(0, capacity.free[short]), capacity.total[short]

@@ -2,20 +2,12 @@
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import ActorState, GroupState
-from nbcluster.scheduler import actors, leases, objects, queues, tasks
-from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.placement import Layout
-from nbcluster.scheduler.state import (
-    NOTHING,
-    Group,
-    Process,
-    SchedulerState,
-    Task,
-    TaskDefinition,
-    capitalized,
-    label,
-)
-from nbcluster.scheduler.transitions import ENDED, TaskState, transition
+from nbcluster.scheduler.lifecycle import actors, leases, objects, queues, tasks
+from nbcluster.scheduler.policies.placement import Layout
+from nbcluster.scheduler.state.records import NOTHING, Capacity, Group, Process, Task, TaskDefinition
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import ENDED, TaskState, transition
+from nbcluster.scheduler.state.wording import capitalized, label
 
 
 def create(state: SchedulerState, process: Process, definition: TaskDefinition, group_id: str) -> None:
@@ -85,7 +77,7 @@ def remove(state: SchedulerState, group: Group, reason: str, error: str = m.CANC
     for sched_class in [
         sched_class for sched_class in state.sched_classes.values() if sched_class.request.group == group.id
     ]:
-        queues.first(state, sched_class)
+        state.first_queued(sched_class)
         queues.retire(state, sched_class)
     objects.remove_refs(state, [group.definition.task_spec.id])
     leases.return_bundles(state, group)

@@ -11,21 +11,22 @@ from nbcluster.protocol import views
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_ids
 from nbcluster.protocol.request import describe
 from nbcluster.protocol.states import ActorState, GroupState, Status
-from nbcluster.scheduler import listings
-from nbcluster.scheduler.capacity import Grant, Shares
-from nbcluster.scheduler.state import (
+from nbcluster.scheduler.state.records import (
+    SUMMARY_PREFIX,
     Actor,
     BusySpan,
     Group,
     Lease,
     Node,
     Process,
-    SchedulerState,
     Task,
     TaskSummary,
 )
-from nbcluster.scheduler.transitions import ENDED, TaskState
-from nbcluster.scheduler.why import Explainer, is_running, place_of
+from nbcluster.scheduler.state.resources import Grant, Shares
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import ENDED, TaskState
+from nbcluster.scheduler.views import listings
+from nbcluster.scheduler.views.why import Explainer, is_running, place_of
 
 NODES, LOST_NODES, LOADS, POOLS, DECLARED = 8, 3, 500, 8, 8
 HOLDINGS, SLOTS = 24, 256
@@ -239,7 +240,7 @@ def _choose_work(summaries: list[TaskSummary], running: _Running) -> list[TaskSu
     """What is unfinished, newest first, and then the last few that finished."""
 
     def age(summary: TaskSummary) -> int:
-        return -int(summary.id.rpartition("-")[2])
+        return -int(summary.id.removeprefix(SUMMARY_PREFIX))
 
     unfinished = (summary for summary in summaries if summary.unsettled)
     active = sorted(heapq.nsmallest(WORK, unfinished, key=lambda t: (t not in running, age(t))), key=age)

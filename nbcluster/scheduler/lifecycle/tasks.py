@@ -5,18 +5,19 @@ from msgspec.structs import replace
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.states import GroupState
-from nbcluster.scheduler import leases, objects, queues
-from nbcluster.scheduler.state import (
+from nbcluster.scheduler.lifecycle import leases, objects, queues
+from nbcluster.scheduler.policies.deadlock import Deadlock
+from nbcluster.scheduler.state.records import (
+    SUMMARY_PREFIX,
     Lease,
     Process,
-    SchedulerState,
     Task,
     TaskDefinition,
     TaskSummary,
-    capitalized,
-    label,
 )
-from nbcluster.scheduler.transitions import ENDED, LeaseState, TaskState
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import ENDED, LeaseState, TaskState
+from nbcluster.scheduler.state.wording import capitalized, label
 
 _MOST_SUMMARIES = 300
 
@@ -27,7 +28,9 @@ def define(state: SchedulerState, process: Process, task_spec: m.TaskSpec) -> No
     key = (owner.id, task_spec.origin, task_spec.name, task_spec.kind)
     summary = state.summaries.get(key)
     if summary is None:
-        summary = TaskSummary(f"all-{state.next()}", owner, task_spec.name, task_spec.kind, task_spec.origin)
+        summary = TaskSummary(
+            f"{SUMMARY_PREFIX}{state.next()}", owner, task_spec.name, task_spec.kind, task_spec.origin
+        )
         state.summaries[key] = summary
     request = replace(task_spec.request, name="", if_exists="")
     caller = process.id if process.lease and process.lease.actor else task_spec.parent or process.id
@@ -176,6 +179,15 @@ def lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: 
         if error == "WorkerLostError" and task.attempt:
             text += f" It was tried {plural(task.attempt + 1, 'time')}."
         objects.settle(state, task, m.failure(error, text))
+
+
+def fail_deadlocked(state: SchedulerState, found: Deadlock) -> None:
+    victim = found.victim
+    if victim.state in ENDED:
+        return
+    if victim.lease and victim.state is TaskState.SENT:
+        state.outbox[victim.lease.node.id].append(m.Interrupt(victim.lease.id, victim.id))
+    objects.settle(state, victim, m.failure("DeadlockError", found.explanation))
 
 
 def forget_old_summaries(state: SchedulerState) -> None:

@@ -1,11 +1,11 @@
-"""Why a request is impossible, in sentences. (`why.py` tells why possible work waits.)"""
+"""Why a request is impossible, in sentences. (`views/why.py` tells why possible work waits.)"""
 
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_amount, show_ids, show_resource, show_size
 from nbcluster.protocol.request import Request, describe
 from nbcluster.protocol.states import NodeState
-from nbcluster.scheduler import placement
-from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import SchedulerState, SchedulingClass
+from nbcluster.scheduler.policies import placement
+from nbcluster.scheduler.state.records import Capacity, SchedulingClass
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
 
 _ADD = "add a node with %cluster add"
 

@@ -4,20 +4,21 @@ Start by supposing that every worker blocked with no timeout is stuck. Acquit ea
 end if only the stuck ones kept what they hold, and repeat. Whoever is left is deadlocked.
 """
 
-from nbcluster.protocol import messages as m
+from typing import NamedTuple
+
 from nbcluster.protocol.request import describe
 from nbcluster.protocol.states import ActorState
-from nbcluster.scheduler import leases, objects, placement
-from nbcluster.scheduler.capacity import Capacity
-from nbcluster.scheduler.state import (
-    Actor,
-    Lease,
-    SchedulerState,
-    SchedulingClass,
-    Task,
-    label,
-)
-from nbcluster.scheduler.transitions import ENDED, LeaseState, TaskState
+from nbcluster.scheduler.policies import placement
+from nbcluster.scheduler.state.records import Actor, Capacity, Lease, SchedulingClass, Task
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import LeaseState, TaskState
+from nbcluster.scheduler.state.wording import label
+
+
+class Deadlock(NamedTuple):
+    victim: Task
+    """The task whose failure breaks the cycle."""
+    explanation: str
 
 
 class _WaitGraph:
@@ -104,7 +105,7 @@ class _WaitGraph:
                 continue
             if lease in self.stuck:
                 left.adjust(lease.grant, -1)
-                left.adjust(leases.lent(lease), +1)
+                left.adjust(lease.lendable, +1)
                 if lease.grant.gpus or lease.grant.amounts.keys() - {"cpus"}:
                     keepers.append(lease)
             elif (lease.grant.gpus or lease.grant.amounts) and (keeper := self._keeper_of(lease.actor)):
@@ -139,7 +140,7 @@ class _WaitGraph:
         return None
 
 
-def tick(state: SchedulerState) -> None:
+def find(state: SchedulerState) -> Deadlock | None:
     stuck = {
         lease: None
         for lease in state.blocked
@@ -153,12 +154,12 @@ def tick(state: SchedulerState) -> None:
         graph = _WaitGraph(state, stuck)
         traps = {lease: trap for lease in stuck if (trap := graph.trap(lease))}
         if len(traps) == len(stuck):
-            _break_cycle(state, traps)
-            return
+            return _one_cycle(traps)
         stuck = dict.fromkeys(traps)
+    return None
 
 
-def _break_cycle(state: SchedulerState, traps: dict[Lease, tuple[Task, list[Lease]]]) -> None:
+def _one_cycle(traps: dict[Lease, tuple[Task, list[Lease]]]) -> Deadlock:
     lease = next(reversed(traps))
     path: list[Lease] = []
     while lease not in path:
@@ -190,7 +191,4 @@ def _break_cycle(state: SchedulerState, traps: dict[Lease, tuple[Task, list[Leas
     # Fail what has not started, if there is such a thing: its waiter gets the error and can go on.
     victims = [traps[lease][0] for lease in cycle]
     victim = next((task for task in victims if not (task.lease and task.lease.current is task)), victims[0])
-    if victim.state not in ENDED:
-        if victim.lease and victim.state is TaskState.SENT:
-            state.outbox[victim.lease.node.id].append(m.Interrupt(victim.lease.id, victim.id))
-        objects.settle(state, victim, m.failure("DeadlockError", text))
+    return Deadlock(victim, text)

@@ -8,9 +8,12 @@ from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.states import NodeState
 from nbcluster.protocol.views import NamedActor, Story
-from nbcluster.scheduler import groups, listings, objects, pools, snapshot, tasks
-from nbcluster.scheduler.state import Process, SchedulerState
-from nbcluster.scheduler.why import Explainer
+from nbcluster.scheduler.lifecycle import groups, objects, pools, tasks
+from nbcluster.scheduler.policies import autoscaling
+from nbcluster.scheduler.state.records import Process
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.views import listings, snapshot
+from nbcluster.scheduler.views.why import Explainer
 
 
 def _find(state: SchedulerState, asker: Process, kind: m.Kind, name: str) -> NamedActor:
@@ -117,7 +120,7 @@ ANSWERS: dict[type, Callable[[SchedulerState, Process, Any], object]] = {
     m.Locate: lambda state, asker, query: objects.locate(state, query.segment),
     m.ListStores: lambda state, asker, query: _stores(state, query.machine),
     m.ListOccupants: lambda state, asker, query: _occupants(state, query.name),
-    m.GetDemand: lambda state, asker, query: pools.demand(state, query.pool),
+    m.GetDemand: lambda state, asker, query: autoscaling.demand(state, query.pool),
     m.RemovePool: lambda state, asker, query: pools.remove(state, query.pool),
 }
 """By type of query: what gives its answer, or raises LookupError."""

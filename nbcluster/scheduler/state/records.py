@@ -1,20 +1,21 @@
-"""The scheduler's records. The modules beside this one are plain functions over them."""
+"""The scheduler's records. They refer to each other, so they share one module."""
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import ActorState, GroupState, NodeState
-from nbcluster.scheduler.capacity import Capacity, Grant
-from nbcluster.scheduler.transitions import LeaseState, PoolState, TaskState
+from nbcluster.scheduler.state.resources import Grant, ResourceSet
+from nbcluster.scheduler.state.transitions import LeaseState, PoolState, TaskState
 
-HISTORY = 10_000
-SPANS = 2_000
 NOTHING = m.Value()
+SUMMARY_PREFIX = "all-"
+"""A `TaskSummary`'s id is this and a number. Cancelling that id cancels all of its tasks."""
 
 
 @dataclass(slots=True, eq=False)
@@ -187,6 +188,11 @@ class Lease:
     def current(self) -> Task | None:
         return next(iter(self.tasks.values()), None)
 
+    @property
+    def lendable(self) -> Grant:
+        """The part of its grant that others may use while it is blocked: the CPUs."""
+        return Grant({"cpus": self.grant.cpus} if self.grant.cpus else {}, self.grant.slots)
+
 
 @dataclass(slots=True, eq=False)
 class BufferedOutput:
@@ -235,6 +241,40 @@ class Group:
 
 
 @dataclass(slots=True, eq=False)
+class Capacity(ResourceSet):
+    """The resources of a place where work can go: a whole node, or one bundle of a group."""
+
+    node: Node
+    is_bundle: bool = False
+    watchers: dict[SchedulingClass, int] = field(default_factory=dict)
+    """Scheduling classes that found no room here, and when (by the counter). A release wakes them."""
+
+    @classmethod
+    def of_node(cls, node: Node) -> Capacity:
+        spec = node.spec
+        whole, part = divmod(spec.cpus, UNIT)
+        slots = dict(enumerate([UNIT] * whole + [part] * bool(part)))
+        total = {"cpus": spec.cpus, "memory": spec.memory, **dict(spec.resources)}
+        return cls(total, slots, {gpu.index: UNIT for gpu in spec.gpus}, node.gpus, node.gpu_usage, node)
+
+    @classmethod
+    def of_bundle(cls, node: Node, grant: Grant) -> Capacity:
+        """A bundle has its GPUs already, so what other programs do with them keeps no work out of it."""
+        total, slots, gpus = dict(grant.amounts), dict(grant.slots), dict(grant.gpus)
+        return cls(total, slots, gpus, node.gpus, gpu_usage={}, node=node, is_bundle=True)
+
+    def emptied(self) -> Capacity:
+        return Capacity(
+            self.total, self.slot_total, self.gpu_total, self.gpus, self.gpu_usage, self.node, self.is_bundle
+        )
+
+    def copy(self) -> Capacity:
+        copy = self.emptied()
+        copy.free, copy.slot_free, copy.gpu_free = dict(self.free), dict(self.slot_free), dict(self.gpu_free)
+        return copy
+
+
+@dataclass(slots=True, eq=False)
 class Node:
     id: str
     spec: m.NodeSpec
@@ -273,6 +313,11 @@ class Node:
     def alive(self) -> bool:
         return self.state is not NodeState.LOST
 
+    def set_gpu_usage(self, readings: Iterable[m.GpuUsage]) -> None:
+        """The dict is changed in place, because the node's capacities share it."""
+        self.gpu_usage.clear()
+        self.gpu_usage.update((gpu.index, gpu) for gpu in readings)
+
     def describe_state(self) -> str:
         return self.state.value if self.alive else f"{self.state}: {self.leave_reason}"
 
@@ -295,109 +340,3 @@ class Reservation:
     need: Grant
     deficit: float
     lapses: float
-
-
-@dataclass(eq=False)
-class SchedulerState:
-    now: float = 0.0
-    counter: int = 0
-    outbox: defaultdict[str, list[m.Message]] = field(default_factory=lambda: defaultdict(list))
-
-    processes: dict[str, Process] = field(default_factory=dict)
-    nodes: dict[str, Node] = field(default_factory=dict)
-    nodes_by_name: dict[str, Node] = field(default_factory=dict)
-    lost_nodes: deque[Node] = field(default_factory=lambda: deque(maxlen=50))
-    draining: dict[Node, None] = field(default_factory=dict)
-    pools: dict[str, Pool] = field(default_factory=dict)
-    on_join: list[m.OnJoin] = field(default_factory=list)
-    preparations: dict[str, Node] = field(default_factory=dict)
-
-    entries: dict[str, ObjectEntry] = field(default_factory=dict)
-    segments: dict[str, Segment] = field(default_factory=dict)
-    definitions: dict[str, TaskDefinition] = field(default_factory=dict)
-    tasks: dict[str, Task] = field(default_factory=dict)
-    actors: dict[str, Actor] = field(default_factory=dict)
-    names: dict[tuple[str, str], Actor] = field(default_factory=dict)
-    groups: dict[str, Group] = field(default_factory=dict)
-    groups_by_creator: dict[str, list[Group]] = field(default_factory=dict)
-    leases: dict[str, Lease] = field(default_factory=dict)
-    sched_classes: dict[tuple[Owner, str, int, Request], SchedulingClass] = field(default_factory=dict)
-
-    waiting: dict[SchedulingClass, None] = field(default_factory=dict)
-    """Scheduling classes with a queue."""
-    sent_ahead: dict[SchedulingClass, None] = field(default_factory=dict)
-    """Scheduling classes with tasks sent ahead."""
-    blocked: dict[Lease, None] = field(default_factory=dict)
-    reservation: Reservation | None = None
-    patience: tuple[str, float, float] = ("", 0.0, 0.0)
-    """The last task whose reservation lapsed, how long that one lasted, and when it may have another."""
-
-    # Consequences still to follow. Lists instead of recursion, as a failure can run down a chain of millions.
-    unreferenced: list[str] = field(default_factory=list)
-    unblocked: deque[Task] = field(default_factory=deque)
-    settled: list[tuple[Task, m.Value]] = field(default_factory=list)
-    """Settled tasks that something more than their Ref depends on."""
-    newly_dead: list[Actor] = field(default_factory=list)
-    """Actors that have died, and whose groups and work have yet to follow."""
-    woken: dict[SchedulingClass, None] = field(default_factory=dict)
-    changed_leases: dict[Lease, None] = field(default_factory=dict)
-    changed_actors: dict[Actor, None] = field(default_factory=dict)
-
-    summaries: dict[tuple[str, str, str, str], TaskSummary] = field(default_factory=dict)
-    history: deque[Task] = field(default_factory=lambda: deque(maxlen=HISTORY))
-    busy_spans: deque[BusySpan] = field(default_factory=lambda: deque(maxlen=SPANS))
-    ended_actors: deque[Actor] = field(default_factory=lambda: deque(maxlen=200))
-    ended_groups: deque[Group] = field(default_factory=lambda: deque(maxlen=200))
-
-    def next(self) -> int:
-        self.counter += 1
-        return self.counter
-
-    def send(self, process_id: str, message: m.Message) -> None:
-        """Send to a client, or to a worker through its node."""
-        process = self.processes.get(process_id)
-        if process and process.node:
-            self.outbox[process.node.id].append(m.Relay(process_id, message))  # type: ignore[arg-type]
-        elif process or process_id in self.nodes or process_id == m.HEAD:
-            self.outbox[process_id].append(message)
-
-    def broadcast(self, message: m.Message) -> None:
-        for process in self.processes.values():
-            if not process.node:
-                self.outbox[process.id].append(message)
-
-    def wake(self, capacity: Capacity) -> None:
-        """Something was given back here, so look again at whatever waits for it."""
-        if capacity.watchers:
-            for sched_class in capacity.watchers:
-                if not sched_class.retired:
-                    sched_class.candidates[capacity] = None
-                    self.woken[sched_class] = None
-            capacity.watchers.clear()
-
-    def wake_node(self, node: Node) -> None:
-        """For what a node's bundles share with the rest of it: room for a process."""
-        self.wake(node.capacity)
-        for group in node.groups:
-            for bundle, _ in group.bundles:
-                self.wake(bundle)
-
-
-def label(definition: TaskDefinition) -> str:
-    """What a sentence calls this work."""
-    task_spec = definition.task_spec
-    if task_spec.kind == "cell" and not task_spec.request.name:
-        return f"cell {task_spec.name}"
-    return f"{task_spec.kind} {task_spec.name!r}"
-
-
-def headline(note: str) -> str:
-    """What went wrong, on one line: the exception at a traceback's end, whose message may have many."""
-    _, frame, rest = note.rpartition('\n  File "')
-    lines = rest.splitlines()[bool(frame) :]
-    start = next((number for number, line in enumerate(lines) if not line.startswith(" ")), 0)
-    return " ".join(" ".join(lines[start:]).split())[:500]
-
-
-def capitalized(text: str) -> str:
-    return text[:1].upper() + text[1:]

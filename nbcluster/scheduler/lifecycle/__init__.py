@@ -1,0 +1,1 @@
+"""The moving parts of the state machine: each module takes one kind of record through its life."""

@@ -1,0 +1,64 @@
+"""Following each change to its end: a failed input fails a task, a dead actor ends its groups, and so on.
+
+The other modules only note such changes in the state's lists. That keeps them from calling each other in a
+circle, and keeps a long chain of failures off the stack.
+"""
+
+from nbcluster.protocol import messages as m
+from nbcluster.scheduler.lifecycle import actors, clients, groups, nodes, objects, queues, tasks
+from nbcluster.scheduler.state.records import Task
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import ENDED, TaskState
+
+
+def follow(state: SchedulerState) -> None:
+    while True:
+        if state.settled:
+            _settled(state, *state.settled.pop())
+        elif state.newly_dead:
+            actor = state.newly_dead.pop()
+            groups.creator_ended(state, actor.id)
+            if actor.definition.request.detached:
+                clients.owner_ended(state, actor.owner)
+        elif state.unblocked:
+            _unblocked(state, state.unblocked.popleft())
+        elif state.unreferenced:
+            object_id = state.unreferenced.pop()
+            entry = state.entries.get(object_id)
+            if entry and not entry.ref_count:
+                objects.free(state, object_id, entry)
+                if object_id in state.actors:
+                    actors.unreferenced(state, state.actors[object_id])
+        else:
+            return
+
+
+def _unblocked(state: SchedulerState, task: Task) -> None:
+    if task.state is not TaskState.NEEDS_INPUTS:
+        return
+    task_spec = task.definition.task_spec
+    if task.deps and (error := tasks.failed_input(state, task)):
+        objects.settle(state, task, error)
+    elif task_spec.actor:
+        actors.call_ready(state, task)
+    else:
+        queues.enqueue(state, task)
+
+
+def _settled(state: SchedulerState, task: Task, value: m.Value) -> None:
+    """A task has ended, or one attempt at it has."""
+    task_spec = task.definition.task_spec
+    if task.state not in ENDED or task_spec.kind not in ("actor", "workspace"):
+        groups.creator_ended(state, task.id)
+    if task.state not in ENDED:
+        return
+    if (parent := state.tasks.get(task_spec.parent)) and parent.children:
+        parent.children.discard(task.id)
+    if group := state.groups.get(task_spec.request.group):
+        group.tasks.pop(task, None)
+    if task_spec.kind in ("actor", "workspace"):
+        actors.constructed(state, task, value)
+    elif task_spec.kind == "group":
+        groups.made(state, task, value)
+    elif task.id in state.preparations:
+        nodes.prepared(state, task, value)

@@ -1,0 +1,39 @@
+"""Workers taking a lease, and exiting."""
+
+from nbcluster.protocol import messages as m
+from nbcluster.scheduler.lifecycle import actors, clients, tasks
+from nbcluster.scheduler.state.records import Lease, Node, Process
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.state.transitions import LeaseState
+
+
+def opened(state: SchedulerState, node: Node, message: m.Opened) -> None:
+    """A worker took a lease. The lease may have ended already, but the worker lives on."""
+    lease = state.leases.get(message.lease)
+    if lease is None or lease.node is not node:
+        return
+    process = node.processes.get(message.process)
+    if process is None:
+        process = Process(message.process, lease.sched_class.owner, node)
+        state.processes[process.id] = node.processes[process.id] = process
+    if lease.actor:
+        process.owner = lease.actor.owner
+    process.lease, lease.process, lease.pid = lease, process, message.pid
+
+
+def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
+    lease = state.leases.get(message.lease)
+    if lease and lease.node is node:
+        error, reason = message.error, message.reason
+        if lease.state is LeaseState.KILLING:
+            error, reason = "WorkerLostError", "was stopped, as its placement group lost a node."
+        lease_lost(state, lease, error, reason, message.started)
+    if process := node.processes.pop(message.process, None):
+        clients.forget_process(state, process)
+
+
+def lease_lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: list[str]) -> None:
+    if lease.actor:
+        actors.lost(state, lease.actor, lease, error, reason, started)
+    else:
+        tasks.lost(state, lease, error, reason, started)

@@ -1,0 +1,122 @@
+"""The scheduler's entry point: events go in through `handle`, and messages come out of `commands`.
+
+How it works. Ready work joins the queue of its *scheduling class* (owner, depth and request). `dispatch`
+grants the head of a queue a *lease*: named cores and GPUs on a node, and a worker. A lease runs one task
+after another, or one actor. Whatever gives resources back wakes the classes that found that place full.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbcluster.protocol import messages as m
+from nbcluster.scheduler import handlers
+from nbcluster.scheduler.lifecycle import (
+    clients,
+    consequences,
+    dispatch,
+    nodes,
+    objects,
+    pools,
+    queues,
+    tasks,
+)
+from nbcluster.scheduler.policies import deadlock, starvation, worker_limits
+from nbcluster.scheduler.state.scheduler_state import SchedulerState
+from nbcluster.scheduler.validation import PeerError, validate
+
+__all__ = ["TICK", "ClientJoined", "PeerError", "PeerLeft", "Scheduler"]
+
+TICK = 0.1
+"""How often to call `tick` while the scheduler is `busy`."""
+
+
+@dataclass
+class ClientJoined:
+    pass
+
+
+@dataclass
+class PeerLeft:
+    reason: str
+    may_return: bool = False
+
+
+class Scheduler:
+    """The only way to change a `SchedulerState`. Outside this package, only tests look at `state`."""
+
+    def __init__(self) -> None:
+        self.state = SchedulerState()
+        self._swept = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.state.tasks or self.state.draining)
+
+    @property
+    def node_ids(self) -> list[str]:
+        return list(self.state.nodes)
+
+    def locate(self, segment_id: str) -> m.Location:
+        return objects.locate(self.state, segment_id)
+
+    def segment_size(self, segment_id: str) -> int | None:
+        """None once the segment has been released."""
+        segment = self.state.segments.get(segment_id)
+        return segment.size if segment else None
+
+    def handle(self, sender: str, event: ClientJoined | PeerLeft | Sequence[m.Message], now: float) -> None:
+        state = self.state
+        state.now = now
+        process, node = state.processes.get(sender), state.nodes.get(sender)
+        if isinstance(event, ClientJoined):
+            clients.client_joined(state, sender)
+        elif isinstance(event, PeerLeft):
+            if node:
+                nodes.node_left(state, node, event.reason, event.may_return)
+            elif process:
+                clients.client_left(state, process)
+        elif process:
+            process.heard = now
+            for message in event:
+                handlers.from_process(state, process, message)
+                if state.unblocked or state.settled or state.newly_dead:
+                    consequences.follow(state)
+        elif node:
+            for message in event:
+                handlers.from_node(state, node, message)
+                if state.unblocked or state.settled or state.newly_dead:
+                    consequences.follow(state)
+        else:
+            for message in event:
+                if isinstance(message, m.Join):
+                    validate(state, message)
+                    nodes.node_joined(state, sender, message)
+        consequences.follow(state)
+
+    def handle_from_head(self, message: m.Answer | m.Read | m.Copied) -> None:
+        """Take the outcome of a command that was addressed to the head itself, such as its store's."""
+        handlers.from_head(self.state, message)
+
+    def tick(self, now: float) -> None:
+        state = self.state
+        state.now = now
+        dispatch.tick(state)
+        pools.tick(state)
+        if now - self._swept >= 0.5:
+            self._swept = now
+            queues.tick(state)
+            consequences.follow(state)
+            worker_limits.tick(state)
+            starvation.tick(state)
+            if found := deadlock.find(state):
+                tasks.fail_deadlocked(state, found)
+            tasks.forget_old_summaries(state)
+            consequences.follow(state)
+
+    def commands(self) -> dict[str, list[m.Message]]:
+        """Place what can be placed, and return the messages to send, by receiver."""
+        state = self.state
+        dispatch.dispatch(state)
+        commands = dict(state.outbox)
+        state.outbox.clear()
+        return commands

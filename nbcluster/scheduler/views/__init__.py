@@ -1,0 +1,1 @@
+"""Describing the scheduler's state to users. A view changes nothing."""
