@@ -22,8 +22,8 @@ class NodeLease:
 
 
 class Node:
-    def __init__(self, world, spec, jobs, judge=lambda *_: None):
-        self.world, self.spec, self.jobs, self.judge = world, spec, jobs, judge
+    def __init__(self, world, spec, submitted, judge=lambda *_: None):
+        self.world, self.spec, self.submitted, self.judge = world, spec, submitted, judge
         self.id = world.name("node")
         self.leases, self.workers, self.task_specs = {}, {}, {}
         self.idle = []
@@ -87,7 +87,9 @@ class Node:
             self.idle.remove(worker)
         else:
             name = self.world.name("worker")
-            worker = Process(self.world, name, lambda it: self.send(m.Relay(name, it)), self.jobs, self.judge)
+            worker = Process(
+                self.world, name, lambda it: self.send(m.Relay(name, it)), self.submitted, self.judge
+            )
             self.workers[name] = worker, order.client
         lease = self.leases[order.lease] = NodeLease(order, worker)
 
@@ -133,15 +135,15 @@ class Node:
             return
         frame = lease.running[run.id] = Frame(lease.worker, run.id)
         stamp = f"{self.id} {run.lease}".encode()
-        if job := self.jobs.get(run.id):
-            job.starts += 1
+        if task := self.submitted.get(run.id):
+            task.starts += 1
             if self.id in self.world.state.nodes:
-                job.latest_start = stamp
+                task.latest_start = stamp
             once = task_spec.kind == "task" and not task_spec.request.retries
-            assert not once or job.starts == 1, f"{run.id} ran twice without a retry"
+            assert not once or task.starts == 1, f"{run.id} ran twice without a retry"
             if task_spec.kind == "call":
-                assert lease.last_call.get(job.caller, -1) < job.number, "calls ran out of order"
-                lease.last_call[job.caller] = job.number
+                assert lease.last_call.get(task.caller, -1) < task.number, "calls ran out of order"
+                lease.last_call[task.caller] = task.number
         assert all(value and not value.error for _, value in run.deps), "it started without an input"
         frame.acquire(*(ref for ref in run.args.refs if ref != run.args.segment))
         began = self.world.now
@@ -151,7 +153,7 @@ class Node:
             value.data = stamp
             self._finish(lease, frame, value, self.world.now - began)
 
-        lease.worker.start(frame, job.program if job else lambda _: iter([0.1]), ended)
+        lease.worker.start(frame, task.program if task else lambda _: iter([0.1]), ended)
 
     def _finish(self, lease, frame, value, seconds):
         del lease.running[frame.task]

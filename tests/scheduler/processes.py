@@ -82,7 +82,7 @@ class Frame:
         process, task_spec = self.process, self.define(kind, name, request, actor)
         made = [self._new() for _ in range(count)]
         for each in made:
-            process.jobs[each] = SimulatedTask(name, request, program, self, len(process.jobs))
+            process.submitted[each] = SimulatedTask(name, request, program, self, len(process.submitted))
             process.unsettled.add(each)
             process.send(
                 m.Submit(each, task_spec, m.Value(refs=tuple(dict.fromkeys((*deps, *refs)))), tuple(deps))
@@ -102,10 +102,10 @@ class Frame:
 
 
 class Process:
-    """`judge` sees every outcome. `jobs` is shared by the whole cluster."""
+    """`judge` sees every outcome. `submitted` is shared by the whole cluster."""
 
-    def __init__(self, world, name, send, jobs, judge):
-        self.world, self.id, self.send, self.jobs, self.judge = world, name, send, jobs, judge
+    def __init__(self, world, name, send, submitted, judge):
+        self.world, self.id, self.send, self.submitted, self.judge = world, name, send, submitted, judge
         self.counts, self.outcomes, self.answers = {}, {}, {}
         self.unsettled = set()
         self.frames = []
@@ -175,9 +175,9 @@ class Process:
 
 
 class Client(Process):
-    def __init__(self, world, jobs, judge=lambda *_: None):
+    def __init__(self, world, submitted, judge=lambda *_: None):
         name = world.name("client")
-        super().__init__(world, name, lambda message: world.to_head(name, message), jobs, judge)
+        super().__init__(world, name, lambda message: world.to_head(name, message), submitted, judge)
         world.peers[name] = self
         world.to_head(name, ClientJoined())
 

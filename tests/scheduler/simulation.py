@@ -29,7 +29,7 @@ class Simulation:
         self.world = world = World(seed)
         self.rng = world.rng
         world.check_every = nodes or 1
-        self.jobs, self.nodes = {}, []
+        self.submitted, self.nodes = {}, []
         self.tame = seed % 2 == 0
         """Work that waits holds only CPUs, so there is never a deadlock to report."""
         self.nodes_crash = world.chance(0.7)
@@ -51,11 +51,11 @@ class Simulation:
         self.clients = [self._client(self.users.notebook) for _ in range(notebooks or self.rng.randint(1, 3))]
 
     def _add(self, offer):
-        self.nodes.append(Node(self.world, offer, self.jobs, self._judge))
+        self.nodes.append(Node(self.world, offer, self.submitted, self._judge))
         return self.nodes[-1]
 
     def _client(self, program):
-        client = Client(self.world, self.jobs, self._judge)
+        client = Client(self.world, self.submitted, self._judge)
         client.start(Frame(client), program)
         return client
 
@@ -64,8 +64,13 @@ class Simulation:
         if value.error == "UnschedulableError":
             assert "'feasible' asks for" not in value.note, f"feasible work was refused: {value.note}"
         assert not (self.tame and value.error == "DeadlockError"), f"no deadlock: {value.note}"
-        if value.data and not value.error and (job := self.jobs.get(task)) and not job.request.restarts:
-            assert value.data == job.latest_start, "a stale attempt's result was taken"
+        if (
+            value.data
+            and not value.error
+            and (known := self.submitted.get(task))
+            and not known.request.restarts
+        ):
+            assert value.data == known.latest_start, "a stale attempt's result was taken"
 
     def _run_pool(self, frame):
         def offer(name):

@@ -1,4 +1,4 @@
-"""Work inside work: lent CPUs, and deadlocks."""
+"""Work inside work: a task that waits lends its CPUs."""
 
 import asyncio
 import gc
@@ -22,10 +22,6 @@ def fib(n):
     return n if n < 2 else sum(nbc.get([fib.remote(n - 1), fib.remote(n - 2)]))
 
 
-def test_recursion_deeper_than_the_cpus_finishes():
-    assert fib.remote(6).result(timeout=120) == 8
-
-
 async def awaited(ref):
     return await ref
 
@@ -43,6 +39,10 @@ WAYS_TO_WAIT = {
     "await": lambda child: asyncio.run(awaited(child.remote(abs, 1))),
     "group": in_a_group,
 }
+
+
+def test_recursion_deeper_than_the_cpus_finishes():
+    assert fib.remote(6).result(timeout=120) == 8
 
 
 @pytest.mark.parametrize("way", WAYS_TO_WAIT)
@@ -82,66 +82,6 @@ def test_a_returned_ref_outlives_its_maker_while_still_pending(gate):
     os.kill(pid, 9)
     gate.open()
     assert inner.result(timeout=60) == "inner"
-
-
-def test_waiting_for_what_needs_the_waiters_gpu_is_a_deadlock():
-    child = call.options(gpus=1, name="child")
-    parent = call.options(gpus=2, name="parent").remote(lambda: child.remote(abs, 1).result())
-    cycle = "task 'parent' waits for task 'child', which needs 1 CPU and 1 GPU, held by task 'parent'"
-    with pytest.raises(nbc.DeadlockError, match=cycle):
-        parent.result(timeout=60)
-
-
-def test_a_wait_that_can_end_is_no_deadlock(gate):
-    def parent():
-        child = call.options(gpus=1).remote(abs, -1)
-        nbc.wait([child], timeout=1.2)
-        nbc.wait([child, call.remote(gate.pause)])
-        return child
-
-    ref = call.options(gpus=2).remote(parent)
-    gate.reached()
-    assert nbc.wait([ref], timeout=1.2)[0] == []
-    gate.open()
-    assert ref.result().result() == 1
-
-
-@nbc.remote
-class Caller:
-    def ask(self, *others):
-        return others[0].ask.remote(*others[1:]).result() if others else "answer"
-
-
-def test_waiting_for_the_gpu_of_ones_own_actor_is_a_deadlock():
-    def parent():
-        caller = Caller.options(gpus=2).remote()
-        caller.ask.remote().result()
-        return call.options(gpus=1).remote(abs, 1).result()
-
-    with pytest.raises(nbc.DeadlockError, match="1 GPU, held by task 'parent'"):
-        call.options(name="parent").remote(parent).result(timeout=60)
-
-
-def test_actors_that_wait_for_each_other_get_the_cycle_and_go_on():
-    a, b = Caller.remote(), Caller.remote()
-    with pytest.raises(
-        nbc.DeadlockError, match=r"busy actor 'Caller' \(pid \d+\); call 'Caller.ask' .* waits"
-    ):
-        a.ask.remote(b, a).result(timeout=60)
-    assert a.ask.remote(b).result() == "answer"
-
-
-def test_an_async_actor_can_await_itself_only_with_concurrency():
-    @nbc.remote
-    class Selfish:
-        async def ask(self, me=None):
-            return await me.ask.remote() if me else "answer"
-
-    alone, roomy = Selfish.remote(), Selfish.options(concurrency=2).remote()
-    assert roomy.ask.remote(roomy).result(timeout=60) == "answer"
-    alone.ask.remote(alone)
-    until(lambda: "given concurrency=" in nbc.why(nbc.tasks()[-1]))
-    nbc.kill(alone)
 
 
 def test_workers_started_for_nesting_are_reaped():

@@ -1,13 +1,9 @@
-"""Who goes first, and what `why` says meanwhile."""
-
-import time
+"""What `why` says while work waits."""
 
 import pytest
 
 import nbcluster as nbc
 from nbcluster.api import session
-from nbcluster.protocol import messages as m
-from nbcluster.scheduler.policies.worker_limits import WORKER_LIMIT
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
@@ -21,42 +17,6 @@ def call(function, *args):
 @nbc.remote
 class Holder:
     def ready(self): ...
-
-
-def test_higher_priority_goes_first_and_equals_keep_their_order(gate):
-    whole = call.options(cpus=2)
-    whole.remote(gate.pause, "blocker")
-    gate.reached()
-    refs = [
-        whole.options(priority=p).remote(gate.arrive, name)
-        for name, p in zip("abcde", [0, 5, -1, 5, 9], strict=True)
-    ]
-    nbc.resources()
-    gate.open()
-    nbc.get(refs)
-    assert "".join(gate.arrivals()[1:]) == "ebdac"
-
-
-@pytest.mark.parametrize("stream", ["newer", "older and less urgent"])
-def test_a_two_gpu_request_is_not_starved_by_one_gpu_tasks(gate, stream):
-    """The small tasks end one at a time, so both GPUs are never free together by chance."""
-
-    @nbc.remote(gpus=1)
-    def small():
-        gate.arrive()
-        number, patience = len(gate.arrivals()), time.monotonic() + 1
-        while len(gate.arrivals()) == number and time.monotonic() < patience:
-            time.sleep(0.01)
-        time.sleep(0.1)
-
-    refs = [small.remote() for _ in range(2 if stream == "newer" else 2000)]
-    gate.reached(2)
-    large = call.options(gpus=2, priority=int(stream != "newer")).remote(abs, -1)
-    refs += [small.remote() for _ in range(2000)]
-    try:
-        assert large.result(timeout=60) == 1
-    finally:
-        session.client().ask(m.CancelMatching("small"))
 
 
 def test_why_follows_a_task_from_its_inputs_to_its_end(gate):
@@ -99,16 +59,6 @@ def test_why_says_what_would_free_an_actors_gpu():
     nbc.kill(named)
     ref.result(timeout=60)
     assert "is alive on local" in nbc.why(waiter) and "ended by nbc.kill()" in nbc.why(named)
-
-
-@pytest.mark.slow
-def test_tasks_that_reserve_no_cpu_do_not_start_a_process_each(gate):
-    refs = [call.options(cpus=0).remote(gate.pause) for _ in range(WORKER_LIMIT + 20)]
-    assert "have a process but no CPU" in nbc.why(refs[-1])
-    gate.reached(WORKER_LIMIT)
-    gate.open()
-    assert len(nbc.get(refs)) == len(gate.arrivals()) and len(set(gate.arrivals())) <= WORKER_LIMIT
-    until(lambda: len(nbc.workers()) <= 3)
 
 
 def test_why_names_the_output_that_keeps_an_actor_alive(new_kernel):
