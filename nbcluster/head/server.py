@@ -6,7 +6,7 @@ import shutil
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -91,7 +91,7 @@ class Head:
         for process, left in self._hub.heartbeat():
             self._handle(process, left, now)
 
-    def _handle(self, process: str, event: Arrived | Left | Sequence[m.Message], now: float) -> None:
+    def _handle(self, process: str, event: Arrived | Left | list[m.AnyMessage], now: float) -> None:
         scheduler = self._scheduler
         if isinstance(event, Arrived):
             if event.hello.role != "node":

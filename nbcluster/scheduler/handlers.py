@@ -22,19 +22,16 @@ from nbcluster.scheduler.lifecycle import (
 )
 from nbcluster.scheduler.state.records import SUMMARY_PREFIX, BufferedOutput, Node, Process
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.validation import CHECKS, PeerError, validate
+from nbcluster.scheduler.validation import CHECKS, PeerError
 
 
 def from_process(state: SchedulerState, process: Process, message: m.Message) -> None:
     handler = FROM_PROCESS.get(type(message))
     if handler is None:
         raise PeerError(f"a client's {type(message).__name__}")
-    if isinstance(message, _MAKING) and (
-        message.id in state.entries or message.id in state.tasks or message.id in state.groups
-    ):
-        raise PeerError("an id that is in use")
-    if type(message) in CHECKS:
-        validate(state, message)
+    check = CHECKS.get(type(message))
+    if check and (problem := check(state, message)):
+        raise PeerError(problem)
     handler(state, process, message)
 
 
@@ -42,9 +39,18 @@ def from_node(state: SchedulerState, node: Node, message: m.Message) -> None:
     handler = FROM_NODE.get(type(message))
     if handler is None:
         raise PeerError(f"a node's {type(message).__name__}")
-    if type(message) in CHECKS:
-        validate(state, message)
+    check = CHECKS.get(type(message))
+    if check and (problem := check(state, message)):
+        raise PeerError(problem)
     handler(state, node, message)
+
+
+def from_newcomer(state: SchedulerState, sender: str, message: m.Message) -> None:
+    """A peer that the scheduler does not know can only join as a node."""
+    if isinstance(message, m.Join):
+        if problem := CHECKS[m.Join](state, message):
+            raise PeerError(problem)
+        nodes.node_joined(state, sender, message)
 
 
 def from_head(state: SchedulerState, message: m.Answer | m.Read | m.Copied) -> None:
@@ -170,7 +176,6 @@ def _node_asks(state: SchedulerState, node: Node, message: m.Ask) -> None:
     state.send(node.id, m.Answer(message.id, m.encode(answer)))
 
 
-_MAKING = (m.Submit, m.TaskSpec, m.Put, m.Announce)
 FROM_PROCESS: dict[type, Callable[[SchedulerState, Process, Any], None]] = {
     m.TaskSpec: tasks.define,
     m.Submit: _submit,

@@ -7,7 +7,12 @@ from nbcluster.scheduler.policies import admission, placement
 from nbcluster.scheduler.state.records import Capacity
 from nbcluster.scheduler.state.resources import Grant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import ENDED, LeaseState, TaskState
+from nbcluster.scheduler.state.transitions import (
+    ENDED,
+    QUEUED,
+    SENT,
+    LeaseState,
+)
 
 
 def check(state: SchedulerState) -> None:
@@ -65,9 +70,9 @@ def _check_tasks(state: SchedulerState) -> None:
     queued = Counter(task for line in lines for task in line)
     for task in state.tasks.values():
         assert task.state not in ENDED
-        if task.state is TaskState.SENT:
+        if task.state is SENT:
             assert task.lease and task.lease.id in state.leases and task.lease.tasks[task.id] is task
-        elif task.state is TaskState.QUEUED:
+        elif task.state is QUEUED:
             assert queued[task] == 1, f"{task.id} is queued {queued[task]} times"
         else:
             assert task.missing == sum(dep in state.tasks for dep in task.deps) > 0
@@ -76,7 +81,7 @@ def _check_tasks(state: SchedulerState) -> None:
 def _check_waits(state: SchedulerState) -> None:
     """Nothing waits that could be placed now: every release has looked again at what waits for it."""
     for sched_class in state.waiting:
-        task = next((task for task in sched_class.queue if task.state is TaskState.QUEUED), None)
+        task = next((task for task in sched_class.queue if task.state is QUEUED), None)
         places = placement.places(state, sched_class.request)
         if task and sched_class.kind != "group":
             fits = (admission.try_fit(state, sched_class, task, place) for place in places)

@@ -5,7 +5,6 @@ grants the head of a queue a *lease*: named cores and GPUs on a node, and a work
 after another, or one actor. Whatever gives resources back wakes the classes that found that place full.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbcluster.protocol import messages as m
@@ -22,7 +21,7 @@ from nbcluster.scheduler.lifecycle import (
 )
 from nbcluster.scheduler.policies import deadlock, starvation, worker_limits
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.validation import PeerError, validate
+from nbcluster.scheduler.validation import PeerError
 
 __all__ = ["TICK", "ClientJoined", "PeerError", "PeerLeft", "Scheduler"]
 
@@ -42,7 +41,10 @@ class PeerLeft:
 
 
 class Scheduler:
-    """The only way to change a `SchedulerState`. Outside this package, only tests look at `state`."""
+    """The only way to change a `SchedulerState`.
+
+    Outside this package, only tests and benchmarks look at `state`.
+    """
 
     def __init__(self) -> None:
         self.state = SchedulerState()
@@ -64,14 +66,14 @@ class Scheduler:
         segment = self.state.segments.get(segment_id)
         return segment.size if segment else None
 
-    def handle(self, sender: str, event: ClientJoined | PeerLeft | Sequence[m.Message], now: float) -> None:
+    def handle(self, sender: str, event: ClientJoined | PeerLeft | list[m.AnyMessage], now: float) -> None:
         state = self.state
         state.now = now
         process, node = state.processes.get(sender), state.nodes.get(sender)
-        if isinstance(event, ClientJoined):
-            clients.client_joined(state, sender)
-        elif isinstance(event, PeerLeft):
-            if node:
+        if not isinstance(event, list):
+            if isinstance(event, ClientJoined):
+                clients.client_joined(state, sender)
+            elif node:
                 nodes.node_left(state, node, event.reason, event.may_return)
             elif process:
                 clients.client_left(state, process)
@@ -88,9 +90,7 @@ class Scheduler:
                     consequences.follow(state)
         else:
             for message in event:
-                if isinstance(message, m.Join):
-                    validate(state, message)
-                    nodes.node_joined(state, sender, message)
+                handlers.from_newcomer(state, sender, message)
         consequences.follow(state)
 
     def handle_from_head(self, message: m.Answer | m.Read | m.Copied) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.request import Request
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 
 _MOST_CPUS = 10**9
@@ -14,18 +15,37 @@ class PeerError(Exception):
     """A peer sent a message that it has no business sending."""
 
 
+def _new_id(state: SchedulerState, message: m.Submit | m.TaskSpec | m.Put | m.Announce) -> str:
+    taken = message.id in state.entries or message.id in state.tasks or message.id in state.groups
+    return "an id that is in use" if taken else ""
+
+
 def _task_spec(state: SchedulerState, task_spec: m.TaskSpec) -> str:
+    if problem := _new_id(state, task_spec):
+        return problem
     request, kind = task_spec.request, task_spec.kind
     if (kind == "group") != bool(request.bundles) or (kind == "group" and request.group):
         return "a task spec that contradicts its kind"
     if kind != "cell" and (kind == "call") != bool(task_spec.actor):
         return "a task spec that contradicts its kind"
     for each in (request, *request.bundles):
-        amounts = (each.cpus or 0, each.gpus, each.gpu_memory, each.memory, each.per_node, each.concurrency)
-        if min(*amounts, each.bundle or 0) < 0 or any(amount <= 0 for _, amount in each.resources):
+        if problem := _request(each):
+            return problem
+    return ""
+
+
+def _request(request: Request) -> str:
+    amounts = (request.cpus or 0, request.gpus, request.gpu_memory, request.memory)
+    counts = (request.per_node, request.concurrency, request.bundle or 0)
+    if min(amounts + counts) < 0:
+        return "a negative amount"
+    for name, amount in request.resources:
+        if amount <= 0:
             return "a negative amount"
-        if len(set(each.gpu_ids)) < len(each.gpu_ids) or {"cpus", "memory"} & dict(each.resources).keys():
+        if name in ("cpus", "memory"):
             return "a request that names something twice"
+    if len(set(request.gpu_ids)) < len(request.gpu_ids):
+        return "a request that names something twice"
     return ""
 
 
@@ -45,14 +65,12 @@ def _opened(state: SchedulerState, message: m.Opened) -> str:
 
 CHECKS: dict[type, Callable[[SchedulerState, Any], str]] = {
     m.TaskSpec: _task_spec,
+    m.Submit: _new_id,
+    m.Put: _new_id,
+    m.Announce: _new_id,
     m.Join: lambda _, join: _offer(join.spec) if join.spec.cores else "an offer of no cores",
     m.Promise: lambda _, promise: _offer(promise.spec),
     m.Opened: _opened,
     m.Drain: lambda _, drain: "" if 0 <= drain.deadline < _LONGEST else "a deadline that is no time",
 }
 """By kind of message: what is wrong with one, or nothing."""
-
-
-def validate(state: SchedulerState, message: m.Message) -> None:
-    if problem := CHECKS[type(message)](state, message):
-        raise PeerError(problem)

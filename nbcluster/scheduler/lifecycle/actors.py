@@ -16,7 +16,13 @@ from nbcluster.scheduler.state.records import (
     TaskDefinition,
 )
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import ENDED, TaskState, transition
+from nbcluster.scheduler.state.transitions import (
+    ENDED,
+    NEEDS_INPUTS,
+    QUEUED,
+    SENT,
+    transition,
+)
 from nbcluster.scheduler.state.wording import capitalized, headline, label
 
 CALLS_AHEAD = 2_000
@@ -65,22 +71,28 @@ def call(state: SchedulerState, task: Task) -> None:
 def call_ready(state: SchedulerState, task: Task) -> None:
     actor = state.actors[task.definition.task_spec.actor]
     state.changed_actors[actor] = None
-    transition(task, TaskState.QUEUED)
+    transition(task, QUEUED)
     if task.definition.caller not in actor.held_back:
         actor.ready.append(task)
 
 
-def send_calls(state: SchedulerState, actor: Actor) -> None:
+def _admit_held_back(actor: Actor) -> None:
+    """Each caller's calls become ready in order, up to the first that still lacks an input."""
     for caller, line in list(actor.held_back.items()):
-        while line and line[0].state is not TaskState.NEEDS_INPUTS:
+        while line and line[0].state is not NEEDS_INPUTS:
             actor.ready.append(line.popleft())
         if not line:
             del actor.held_back[caller]
+
+
+def send_calls(state: SchedulerState, actor: Actor) -> None:
+    if actor.held_back:
+        _admit_held_back(actor)
     lease, ready = actor.lease, actor.ready
-    if lease and actor.state is ActorState.ALIVE:
+    if ready and lease and actor.state is ActorState.ALIVE:
         while ready and len(lease.tasks) < CALLS_AHEAD:
             task = ready.popleft()
-            if task.state is TaskState.QUEUED:
+            if task.state is QUEUED:
                 leases.send(state, lease, task)
 
 
@@ -126,7 +138,7 @@ def lost(
     request = actor.definition.request
     again = actor.restarts < request.restarts
     for task in reversed(victims):
-        if task.state is not TaskState.SENT or task.id == actor.id:
+        if task.state is not SENT or task.id == actor.id:
             continue
         if task.id in started:
             if error in ("MemoryLimitError", "TimeLimitError"):
@@ -140,7 +152,7 @@ def lost(
                 objects.settle(state, task, m.failure("ActorDiedError", text))
                 continue
             task.attempt += 1
-        transition(task, TaskState.QUEUED)
+        transition(task, QUEUED)
         task.lease = None
         actor.ready.appendleft(task)
     if not again:
@@ -167,7 +179,9 @@ def end(
     text = f"{capitalized(label(actor.definition))} {reason}"
     # Only a small cause is passed on: nothing holds a dead actor's segments.
     actor.death = m.Value(b"" if cause.refs else cause.data, error=error, note=text)
-    calls = [*actor.ready, *(task for line in actor.held_back.values() for task in line)]
+    calls = list(actor.ready)
+    for line in actor.held_back.values():
+        calls += line
     if actor.lease:
         calls += actor.lease.tasks.values()
         leases.kill(state, actor.lease)

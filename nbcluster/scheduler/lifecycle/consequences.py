@@ -8,7 +8,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.scheduler.lifecycle import actors, clients, groups, nodes, objects, queues, tasks
 from nbcluster.scheduler.state.records import Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import ENDED, TaskState
+from nbcluster.scheduler.state.transitions import ENDED, NEEDS_INPUTS
 
 
 def follow(state: SchedulerState) -> None:
@@ -34,7 +34,7 @@ def follow(state: SchedulerState) -> None:
 
 
 def _unblocked(state: SchedulerState, task: Task) -> None:
-    if task.state is not TaskState.NEEDS_INPUTS:
+    if task.state is not NEEDS_INPUTS:
         return
     task_spec = task.definition.task_spec
     if task.deps and (error := tasks.failed_input(state, task)):

@@ -8,7 +8,10 @@ from nbcluster.scheduler.policies import admission, placement, starvation
 from nbcluster.scheduler.state.records import Capacity, Lease, Owner, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import LeaseState, TaskState
+from nbcluster.scheduler.state.transitions import (
+    QUEUED,
+    LeaseState,
+)
 
 AHEAD_SECONDS = 0.02
 """A worker is sent about this much work ahead, so that it never waits for the head."""
@@ -67,8 +70,9 @@ def _may_continue(state: SchedulerState, lease: Lease) -> bool:
         return False
     if sched_class.request.group and state.groups[sched_class.request.group].state is not GroupState.READY:
         return False
-    if any(other.request.priority > sched_class.request.priority for other in state.sent_ahead):
-        return False
+    for other in state.sent_ahead:
+        if other.request.priority > sched_class.request.priority:
+            return False
     if not lease.tasks:
         if _input_location(state, task) not in (None, lease.node.capacity):
             return False
@@ -152,17 +156,13 @@ def _place_group(state: SchedulerState, sched_class: SchedulingClass, task: Task
     usable = [capacity for capacity in everywhere if capacity.node.state is NodeState.READY]
     layout = placement.lay_out(sched_class.request, usable)
     reservation = state.reservation
-    if (
-        layout
-        and reservation
-        and starvation.binds(reservation, sched_class, task)
-        and reservation.node.capacity in dict(layout)
-    ):
-        rest = starvation.beside_reservation(reservation, reservation.node.capacity)
-        layout = placement.lay_out(
-            sched_class.request, [rest if c.node is reservation.node else c for c in usable]
-        )
-        layout = layout and [(place.node.capacity, grant) for place, grant in layout]
+    if layout and reservation and starvation.binds(reservation, sched_class, task):
+        reserved = reservation.node.capacity
+        if reserved in dict(layout):
+            rest = starvation.beside_reservation(reservation, reserved)
+            usable = [rest if capacity is reserved else capacity for capacity in usable]
+            layout = placement.lay_out(sched_class.request, usable)
+            layout = layout and [(place.node.capacity, grant) for place, grant in layout]
     if layout is None:
         for capacity in everywhere:
             capacity.watchers[sched_class] = state.counter
@@ -190,7 +190,7 @@ def _send_ahead(state: SchedulerState, lease: Lease) -> None:
         return
     for _ in range(min(depth - len(lease.tasks), -(-len(queue) // len(sched_class.leases)))):
         task = queue.popleft()
-        if task.state is TaskState.QUEUED:
+        if task.state is QUEUED:
             leases.send(state, lease, task)
     state.first_queued(sched_class)
     leases.note_sent_ahead(state, lease)

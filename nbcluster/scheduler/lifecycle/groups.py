@@ -6,7 +6,7 @@ from nbcluster.scheduler.lifecycle import actors, leases, objects, queues, tasks
 from nbcluster.scheduler.policies.placement import Layout
 from nbcluster.scheduler.state.records import NOTHING, Capacity, Group, Process, Task, TaskDefinition
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import ENDED, TaskState, transition
+from nbcluster.scheduler.state.transitions import ENDED, SENT, transition
 from nbcluster.scheduler.state.wording import capitalized, label
 
 
@@ -70,7 +70,7 @@ def remove(state: SchedulerState, group: Group, reason: str, error: str = m.CANC
     for task in list(group.tasks):
         if task.id in state.actors:
             actors.creation_failed(state, state.actors[task.id], group.removal_reason, error)
-        elif task.state is not TaskState.SENT and task.state not in ENDED and error != m.CANCELLED:
+        elif task.state is not SENT and task.state not in ENDED and error != m.CANCELLED:
             objects.settle(state, task, m.failure(error, group.removal_reason))
         else:
             tasks.cancel(state, task, "cancel", "its placement group was removed")

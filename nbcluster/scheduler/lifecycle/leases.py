@@ -6,7 +6,7 @@ from nbcluster.scheduler.policies import worker_limits
 from nbcluster.scheduler.state.records import BusySpan, Capacity, Group, Lease, Process, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import LeaseState, TaskState, transition
+from nbcluster.scheduler.state.transitions import SENT, LeaseState, transition
 from nbcluster.scheduler.state.wording import label
 
 _INLINE_INPUTS = 1024 * 1024
@@ -57,7 +57,7 @@ def send(state: SchedulerState, lease: Lease, task: Task) -> None:
         outbox.append(definition.task_spec)
     if not lease.tasks:
         lease.progressed = state.now
-    transition(task, TaskState.SENT)
+    transition(task, SENT)
     task.lease = lease
     lease.tasks[task.id] = task
     inputs = _inputs(state, task) if task.deps else ()

@@ -108,9 +108,8 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
         groups.displace(state, group)
     for lease in list(node.leases):
         started = list(lease.tasks)[: lease.sched_class.request.concurrency or 1]
-        workers.lease_lost(
-            state, lease, "WorkerLostError", f"was lost with node {node.name}: {reason}.", started
-        )
+        fate = f"was lost with node {node.name}: {reason}."
+        workers.lease_lost(state, lease, "WorkerLostError", fate, started)
     for process in node.processes.values():
         clients.forget_process(state, process)
     node.processes, node.segments, node.history = {}, set(), {}

@@ -6,7 +6,13 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_size
 from nbcluster.scheduler.state.records import NOTHING, ObjectEntry, Process, Segment, Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import TaskState, transition
+from nbcluster.scheduler.state.transitions import (
+    CANCELLED,
+    DONE,
+    FAILED,
+    SENT,
+    transition,
+)
 from nbcluster.scheduler.state.wording import headline
 
 UNKNOWN = m.failure(
@@ -66,19 +72,19 @@ def settle(state: SchedulerState, task: Task, value: m.Value) -> None:
     """End a task, and give its Ref its one and only outcome."""
     definition = task.definition
     summary = definition.summary
-    if task.state is not TaskState.SENT and (actor := state.actors.get(definition.task_spec.actor)):
+    if task.state is not SENT and (actor := state.actors.get(definition.task_spec.actor)):
         state.changed_actors[actor] = None  # Its caller's later calls may have been waiting behind it.
     if value.error == m.CANCELLED:
-        transition(task, TaskState.CANCELLED)
+        transition(task, CANCELLED)
         task.note = value.note[-300:]
         summary.cancelled += 1
     elif value.error or value.note:
-        transition(task, TaskState.FAILED)
+        transition(task, FAILED)
         task.note = headline(value.note)
         summary.failed += 1
         summary.failure = value.note
     else:
-        transition(task, TaskState.DONE)
+        transition(task, DONE)
         summary.done += 1
     summary.unsettled -= 1
     summary.changed = state.now

@@ -6,7 +6,7 @@ from nbcluster.scheduler.lifecycle import objects
 from nbcluster.scheduler.policies import infeasible, placement
 from nbcluster.scheduler.state.records import SchedulingClass, Task, TaskDefinition
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import TaskState, transition
+from nbcluster.scheduler.state.transitions import QUEUED, transition
 from nbcluster.scheduler.state.wording import capitalized, label
 
 RETURN_GRACE = 20.0
@@ -59,7 +59,7 @@ def enqueue(state: SchedulerState, task: Task, front: bool = False) -> None:
         text = infeasible.ambiguous(sched_class, nodes, capitalized(label(task.definition)))
         objects.settle(state, task, m.failure("UnschedulableError", text))
         return
-    transition(task, TaskState.QUEUED)
+    transition(task, QUEUED)
     task.lease = None
     if not sched_class.queue:
         state.waiting[sched_class] = state.woken[sched_class] = None

@@ -16,7 +16,11 @@ from nbcluster.scheduler.state.records import (
     TaskSummary,
 )
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import ENDED, LeaseState, TaskState
+from nbcluster.scheduler.state.transitions import (
+    ENDED,
+    SENT,
+    LeaseState,
+)
 from nbcluster.scheduler.state.wording import capitalized, label
 
 _MOST_SUMMARIES = 300
@@ -108,7 +112,7 @@ def done(state: SchedulerState, lease: Lease, task: Task, message: m.Done) -> No
     )
     leases.record(state, lease, task, seconds, bool(message.value.note))
     state.changed_leases[lease] = None
-    if task.state is TaskState.SENT:
+    if task.state is SENT:
         objects.settle(state, task, message.value)
 
 
@@ -119,7 +123,7 @@ def cancel(state: SchedulerState, task: Task, how: str, reason: str = "") -> Non
         task = todo.pop()
         if task.state in ENDED:
             continue
-        lease = task.lease if task.state is TaskState.SENT else None
+        lease = task.lease if task.state is SENT else None
         running = bool(lease and lease.current is task)
         if lease and how == "unless running":
             return  # Even one that was sent ahead may have started by now.
@@ -144,11 +148,11 @@ def taken_back(state: SchedulerState, lease: Lease, message: m.Returned) -> list
     if not lease.tasks:
         state.changed_leases[lease] = None
     for task in returned:
-        if task.state is TaskState.SENT and task.interrupted:
+        if task.state is SENT and task.interrupted:
             objects.settle(
                 state, task, m.failure(m.CANCELLED, f"{capitalized(label(task.definition))} was cancelled.")
             )
-    return [task for task in returned if task.state is TaskState.SENT]
+    return [task for task in returned if task.state is SENT]
 
 
 def lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: list[str]) -> None:
@@ -156,7 +160,7 @@ def lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: 
     victims = list(lease.tasks.values())
     leases.release(state, lease)
     for task in reversed(victims):
-        if task.state is not TaskState.SENT:
+        if task.state is not SENT:
             continue
         if task.id not in started and not task.interrupted:
             requeue(state, task)
@@ -185,7 +189,7 @@ def fail_deadlocked(state: SchedulerState, found: Deadlock) -> None:
     victim = found.victim
     if victim.state in ENDED:
         return
-    if victim.lease and victim.state is TaskState.SENT:
+    if victim.lease and victim.state is SENT:
         state.outbox[victim.lease.node.id].append(m.Interrupt(victim.lease.id, victim.id))
     objects.settle(state, victim, m.failure("DeadlockError", found.explanation))
 

@@ -26,6 +26,7 @@ def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
     if lease and lease.node is node:
         error, reason = message.error, message.reason
         if lease.state is LeaseState.KILLING:
+            # A lease is also killed when its actor ends, but then no work is left to hear this reason.
             error, reason = "WorkerLostError", "was stopped, as its placement group lost a node."
         lease_lost(state, lease, error, reason, message.started)
     if process := node.processes.pop(message.process, None):

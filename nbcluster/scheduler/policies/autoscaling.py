@@ -5,7 +5,7 @@ from nbcluster.protocol.views import Demand
 from nbcluster.scheduler.policies import placement
 from nbcluster.scheduler.state.records import Capacity, Pool, SchedulingClass
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import PoolState, TaskState
+from nbcluster.scheduler.state.transitions import QUEUED, PoolState
 
 _LOOK_AT = 2_000
 
@@ -32,7 +32,7 @@ def _add_wanted(
     """Pack a queue into imaginary nodes, to count how many it could use."""
     room = placement.pool_room(state, pool)
     for task, _ in zip(sched_class.queue, range(_LOOK_AT), strict=False):
-        if task.state is not TaskState.QUEUED:
+        if task.state is not QUEUED:
             continue
         spare = [
             pool.template.whole.emptied()

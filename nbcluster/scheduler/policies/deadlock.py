@@ -11,7 +11,12 @@ from nbcluster.protocol.states import ActorState
 from nbcluster.scheduler.policies import placement
 from nbcluster.scheduler.state.records import Actor, Capacity, Lease, SchedulingClass, Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import LeaseState, TaskState
+from nbcluster.scheduler.state.transitions import (
+    NEEDS_INPUTS,
+    QUEUED,
+    SENT,
+    LeaseState,
+)
 from nbcluster.scheduler.state.wording import label
 
 
@@ -52,9 +57,9 @@ class _WaitGraph:
 
     def _must_follow(self, task: Task) -> list[str]:
         task_spec = task.definition.task_spec
-        inputs = list(task.deps) if task.state is TaskState.NEEDS_INPUTS else []
+        inputs = list(task.deps) if task.state is NEEDS_INPUTS else []
         actor = self.state.actors.get(task_spec.actor)
-        if actor and task.state is TaskState.QUEUED and (line := actor.held_back.get(task.definition.caller)):
+        if actor and task.state is QUEUED and (line := actor.held_back.get(task.definition.caller)):
             inputs += [line[0].id] * (line[0].order < task.order)
         return [
             each for each in (*inputs, task_spec.actor, task_spec.request.group) if each in self.state.tasks
@@ -67,7 +72,7 @@ class _WaitGraph:
             # A task that was sent ahead is on its way back from a worker that blocks.
             return [lease] if lease in self.stuck and (actor or lease.current is task) else None
         sched_class = task.definition.sched_class
-        if task.state is not TaskState.QUEUED or sched_class is None:
+        if task.state is not QUEUED or sched_class is None:
             return None
         if sched_class not in self._sched_classes:
             self._sched_classes[sched_class] = self._in_the_way(sched_class)
@@ -148,7 +153,7 @@ def find(state: SchedulerState) -> Deadlock | None:
         and lease.blocked.forever
         and lease.state is LeaseState.OPEN
         and not lease.sched_class.request.time_limit
-        if lease.current and lease.current.state is TaskState.SENT
+        if lease.current and lease.current.state is SENT
     }
     while stuck:
         graph = _WaitGraph(state, stuck)
@@ -180,7 +185,7 @@ def _one_cycle(traps: dict[Lease, tuple[Task, list[Lease]]]) -> Deadlock:
         if wanted.definition.task_spec.actor and holder.current is not wanted:
             step += f", which is queued on the busy {name(keeper, holder)}"
             advice.append("Or give the actor concurrency=2, so that it answers while it waits.")
-        elif wanted.state is TaskState.QUEUED and wanted.definition.sched_class:
+        elif wanted.state is QUEUED and wanted.definition.sched_class:
             need = describe(wanted.definition.request, wanted.definition.sched_class.default_cpus)
             if limit := holder.node.spec.max_workers:
                 need += f" and a worker (max_workers is {limit})"

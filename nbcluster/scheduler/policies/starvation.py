@@ -13,7 +13,9 @@ from nbcluster.scheduler.policies import placement
 from nbcluster.scheduler.state.records import Capacity, Node, Reservation, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import TaskState
+from nbcluster.scheduler.state.transitions import (
+    QUEUED,
+)
 
 STARVED_AFTER = 1.0
 FIRST_PATIENCE = 5.0
@@ -74,7 +76,7 @@ def _is_overtaken(sched_class: SchedulingClass, node: Node) -> bool:
 def drop_if_served(state: SchedulerState) -> None:
     reservation = state.reservation
     if reservation and (
-        reservation.task.state is not TaskState.QUEUED or reservation.node.state is not NodeState.READY
+        reservation.task.state is not QUEUED or reservation.node.state is not NodeState.READY
     ):
         state.reservation = None
         state.wake(reservation.node.capacity)

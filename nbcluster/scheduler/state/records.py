@@ -11,7 +11,12 @@ from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import ActorState, GroupState, NodeState
 from nbcluster.scheduler.state.resources import Grant, ResourceSet
-from nbcluster.scheduler.state.transitions import LeaseState, PoolState, TaskState
+from nbcluster.scheduler.state.transitions import (
+    NEEDS_INPUTS,
+    LeaseState,
+    PoolState,
+    TaskState,
+)
 
 NOTHING = m.Value()
 SUMMARY_PREFIX = "all-"
@@ -102,7 +107,7 @@ class Task:
     deps: tuple[str, ...]
     order: int
     since: float
-    state: TaskState = TaskState.NEEDS_INPUTS
+    state: TaskState = NEEDS_INPUTS
     missing: int = 0
     attempt: int = 0
     lease: Lease | None = None

@@ -23,7 +23,9 @@ from nbcluster.scheduler.state.records import (
     TaskDefinition,
     TaskSummary,
 )
-from nbcluster.scheduler.state.transitions import TaskState
+from nbcluster.scheduler.state.transitions import (
+    QUEUED,
+)
 
 HISTORY = 10_000
 SPANS = 2_000
@@ -102,7 +104,7 @@ class SchedulerState:
         """The task at the head of a queue. Cancelled ones are dropped here, not searched for."""
         queue = sched_class.queue
         while queue:
-            if queue[0].state is TaskState.QUEUED:
+            if queue[0].state is QUEUED:
                 return queue[0]
             queue.popleft()
         self.waiting.pop(sched_class, None)

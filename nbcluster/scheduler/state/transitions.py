@@ -32,17 +32,25 @@ class PoolState(StrEnum):
     REMOVED = "removed"
 
 
-ENDED = frozenset({TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED})
+# Before Python 3.12, looking a member up on its enum is several times slower than reading a global. These
+# are read many times for each task, so the scheduler uses them by their bare names.
+NEEDS_INPUTS = TaskState.NEEDS_INPUTS
+QUEUED = TaskState.QUEUED
+SENT = TaskState.SENT
+DONE = TaskState.DONE
+FAILED = TaskState.FAILED
+CANCELLED = TaskState.CANCELLED
+ENDED = frozenset({DONE, FAILED, CANCELLED})
 
 TASK_TRANSITIONS: Mapping[TaskState, Set[TaskState]] = {
-    TaskState.NEEDS_INPUTS: {TaskState.QUEUED, TaskState.FAILED, TaskState.CANCELLED},
+    NEEDS_INPUTS: {QUEUED, FAILED, CANCELLED},
     # The making of a placement group needs no worker, so it is done straight from the queue.
-    TaskState.QUEUED: {TaskState.SENT, TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED},
+    QUEUED: {SENT, DONE, FAILED, CANCELLED},
     # A task is queued again when it is recalled before it starts, and when it is retried.
-    TaskState.SENT: {TaskState.QUEUED, TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED},
-    TaskState.DONE: set(),
-    TaskState.FAILED: set(),
-    TaskState.CANCELLED: set(),
+    SENT: {QUEUED, DONE, FAILED, CANCELLED},
+    DONE: set(),
+    FAILED: set(),
+    CANCELLED: set(),
 }
 
 ACTOR_TRANSITIONS: Mapping[ActorState, Set[ActorState]] = {

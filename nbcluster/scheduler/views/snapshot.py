@@ -24,7 +24,10 @@ from nbcluster.scheduler.state.records import (
 )
 from nbcluster.scheduler.state.resources import Grant, Shares
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import ENDED, TaskState
+from nbcluster.scheduler.state.transitions import (
+    ENDED,
+    SENT,
+)
 from nbcluster.scheduler.views import listings
 from nbcluster.scheduler.views.why import Explainer, is_running, place_of
 
@@ -216,13 +219,12 @@ _Running = dict[TaskSummary, list[Lease]]
 def _running(state: SchedulerState) -> _Running:
     """For each summary, the lease of every task of it that runs. It is most of a large snapshot's cost."""
     found: _Running = defaultdict(list)
-    sent = TaskState.SENT
     for sched_class in state.sched_classes.values():
         at_once = sched_class.request.concurrency or 1
         for lease in sched_class.leases:
             tasks = lease.tasks
             for task in tasks.values() if len(tasks) <= at_once else islice(tasks.values(), at_once):
-                if task.state is sent:
+                if task.state is SENT:
                     found[task.definition.summary].append(lease)
     return found
 

@@ -12,7 +12,15 @@ from nbcluster.scheduler.policies.admission import Obstacle
 from nbcluster.scheduler.state.records import Actor, Capacity, Group, Lease, Process, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import ENDED, TaskState
+from nbcluster.scheduler.state.transitions import (
+    CANCELLED,
+    DONE,
+    ENDED,
+    FAILED,
+    NEEDS_INPUTS,
+    QUEUED,
+    SENT,
+)
 from nbcluster.scheduler.state.wording import capitalized, label
 
 _NODES_TOLD = 3
@@ -30,7 +38,7 @@ def place_of(lease: Lease) -> str:
 
 def is_running(task: Task) -> bool:
     lease = task.lease
-    if task.state is not TaskState.SENT or lease is None:
+    if task.state is not SENT or lease is None:
         return False
     return task in islice(lease.tasks.values(), lease.sched_class.request.concurrency or 1)
 
@@ -81,8 +89,7 @@ class Explainer:
     def everything(self) -> Story:
         state = self._state
         firsts = (
-            next((t for t in sched_class.queue if t.state is TaskState.QUEUED), None)
-            for sched_class in state.waiting
+            next((t for t in sched_class.queue if t.state is QUEUED), None) for sched_class in state.waiting
         )
         mine = [task for task in firsts if task and task.definition.owner is self._asker.owner]
         if not mine:
@@ -93,17 +100,15 @@ class Explainer:
     def task(self, task: Task) -> str:
         state, who, lease = self._state, capitalized(label(task.definition)), task.lease
         where = f" on {place_of(lease)}" if lease else ""
-        if task.state is TaskState.DONE:
+        if task.state is DONE:
             return f"{who} finished{where} in {show_duration(task.seconds)}."
-        if task.state is TaskState.FAILED:
+        if task.state is FAILED:
             return f"{who} failed{where}: {task.note}"
-        if task.state is TaskState.CANCELLED:
+        if task.state is CANCELLED:
             return task.note or f"{who} was cancelled."
-        if task.state is TaskState.NEEDS_INPUTS:
+        if task.state is NEEDS_INPUTS:
             root = task
-            while root.state is TaskState.NEEDS_INPUTS and (
-                inputs := [d for d in root.deps if d in state.tasks]
-            ):
+            while root.state is NEEDS_INPUTS and (inputs := [d for d in root.deps if d in state.tasks]):
                 root = state.tasks[inputs[0]]
             waits = f"{who} waits for {plural(task.missing, 'input')}."
             return waits if root is task else f"{waits} {self.task(root)}"
