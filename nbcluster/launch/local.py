@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from nbcluster import system
 from nbcluster.errors import ClusterError, ClusterLostError
-from nbcluster.node.hardware import divide_cpus
+from nbcluster.node.hardware import EXIT_BAD_SETTINGS, divide_cpus
 from nbcluster.protocol.settings import HeadSettings, NodeSettings, Parent
 
 
@@ -49,7 +49,7 @@ class LocalCluster:
             )
         system.pin(process.pid, self.cores)
 
-    def _last_words(self, name: str) -> str:
+    def _output_tail(self, name: str) -> str:
         try:
             with open(os.path.join(self.directory, f"{name}.err"), errors="replace") as file:
                 return file.read()[-3000:].strip()
@@ -57,20 +57,20 @@ class LocalCluster:
             return ""
 
     def check_start(self) -> None:
-        """Raise what any of the processes died of."""
+        """If one of the processes has ended, raise an error with what it printed."""
         for name, process in self._processes.items():
             if process.poll() is not None:
-                words = self._last_words(name)
-                if words.startswith("ValueError: "):
-                    raise ValueError(words.removeprefix("ValueError: "))
-                raise ClusterError(f"The cluster's {name} process could not start:\n{words}")
+                output = self._output_tail(name)
+                if process.returncode == EXIT_BAD_SETTINGS:
+                    raise ValueError(output)
+                raise ClusterError(f"The cluster's {name} process could not start:\n{output}")
 
     def check_head(self) -> None:
         for process in self._processes.values():
             process.poll()
         if (code := self._processes["head"].returncode) is not None:
             raise ClusterLostError(
-                f"its head process ended with code {code}. {self._last_words('head')}".strip()
+                f"its head process ended with code {code}. {self._output_tail('head')}".strip()
             )
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""One stay of a node in a cluster: from joining until it is stopped or loses the head."""
+"""A node's loop during one connection to the head: from joining until it is stopped or loses the head."""
 
 import logging
 import os
@@ -9,14 +9,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from enum import Enum, auto
 from typing import Any
 
 from nbcluster import system
 from nbcluster.errors import ClusterLostError
-from nbcluster.node import hardware, journal
+from nbcluster.node import hardware, journal, reaper
 from nbcluster.node.gpus import Devices
 from nbcluster.node.monitor import Monitor
 from nbcluster.node.storage import Storage
+from nbcluster.node.transitions import checked_transition
 from nbcluster.node.worker_pool import WorkerPool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_amount, show_ids
@@ -28,6 +30,21 @@ from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
 log = logging.getLogger("nbcluster")
 TICK = 0.1
 DRAIN_AHEAD = 120.0
+"""The most seconds before its allocation ends at which a node starts to drain."""
+
+
+class AgentState(Enum):
+    JOINING = auto()
+    SERVING = auto()
+    DRAINING = auto()
+    """Its allocation is about to end, and it has told the head so."""
+
+
+AGENT_TRANSITIONS: dict[AgentState, set[AgentState]] = {
+    AgentState.JOINING: {AgentState.SERVING},
+    AgentState.SERVING: {AgentState.DRAINING},
+    AgentState.DRAINING: set(),
+}
 
 
 class Stopped(Exception):
@@ -46,11 +63,16 @@ class Agent:
         self._process, self._uplink = process, uplink
         self._outbox: list[m.Message] = []
         self._child_ended = False
-        self._drain_at = 0.0
-        self._joined: Callable[[], None] | None = None
-        self._kernel = settings.parent.pid if settings.parent else 0
+        self._state = AgentState.JOINING
+        self._drain_at = float("inf")
+        self._on_joined: Callable[[], None] = lambda: None
+        self._kernel_pid = settings.parent.pid if settings.parent else 0
+
+    def _change_state(self, state: AgentState) -> None:
+        self._state = checked_transition(AGENT_TRANSITIONS, self._state, state)
 
     def prepare(self, cleanup: ExitStack, keys: Keys | None) -> None:
+        """Start the store and the worker pool. `cleanup` stops them."""
         settings, loop, send = self._settings, self._loop, self._outbox.append
         if settings.directory:
             directory = tempfile.mkdtemp(prefix="n", dir=settings.directory)
@@ -58,7 +80,7 @@ class Agent:
             directory = system.private_directory()
         cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
         host = settings.host or self._uplink.own_host()
-        # A machine's own name often stands for loopback there, and for its real address elsewhere.
+        # A machine's own name often resolves to loopback on that machine, so it cannot be bound by name.
         by_name = host == socket.gethostname()
         interface = "0.0.0.0" if by_name else f"[{host}]" if ":" in host else host
         address = f"tcp://{interface}:*" if keys else f"ipc://{directory}/chunks"
@@ -84,8 +106,8 @@ class Agent:
         )  # fmt: skip
         signal.signal(signal.SIGCHLD, self._note_child)
         self._worker_pool = worker_pool = WorkerPool(loop, spec, self._devices, settings.idle_timeout, send)
-        cleanup.callback(worker_pool.shutdown)
-        self._monitor = Monitor(spec, worker_pool, self._devices, storage.object_store, send)
+        cleanup.callback(reaper.kill_all, worker_pool)
+        self._monitor = Monitor(spec, worker_pool, self._devices, storage.object_store)
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.TaskSpec: worker_pool.define,
             m.Open: worker_pool.open,
@@ -98,9 +120,9 @@ class Agent:
             m.Read: lambda read: send(
                 m.Answer(read.id, storage.object_store.read(read.segment, read.offset))
             ),
-            m.Answer: self._welcomed,
+            m.Answer: self._take_answer,
             m.Replicate: storage.replicate,
-            m.Ask: self._answer,
+            m.Ask: self._answer_query,
             m.Stop: self._stop,
         }
         if settings.ends_at:
@@ -113,55 +135,53 @@ class Agent:
         self._worker_pool.forget(message.id)
         self._storage.object_store.forget(message.id)
 
-    def _answer(self, message: m.Ask) -> None:
+    def _answer_query(self, message: m.Ask) -> None:
         answer = self._worker_pool.processes() if isinstance(message.query, m.ListWorkers) else journal.tail()
         self._outbox.append(m.Answer(message.id, m.encode(answer)))
 
     def _stop(self, message: m.Stop) -> None:
-        raise Refused(message.reason) if self._joined else Stopped(message.reason)
+        if self._state is AgentState.JOINING:
+            raise Refused(message.reason)
+        raise Stopped(message.reason)
 
-    def _welcomed(self, _: m.Answer) -> None:
-        spec, joined, self._joined = self._spec, self._joined, None
-        self._handlers[m.Answer] = self._storage.replies.deliver
+    def _take_answer(self, message: m.Answer) -> None:
+        if self._state is not AgentState.JOINING:
+            self._storage.replies.deliver(message)
+            return
+        self._change_state(AgentState.SERVING)
+        spec = self._spec
         cores = show_ids(spec.cores)
         log.info("joined with %s CPUs on cores %s, %d GPUs", show_amount(spec.cpus), cores, len(spec.gpus))
-        if joined:
-            joined()
+        self._on_joined()
 
     def serve(self, check: Callable[[], None], joined: Callable[[], None]) -> None:
         """Ends only by an exception: `Stopped` from the head or `check`, `Refused`, or `ClusterLostError`."""
-        self._joined = joined
-        uplink, worker_pool, outbox, handlers, spec = (
-            self._uplink,
-            self._worker_pool,
-            self._outbox,
-            self._handlers,
-            self._spec,
-        )
+        self._on_joined = joined
+        uplink, worker_pool, outbox, handlers = self._uplink, self._worker_pool, self._outbox, self._handlers
         self._loop.watch(uplink.fileno())
-        uplink.send([m.Join(spec, self._devices.usage({self._kernel}, ()))])
+        uplink.send([m.Join(self._spec, self._devices.usage({self._kernel_pid}, ()))])
         # The head answers only a node that it has taken in, so the first answer is the welcome.
         uplink.send([m.Ask(f"{self._process}-welcome", m.Ping())])
-        ticked = beaten = time.monotonic()
+        last_tick = last_heartbeat = time.monotonic()
         while True:
-            due = beaten + 1 if worker_pool.quiet and not outbox else ticked + TICK
+            due = last_heartbeat + 1 if worker_pool.quiet and not outbox else last_tick + TICK
             for messages in uplink.receive(self._loop.wait(uplink.readable, due - time.monotonic(), 16)):
                 for message in messages:
                     handlers[type(message)](message)
             if self._child_ended:
                 self._child_ended = False
-                worker_pool.reap()
+                reaper.reap(worker_pool)
             now = time.monotonic()
-            tick = now >= ticked + TICK
+            tick = now >= last_tick + TICK
             if tick:
-                ticked = now
+                last_tick = now
                 worker_pool.tick(now)
                 self._monitor.enforce(now)
-                if now >= beaten + 1:
-                    beaten = now
+                if now >= last_heartbeat + 1:
+                    last_heartbeat = now
                     self._heartbeat(now)
                 check()
-            # Which worker took a lease can wait for its first result: a round trip saves a wake-up.
+            # A lone `Opened` waits for the next message or tick, so that a short task wakes the head once.
             if outbox and (tick or len(outbox) > 1 or type(outbox[0]) is not m.Opened):
                 uplink.send(outbox)
                 outbox.clear()
@@ -171,8 +191,8 @@ class Agent:
         if self._uplink.silent > HEAD_SILENCE and not self._settings.directory:
             raise ClusterLostError(f"the head was silent for {HEAD_SILENCE} s")
         if self._uplink.silent < 3:
-            self._outbox.append(self._monitor.usage(now, self._kernel))
-        if self._drain_at and time.time() >= self._drain_at:
-            self._drain_at = 0.0
+            self._outbox.append(self._monitor.usage(now, self._kernel_pid))
+        if self._state is AgentState.SERVING and time.time() >= self._drain_at:
+            self._change_state(AgentState.DRAINING)
             left = max(1.0, self._settings.ends_at - time.time())
             self._outbox.append(m.Drain(self._spec.name, "its allocation's time is up", left))

@@ -33,7 +33,7 @@ def visible(setting: str | None, gpus: Sequence[m.Gpu]) -> list[m.Gpu]:
 
 
 def _attempt(call: Callable[..., Any], *arguments: object) -> Any:
-    """None where the driver will not say. Not every such failure is an NVMLError."""
+    """Make an NVML call, or return None if it fails. Not every such failure is an NVMLError."""
     try:
         return call(*arguments)
     except Exception:
@@ -47,27 +47,27 @@ class Devices:
         self, wanted: tuple[int, ...] | None, simulate: int, share: tuple[int, int] = (0, 1)
     ) -> None:
         self.problem = ""
-        """Why there are none, for `nbcluster doctor`."""
+        """Why no GPU was found, for `nbcluster doctor`."""
         self._nvml: Any = None
         self._handles: dict[int, Any] = {}
         self._others: dict[int, int] = {}
         self._has_real_gpus = False
         gpus = self._discover()
-        pretend = [m.Gpu(n, f"SIM-{n}", "simulated GPU", SIMULATED_MEMORY, True) for n in range(simulate)]
+        simulated = [m.Gpu(n, f"SIM-{n}", "simulated GPU", SIMULATED_MEMORY, True) for n in range(simulate)]
         if not gpus and simulate:
-            gpus, share = pretend, (0, 1)
+            gpus, share = simulated, (0, 1)
         if wanted is not None:
             if missing := set(wanted) - {gpu.index for gpu in gpus}:
                 have = f"GPU {show_ids(gpu.index for gpu in gpus)}" if gpus else f"none ({self.problem})"
                 raise ValueError(f"gpu_ids names GPU {show_ids(missing)}, but this process may use {have}.")
             gpus = [gpu for gpu in gpus if gpu.index in wanted]
-        self.gpus = tuple(gpus[share[0] :: share[1]] or pretend)
+        self.gpus = tuple(gpus[share[0] :: share[1]] or simulated)
 
     def _discover(self) -> list[m.Gpu]:
         import ctypes
 
         try:
-            ctypes.CDLL("libnvidia-ml.so.1")  # Far quicker to learn than by importing the bindings.
+            ctypes.CDLL("libnvidia-ml.so.1")  # This finds a missing driver far sooner than the import.
             import pynvml
 
             pynvml.nvmlInit()
@@ -91,7 +91,7 @@ class Devices:
         return allowed
 
     def _mig_instances(self, setting: str) -> list[m.Gpu]:
-        """nvidia-smi gives these no number, so they are numbered as the setting lists them."""
+        """nvidia-smi gives MIG instances no number, so they are numbered as the setting lists them."""
         gpus = []
         for index, uuid in enumerate(dict.fromkeys(entry.strip() for entry in setting.split(","))):
             if not uuid.startswith("MIG-"):
@@ -111,9 +111,10 @@ class Devices:
         )
 
     def environment(self, indices: Sequence[int]) -> dict[str, str]:
-        """Numbers, because UUIDs break some libraries; and the order in which nvidia-smi counts.
+        """The variables that show CUDA only these GPUs, counted in the same order as by nvidia-smi.
 
-        A simulated GPU's number would expose the real card that has it, so CUDA gets a name it rejects.
+        GPUs are named by number where possible, because UUIDs break some libraries. A simulated GPU's number
+        would expose the real card that has it, so CUDA gets a name that it rejects instead.
         """
         uuids = {
             gpu.index: gpu.uuid
@@ -132,7 +133,8 @@ class Devices:
         ours = sum(user.usedGpuMemory or 0 for user in users if user.pid in our_pids)
         others = max(0, memory.used - ours) if memory else 0
         if index in our_gpus and not ours:
-            # In a container NVML may give the host's process ids. Growth under our worker is then ours.
+            # In a container NVML may give the host's process ids, so ours cannot be recognised. Any growth
+            # while one of our workers has the GPU is then counted as ours.
             others = min(others, self._others.get(index, others))
         self._others[index] = others
         return m.GpuUsage(index, memory.used if memory else None, others, rates.gpu if rates else None)

@@ -7,6 +7,9 @@ from nbcluster import system
 from nbcluster.node import cgroups
 from nbcluster.protocol.amounts import UNIT, show_ids
 
+EXIT_BAD_SETTINGS = os.EX_CONFIG
+"""An embedded node's exit code when its settings name hardware that this machine does not have."""
+
 
 def _slurm(variable: str) -> int:
     text = os.environ.get(variable, "")

@@ -3,11 +3,10 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
 
 from nbcluster.node import cgroups
 from nbcluster.node.gpus import Devices
-from nbcluster.node.worker_handle import WorkerHandle
+from nbcluster.node.worker_handle import MEMORY_LIMIT_ERROR, StopReason, WorkerHandle
 from nbcluster.node.worker_pool import WorkerPool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_size
@@ -15,14 +14,17 @@ from nbcluster.store.object_store import ObjectStore
 
 log = logging.getLogger("nbcluster")
 _HEADROOM = 0.05
-"""The share of the machine's or cgroup's memory that is kept free, so that the system never has to choose."""
+"""The share of the machine's or cgroup's memory that is kept free, so that the OOM killer never runs."""
 
 
 def _sample(worker: WorkerHandle, now: float | None = None) -> list[int]:
-    """Memory is RSS less shared pages, over the whole tree, so values mapped from the store are free."""
+    """Update a worker's memory, and with `now` its CPU use too. Returns the processes that were counted.
+
+    Memory is RSS less shared pages, so that values mapped from the store do not count against a worker.
+    """
     import psutil
 
-    pids = worker.tree()
+    pids = worker.process_tree()
     memory, seconds = 0, 0.0
     for pid in pids:
         with contextlib.suppress(psutil.Error):
@@ -32,10 +34,20 @@ def _sample(worker: WorkerHandle, now: float | None = None) -> list[int]:
             seconds += sum(process.cpu_times()[:4]) if now else 0
     worker.memory = memory
     if now:
-        then, before = worker.cpu_clock
+        then, before = worker.last_cpu_sample
         worker.cpu = max(0.0, (seconds - before) / (now - then)) if then else 0.0
-        worker.cpu_clock = (now, seconds)
+        worker.last_cpu_sample = (now, seconds)
     return pids
+
+
+def _enforce_limit(worker: WorkerHandle, limit: int) -> None:
+    _sample(worker)
+    if worker.memory > limit:
+        text = (
+            f"used {show_size(worker.memory)} of memory, over its limit of {show_size(limit)}, "
+            "and was stopped. Ask for more, or work on less at a time."
+        )
+        worker.kill(StopReason(MEMORY_LIMIT_ERROR, text))
 
 
 class Monitor:
@@ -45,15 +57,9 @@ class Monitor:
         worker_pool: WorkerPool,
         devices: Devices,
         object_store: ObjectStore,
-        send: Callable[[m.Message], None],
     ) -> None:
-        self._spec, self._worker_pool, self._devices, self._object_store, self._send = (
-            spec,
-            worker_pool,
-            devices,
-            object_store,
-            send,
-        )
+        self._spec, self._worker_pool = spec, worker_pool
+        self._devices, self._object_store = devices, object_store
         self._cgroups = cgroups.memory_limits()
         self._spiller: threading.Thread | None = None
         self._spilled_at = -60.0
@@ -61,7 +67,7 @@ class Monitor:
     def usage(self, now: float, kernel: int) -> m.Usage:
         workers = self._worker_pool.workers.values()
         pids = {kernel, *(pid for worker in workers for pid in _sample(worker, now))}
-        ours = {index for worker in workers if worker.key for index in worker.key.gpus}
+        our_gpus = {index for worker in workers if worker.key for index in worker.key.gpus}
         object_store = self._object_store
         return m.Usage(
             round(sum(worker.cpu for worker in workers), 2),
@@ -69,25 +75,20 @@ class Monitor:
             object_store.stored,
             object_store.spilled,
             object_store.budget,
-            self._devices.usage(pids, ours),
+            self._devices.usage(pids, our_gpus),
             self._worker_pool.processes()[:200],
         )
 
     def enforce(self, now: float) -> None:
-        worker_pool = self._worker_pool
-        for lease in worker_pool.leases.values():
-            limit, worker = lease.order.request.memory, lease.worker
-            if limit and worker and not worker.fate and _sample(worker) and worker.memory > limit:
-                worker.kill(
-                    "MemoryLimitError",
-                    f"used {show_size(worker.memory)} of memory, over its limit of {show_size(limit)}, "
-                    "and was stopped. Ask for more, or work on less at a time.",
-                )
-        if worker_pool.leases and (shortage := self._shortage()):
-            self._relieve(now, *shortage)
+        leases = self._worker_pool.leases.values()
+        for lease in leases:
+            if lease.request.memory and lease.worker and not lease.worker.stopping:
+                _enforce_limit(lease.worker, lease.request.memory)
+        if leases and (shortage := self._shortage()):
+            self._free_memory(now, *shortage)
 
     def _shortage(self) -> tuple[str, bool] | None:
-        """What is short, and whether it is too pressing to wait for the store to spill."""
+        """If memory is short: how, in words, and whether that cannot wait for the store to spill."""
         import psutil
 
         machine = psutil.virtual_memory()
@@ -106,15 +107,16 @@ class Monitor:
             return f"its work used {show_size(used)} of the {show_size(self._spec.memory)} it offers", True
         return None
 
-    def _relieve(self, now: float, shortage: str, pressing: bool) -> None:
+    def _free_memory(self, now: float, shortage: str, urgent: bool) -> None:
+        """Spill the store if there is time for that, or else kill the largest worker."""
         workers = list(self._worker_pool.workers.values())
-        if any(worker.fate for worker in workers):
-            return  # Memory is on its way back already.
-        if not pressing and self._object_store.stored and now > self._spilled_at + 30:
+        if any(worker.stopping for worker in workers):
+            return  # That worker's memory is about to be freed, which may be enough.
+        if not urgent and self._object_store.stored and now > self._spilled_at + 30:
             self._spilled_at = now
             self._spiller = threading.Thread(target=self._spill, name="nbcluster-spill", daemon=True)
             self._spiller.start()
-        if not pressing and self._spiller and self._spiller.is_alive():
+        if not urgent and self._spiller and self._spiller.is_alive():
             return
         for worker in workers:
             _sample(worker)
@@ -128,7 +130,7 @@ class Monitor:
             "runs at once, or work on less at a time."
         )
         log.warning("%s %s", largest.reason, reason)
-        largest.kill("MemoryLimitError", reason)
+        largest.kill(StopReason(MEMORY_LIMIT_ERROR, reason))
 
     def _spill(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,7 +1,6 @@
 """Reading what a worker prints, and passing it on at a rate that a notebook can take."""
 
 import codecs
-import fcntl
 import logging
 import os
 import time
@@ -13,38 +12,37 @@ from nbcluster.transport import pair
 
 log = logging.getLogger("nbcluster")
 _STREAMS = {pair.RAW: "stdout", pair.STDOUT: "stdout", pair.STDERR: "stderr"}
-_READ = 256 * 1024
+_READ_SIZE = 256 * 1024
 
 
 class OutputReader:
-    def __init__(self, send: Callable[[m.Message], None]) -> None:
-        self._send = send
-        (self.out, out), (self.err, err) = os.pipe(), os.pipe()
-        self.write_ends = (out, err)
-        for fd in (self.out, self.err):
-            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_NONBLOCK)
+    def __init__(self, out: int, err: int, send: Callable[[m.Message], None]) -> None:
+        """`out` and `err` are the read ends of the worker's standard output and standard error."""
+        self.out, self.err, self._send = out, err, send
+        for fd in (out, err):
+            os.set_blocking(fd, False)
         self.actor = ""
-        self.last_words = ""
+        self.stderr_tail = ""
         """The end of its raw standard error: what a crash or a failed start left behind."""
-        self.holding = False
+        self._holding = False
         self._tag = ""
-        self._unfinished = b""
+        self._partial_frame = b""
         self._display = bytearray()
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {name: decoder("replace") for name in ("stdout", "stderr")}
         self._throttles = {name: Throttle(time.monotonic()) for name in ("stdout", "stderr")}
 
     def read(self, fd: int) -> bool:
-        """False at the end of the file."""
+        """Pass on what one of the two pipes holds. False once that pipe has closed."""
         try:
-            data = os.read(fd, _READ)
+            data = os.read(fd, _READ_SIZE)
         except BlockingIOError:
             return True
         if fd == self.err:
-            self.last_words = (self.last_words + data[-2000:].decode(errors="replace"))[-2000:]
+            self.stderr_tail = (self.stderr_tail + data[-2000:].decode(errors="replace"))[-2000:]
             self._text("stderr", data)
             return bool(data)
-        parts, self._unfinished = pair.split_output(self._unfinished + data)
+        parts, self._partial_frame = pair.split_output(self._partial_frame + data)
         stream, run = "", bytearray()
         for kind, body in parts:
             if _STREAMS.get(kind) != stream:
@@ -73,7 +71,7 @@ class OutputReader:
         if data:
             throttle = self._throttles[stream]
             self._emit(stream, throttle.admit(self._decoders[stream].decode(data), time.monotonic()))
-            self.holding = self.holding or throttle.holding_since is not None
+            self._holding = self._holding or throttle.holding_since is not None
 
     def _emit(self, stream: str, text: str) -> None:
         if text and self._tag:
@@ -82,14 +80,9 @@ class OutputReader:
             log.info("a worker printed: %s", text.rstrip()[-2000:])
 
     def release(self, held_before: float = float("inf")) -> None:
-        """Pass on the end of what came too fast."""
-        if self.holding:
+        """Pass on the output that the throttles have held back since before that time."""
+        if self._holding:
             for stream, throttle in self._throttles.items():
                 if throttle.holding_since is not None and throttle.holding_since < held_before:
                     self._emit(stream, throttle.release())
-            self.holding = any(throttle.holding_since is not None for throttle in self._throttles.values())
-
-    def close(self) -> None:
-        self.release()
-        os.close(self.out)
-        os.close(self.err)
+            self._holding = any(throttle.holding_since is not None for throttle in self._throttles.values())

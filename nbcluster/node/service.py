@@ -25,7 +25,7 @@ from nbcluster.transport.loop import Loop
 from nbcluster.transport.uplink import Uplink
 
 log = logging.getLogger("nbcluster")
-FIRST_CONTACT = 15.0
+CONNECT_TIMEOUT = 15.0
 
 
 class Service:
@@ -43,36 +43,36 @@ class Service:
             raise ValueError(f"This node was allocated {plural(settings.gpus, 'GPU')}, but {found}.")
         self._address, self._keys = address, keys
         self._loop = Loop()
-        self._stopping = ""
+        self._stop_reason = ""
 
     def stop(self, reason: str) -> None:
         """Safe from any thread, and from a signal handler."""
-        self._stopping = self._stopping or reason
+        self._stop_reason = self._stop_reason or reason
         self._loop.wake()
 
-    def _check(self) -> None:
+    def _raise_if_stopped(self) -> None:
         parent = self.settings.parent
         if parent and not parent.lives():
             raise Stopped("the process that started it has ended")
-        if self._stopping:
-            raise Stopped(self._stopping)
+        if self._stop_reason:
+            raise Stopped(self._stop_reason)
 
     def run(self, joined: Callable[[], None] = lambda: None) -> str:
         """Serve until told to stop, and return why. `joined` is called once the head has taken it in."""
         system.adopt_orphans()
         self._loop.stop_on_signals(lambda name: self.stop(f"it got {name}"))
         try:
-            self._first_stay(joined)
+            self._join(joined)
             while self._keys:
-                self._later_stay()
+                self._rejoin()
             return "the head has ended"
         except Stopped as stop:
             log.info("stopped: %s", stop)
             return str(stop)
 
-    def _first_stay(self, joined: Callable[[], None]) -> None:
+    def _join(self, joined: Callable[[], None]) -> None:
         try:
-            self._stay(FIRST_CONTACT if self._keys else float("inf"), joined)
+            self._connect_and_serve(CONNECT_TIMEOUT if self._keys else float("inf"), joined)
         except Refused as refusal:
             name, job = self.settings.name, self.settings.job
             if not job or name.endswith(job):
@@ -81,34 +81,34 @@ class Service:
                     "If the other node has just died, the head will know within 15 s."
                 ) from None
             self.settings = replace(self.settings, name=f"{name}-{job}")  # Two jobs share a machine.
-            self._first_stay(joined)
+            self._join(joined)
 
-    def _later_stay(self) -> None:
-        """A pool's node must not outlive its cluster. One that a person started waits for it to return."""
+    def _rejoin(self) -> None:
+        """A pool's node must not outlive its cluster. A node that a person started waits for the head."""
         try:
-            self._stay(FIRST_CONTACT if self.settings.pool else float("inf"), lambda: None)
+            self._connect_and_serve(CONNECT_TIMEOUT if self.settings.pool else float("inf"), lambda: None)
         except (AuthenticationError, Refused) as error:
             if self.settings.pool:
                 raise ClusterLostError(str(error)) from None
             log.warning("could not join again, and will keep trying: %s", error)
             for _ in range(50):
-                self._check()
+                self._raise_if_stopped()
                 time.sleep(0.1)
 
-    def _stay(self, patience: float, joined: Callable[[], None]) -> None:
+    def _connect_and_serve(self, timeout: float, joined: Callable[[], None]) -> None:
         process = new_process_id()
         uplink = Uplink(self._address, self._keys, "node", process)
         agent = Agent(self.settings, self._devices, self._loop, process, uplink)
         with ExitStack() as cleanup:
-            cleanup.callback(lambda: uplink.close(self._stopping or "it stopped"))
+            cleanup.callback(lambda: uplink.close(self._stop_reason or "it stopped"))
             if not self._keys:
                 agent.prepare(cleanup, None)  # The spare worker starts while the head does.
-            uplink.connect(patience, self._check)
+            uplink.connect(timeout, self._raise_if_stopped)
             if self._keys:
                 agent.prepare(cleanup, self._keys)
             cleanup.callback(self._loop.ignore, uplink.fileno())
             try:
-                agent.serve(self._check, joined)
+                agent.serve(self._raise_if_stopped, joined)
             except ClusterLostError as error:
                 log.warning("left the cluster and stopped all work: %s", error)
 
@@ -119,7 +119,8 @@ def main() -> None:
     try:
         service = Service(settings, f"ipc://{settings.directory}/head", None)
     except ValueError as error:
-        sys.exit(f"ValueError: {error}")
+        print(error, file=sys.stderr)
+        sys.exit(hardware.EXIT_BAD_SETTINGS)
     journal.start(journal.path_for(settings.name, settings.directory))
     service.run()
     if settings.parent and not settings.parent.lives():

@@ -32,11 +32,11 @@ class Storage:
         self.replies = Replies(process, post)
         self.path = os.path.join(directory, "store")
         self.store_server = StoreServer(self.path, self.object_store.admit, self.fetch)
-        self._server = ChunkServer(address, keys, self.object_store.read)
-        self.address = self._server.address
+        self._chunk_server = ChunkServer(address, keys, self.object_store.read)
+        self.address = self._chunk_server.address
         self._keys, self._post = keys, post
         self._pulls: dict[str, threading.Lock] = {}
-        self._unreachable: dict[str, float] = {}
+        self._unreachable_until: dict[str, float] = {}
 
     def fetch(self, segment: str) -> int:
         """A descriptor of a segment, which is pulled here first if need be. Only one reader pulls."""
@@ -47,23 +47,24 @@ class Storage:
                 if (fd := self.object_store.open(segment)) is not None:
                     return fd
                 fd = transfer.pull(
-                    self.replies, segment, lambda source, size: self._ways(segment, source, size)
+                    self.replies, segment, lambda source, size: self._download_routes(segment, source, size)
                 )
                 try:
                     self.object_store.admit(segment, os.dup(fd))
                     self._post(m.Copied(segment))
                 except OSError as error:
-                    self._post(m.Copied(segment, str(error)))  # This reader can still use it.
+                    self._post(m.Copied(segment, str(error)))  # The store is full, but `fd` is still good.
                 return fd
             finally:
                 self._pulls.pop(segment, None)
 
-    def _ways(self, segment: str, source: m.Source, size: int) -> Iterator[Callable[[], int]]:
+    def _download_routes(self, segment: str, source: m.Source, size: int) -> Iterator[Callable[[], int]]:
+        """Straight from the other node, then through the head. It is resumed only if a route has failed."""
         address = source.address
         direct = self._keys if address.startswith("tcp://") else source.machine == system.machine_id()
-        if direct and time.monotonic() > self._unreachable.get(address, 0):
+        if direct and time.monotonic() > self._unreachable_until.get(address, 0):
             yield lambda: transfer.download(DirectChunkSource(address, self._keys), segment, size)
-            self._unreachable[address] = time.monotonic() + 60
+            self._unreachable_until[address] = time.monotonic() + 60
         yield lambda: transfer.download(transfer.RelayedChunkSource(self.replies, source.name), segment, size)
 
     def replicate(self, message: m.Replicate) -> None:
@@ -78,5 +79,5 @@ class Storage:
     def close(self) -> None:
         self.replies.set_lost("the node is stopping")
         self.store_server.close()
-        self._server.close()
+        self._chunk_server.close()
         self.object_store.close()

@@ -1,4 +1,4 @@
-"""One worker process, as its node sees it."""
+"""One worker process as its node sees it: its state, the channels to it, and the ways to stop it."""
 
 import contextlib
 import os
@@ -9,14 +9,65 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import NamedTuple
 
 from nbcluster import system
 from nbcluster.node.output_reader import OutputReader
+from nbcluster.node.transitions import checked_transition
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.transport import pair
 from nbcluster.transport.loop import Loop
+
+EXIT_GRACE = 2.0
+"""Seconds that a worker has to exit by itself, once asked."""
+MEMORY_LIMIT_ERROR = "MemoryLimitError"
+_OUTPUT_DELAY = 1.0
+"""The most seconds for which throttled output is held back."""
+
+
+class WorkerState(Enum):
+    SPARE = auto()
+    """It has run no user code, so it can serve any client."""
+    BUSY = auto()
+    """It has a lease, though perhaps no task just now."""
+    IDLE = auto()
+    EXITING = auto()
+    """It has been asked to exit, and is killed if that takes long."""
+    KILLED = auto()
+    DEAD = auto()
+    """It has been reaped, and its channels are closed."""
+
+
+WORKER_TRANSITIONS: dict[WorkerState, set[WorkerState]] = {
+    WorkerState.SPARE: {WorkerState.BUSY, WorkerState.KILLED, WorkerState.DEAD},
+    WorkerState.BUSY: {WorkerState.IDLE, WorkerState.EXITING, WorkerState.KILLED, WorkerState.DEAD},
+    WorkerState.IDLE: {WorkerState.BUSY, WorkerState.EXITING, WorkerState.KILLED, WorkerState.DEAD},
+    WorkerState.EXITING: {WorkerState.KILLED, WorkerState.DEAD},
+    WorkerState.KILLED: {WorkerState.DEAD},
+    WorkerState.DEAD: set(),
+}
+
+_STATES_IN_LISTINGS = {
+    WorkerState.SPARE: "spare",
+    WorkerState.BUSY: "busy",
+    WorkerState.IDLE: "idle",
+    WorkerState.EXITING: "stopping",
+    WorkerState.KILLED: "stopping",
+}
+
+
+class StopReason(NamedTuple):
+    """What the work on a worker is told when the node stops that worker."""
+
+    error: str
+    """The name of the exception to raise."""
+    text: str
+    """The rest of a sentence that starts with the work's name."""
+
+
+STOPPED = StopReason("WorkerLostError", "was stopped.")
 
 
 class WorkerKey(NamedTuple):
@@ -27,7 +78,7 @@ class WorkerKey(NamedTuple):
     gpus: tuple[int, ...]
     threads: int
     memory: int
-    """What other work left in a process must not count against this work's limit."""
+    """The memory limit. What work with a higher one left in a process must not count against it."""
 
 
 class WorkerHandle:
@@ -42,46 +93,25 @@ class WorkerHandle:
         self.id = new_process_id()
         self.key: WorkerKey | None = None
         self.lease = ""
+        """The id of its lease, if it has one. A worker that is stopping may still have its lease."""
         self.reason = "a spare, kept ready for the next piece of work"
-        self.first_reason = ""
         self.cores: tuple[int, ...] = ()
-        self.idle_since = time.monotonic()
-        self.has_answered = False
-        self.fate: tuple[str, str] | None = None
-        """Set once it is being stopped: the error and the reason to report."""
-        self.kill_at: float | None = None
+        self.idle_since = 0.0
+        self.has_finished_a_task = False
+        self.stop_reason: StopReason | None = None
         self.cpu = 0.0
         self.memory = 0
-        self.cpu_clock = (0.0, 0.0)
+        self.last_cpu_sample = (0.0, 0.0)
+        """When the monitor last looked, and the CPU seconds that had been used by then."""
 
+        self._state = WorkerState.SPARE
+        self._first_reason = ""
+        self._exit_deadline = 0.0
         self._loop, self._on_messages = loop, on_messages
         self._unsent_assignments: deque[tuple[str, bytes]] = deque()
         self._unsent = bytearray()
         self._reader = pair.StreamReader()
-        self.output = OutputReader(send)
-        self._assignments, self._their_assignments = socket.socketpair(type=system.DATAGRAMS)
-        self._stream, their_stream = socket.socketpair()
-        their_lifeline, self._lifeline = os.pipe()
-        passed = (self._their_assignments.fileno(), their_stream.fileno(), their_lifeline)
-        try:
-            self._process = subprocess.Popen(
-                system.python_command("nbcluster.worker.process", self.id, *map(str, passed), *arguments),
-                stdin=subprocess.DEVNULL,
-                stdout=self.output.write_ends[0],
-                stderr=self.output.write_ends[1],
-                pass_fds=passed,
-                env=environment,
-                start_new_session=True,
-            )
-            self.pid = self._process.pid
-            system.kill_group_on_close(their_lifeline, self.pid)
-        except OSError:
-            self._close()
-            raise
-        finally:
-            their_stream.close()
-            for fd in (their_lifeline, *self.output.write_ends):
-                os.close(fd)
+        self._start_process(environment, arguments, send)
         self._assignments.setblocking(False)
         self._stream.setblocking(False)
         self._pipes = select.poll()
@@ -89,6 +119,137 @@ class WorkerHandle:
         for fd in (self.output.out, self.output.err):
             self._pipes.register(fd, select.POLLIN)
             loop.watch(fd, self._read_output)
+
+    def _start_process(
+        self, environment: dict[str, str], arguments: tuple[str, ...], send: Callable[[m.Message], None]
+    ) -> None:
+        """Any step can fail for lack of descriptors, and must then give back those that were taken."""
+        with contextlib.ExitStack() as our_ends, contextlib.ExitStack() as their_ends:
+
+            def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
+                read_end, write_end = os.pipe()
+                reader.callback(os.close, read_end)
+                writer.callback(os.close, write_end)
+                return read_end, write_end
+
+            out, their_out = pipe(reader=our_ends, writer=their_ends)
+            err, their_err = pipe(reader=our_ends, writer=their_ends)
+            self.output = OutputReader(out, err, send)
+            # Nothing is written to the lifeline. The system kills the worker when the node's end closes.
+            their_lifeline, _ = pipe(reader=their_ends, writer=our_ends)
+            self._assignments, self._their_assignments = socket.socketpair(type=system.DATAGRAMS)
+            our_ends.enter_context(self._assignments)
+            our_ends.enter_context(self._their_assignments)  # `take_back` reads from it.
+            self._stream, their_stream = socket.socketpair()
+            our_ends.enter_context(self._stream)
+            their_ends.enter_context(their_stream)
+            passed = (self._their_assignments.fileno(), their_stream.fileno(), their_lifeline)
+            self._process = subprocess.Popen(
+                system.python_command("nbcluster.worker.process", self.id, *map(str, passed), *arguments),
+                stdin=subprocess.DEVNULL,
+                stdout=their_out,
+                stderr=their_err,
+                pass_fds=passed,
+                env=environment,
+                start_new_session=True,
+            )
+            self.pid = self._process.pid
+            system.kill_group_on_close(their_lifeline, self.pid)
+            self._channels = our_ends.pop_all()
+
+    # Its state.
+
+    @property
+    def state(self) -> WorkerState:
+        return self._state
+
+    @property
+    def stopping(self) -> bool:
+        return self._state in (WorkerState.EXITING, WorkerState.KILLED)
+
+    @property
+    def failed_to_start(self) -> bool:
+        """For a dead worker: it finished no task, and it crashed or was too large for its memory limit."""
+        if self.has_finished_a_task:
+            return False
+        return self.stop_reason is None or self.stop_reason.error == MEMORY_LIMIT_ERROR
+
+    def _change_state(self, state: WorkerState) -> None:
+        self._state = checked_transition(WORKER_TRANSITIONS, self._state, state)
+
+    def begin_lease(self, lease: str, key: WorkerKey, reason: str, actor: str) -> None:
+        self._change_state(WorkerState.BUSY)
+        self.lease, self.key, self.reason = lease, key, reason
+        self._first_reason = self._first_reason or reason
+        self.output.actor = actor
+
+    def end_lease(self) -> None:
+        self.lease = ""
+        if not self.stopping:
+            self._change_state(WorkerState.IDLE)
+            self.idle_since = time.monotonic()
+
+    def ask_to_exit(self) -> None:
+        """Let a worker that runs nothing close its files and exit."""
+        if self.stopping:
+            return
+        self._change_state(WorkerState.EXITING)
+        self.stop_reason = STOPPED
+        self._exit_deadline = time.monotonic() + EXIT_GRACE
+        with contextlib.suppress(OSError):
+            self._assignments.send(b"")  # The worker takes an empty datagram for the end of its work.
+
+    def kill(self, reason: StopReason = STOPPED) -> None:
+        """A worker that is stopping already keeps its first reason."""
+        if self._state is not WorkerState.KILLED:
+            self._change_state(WorkerState.KILLED)
+        self.stop_reason = self.stop_reason or reason
+        self._kill_process_group()
+
+    def _kill_process_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def finalize(self, status: int) -> list[str]:
+        """After `waitpid`: read its last messages, and return the tasks that it never started."""
+        self._change_state(WorkerState.DEAD)
+        self._process.returncode = status  # Otherwise `subprocess` would wait for this pid again.
+        self._kill_process_group()
+        while self._read_stream():
+            pass
+        self._read_output()
+        self.output.release()
+        unstarted = self.take_back()
+        for fd in (self._assignments.fileno(), self._stream.fileno(), self.output.out, self.output.err):
+            self._loop.ignore(fd)
+        self._channels.close()
+        return unstarted
+
+    def tick(self, now: float) -> None:
+        self.output.release(held_before=now - _OUTPUT_DELAY)
+        self._write_assignments()
+        if self._state is WorkerState.EXITING and now >= self._exit_deadline:
+            self.kill()
+
+    def describe(self) -> m.Process:
+        """Its row in `nbc.workers()`."""
+        reason = self.reason
+        if self._state is WorkerState.IDLE:
+            reason = f"kept warm after {reason}"
+        if self._first_reason not in ("", self.reason):
+            reason += f"; first started for {self._first_reason}"
+        return m.Process(self.pid, _STATES_IN_LISTINGS[self._state], reason, round(self.cpu, 2), self.memory)
+
+    def pin(self, cores: tuple[int, ...]) -> None:
+        if cores != self.cores:
+            self.cores = cores
+            for pid in self.process_tree():
+                system.pin(pid, cores)
+
+    def process_tree(self) -> list[int]:
+        return [self.pid, *system.descendants(self.pid)]
+
+    # Its channels.
 
     def _read_output(self) -> None:
         for fd, _ in self._pipes.poll(0):
@@ -102,6 +263,7 @@ class WorkerHandle:
         self._read_stream()
 
     def _read_stream(self) -> bool:
+        """Whether there was anything to read."""
         try:
             data = self._stream.recv(256 * 1024)
         except BlockingIOError:
@@ -131,26 +293,26 @@ class WorkerHandle:
             return
         self._loop.watch(self._stream.fileno(), self._stream_ready, write=bool(self._unsent))
 
-    def give(self, task: str, assignment: bytes) -> None:
+    def assign(self, task: str, assignment: bytes) -> None:
         self._unsent_assignments.append((task, assignment))
         if len(self._unsent_assignments) == 1:
-            self.push_assignments()
+            self._write_assignments()
 
-    def push_assignments(self) -> None:
+    def _write_assignments(self) -> None:
         assignments = self._unsent_assignments
         try:
             while assignments:
                 pair.send_assignment(self._assignments, assignments[0][1])
                 assignments.popleft()
         except BlockingIOError:
-            self._loop.watch(self._assignments.fileno(), self.push_assignments, write=True)
+            self._loop.watch(self._assignments.fileno(), self._write_assignments, write=True)
             return
         except OSError:
-            pass  # Short of memory or descriptors. The next tick tries again.
+            pass  # The node is short of memory or descriptors. The next tick tries again.
         self._loop.ignore(self._assignments.fileno())
 
     def take_back(self) -> list[str]:
-        """Every task that it has not started. It cannot start them after this."""
+        """Remove and return the tasks that it has not started. This needs no help from the worker."""
         taken = []
         with contextlib.suppress(OSError):
             while assignment := pair.receive_assignment(self._their_assignments, socket.MSG_DONTWAIT):
@@ -158,48 +320,6 @@ class WorkerHandle:
         taken += (task for task, _ in self._unsent_assignments)
         self._unsent_assignments.clear()
         return taken
-
-    def pin(self, cores: tuple[int, ...]) -> None:
-        if cores != self.cores:
-            self.cores = cores
-            for pid in self.tree():
-                system.pin(pid, cores)
-
-    def tree(self) -> list[int]:
-        return [self.pid, *system.descendants(self.pid)]
-
-    def ask_to_exit(self) -> None:
-        """Let an idle worker close its files. It is killed if that takes long."""
-        self.fate = self.fate or ("WorkerLostError", "was stopped.")
-        self.kill_at = time.monotonic() + 2
-        with contextlib.suppress(OSError):
-            self._assignments.send(b"")
-
-    def kill(self, error: str = "WorkerLostError", reason: str = "was stopped.") -> None:
-        self.fate = self.fate or (error, reason)
-        self.kill_at = None
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-
-    def finalize(self, status: int) -> list[str]:
-        """After `waitpid`: hear its last messages, and return the tasks that it never started."""
-        self._process.returncode = status
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        while self._read_stream():
-            pass
-        self._read_output()
-        unstarted = self.take_back()
-        for fd in (self._assignments.fileno(), self._stream.fileno(), self.output.out, self.output.err):
-            self._loop.ignore(fd)
-        self._close()
-        return unstarted
-
-    def _close(self) -> None:
-        self.output.close()
-        for sock in (self._assignments, self._their_assignments, self._stream):
-            sock.close()
-        os.close(self._lifeline)
 
 
 def describe_exit(status: int) -> str:
@@ -210,5 +330,5 @@ def describe_exit(status: int) -> str:
         name = signal.Signals(-code).name
     except ValueError:
         name = f"signal {-code}"
-    hint = {"SIGKILL": "perhaps by the system, for lack of memory"}.get(name) or signal.strsignal(-code)
+    hint = "perhaps by the system, for lack of memory" if -code == signal.SIGKILL else signal.strsignal(-code)
     return f"was killed by {name} ({hint})"

@@ -1,44 +1,41 @@
-"""A node's workers: which process serves each lease, on which cores, and when a process ends."""
+"""A node's workers: which process serves each lease, on which cores, and when a process ends.
+
+A lease gets an idle worker with an equal `WorkerKey` if there is one, else the spare, else a new process.
+When the lease closes, its worker stays idle until it times out or a new worker needs its place.
+"""
 
 import contextlib
 import logging
 import math
 import os
-import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from nbcluster import system
 from nbcluster.node.gpus import Devices
-from nbcluster.node.worker_handle import WorkerHandle, WorkerKey, describe_exit
+from nbcluster.node.lease import LeaseState, NodeLease
+from nbcluster.node.worker_handle import (
+    STOPPED,
+    StopReason,
+    WorkerHandle,
+    WorkerKey,
+    WorkerState,
+    describe_exit,
+)
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import UNIT, show_duration
+from nbcluster.protocol.amounts import UNIT
 from nbcluster.transport.loop import Loop
 
 log = logging.getLogger("nbcluster")
-KILL_AFTER = 5.0
-"""Seconds that cancelled work has to stop by itself."""
-GPU_WARM = 30.0
-SURPLUS_IDLE = 2.0
-_POOLS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")
-THREAD_VARIABLES = (*(f"{pool}_NUM_THREADS" for pool in _POOLS), "VECLIB_MAXIMUM_THREADS")
-
-
-@dataclass(slots=True, eq=False)
-class NodeLease:
-    """A lease, as the node sees it."""
-
-    order: m.Open
-    key: WorkerKey
-    allocation: bytes
-    worker: WorkerHandle | None = None
-    tasks: dict[str, None] = field(default_factory=dict)
-    early: list[tuple[str, bytes]] = field(default_factory=list)
-    """Assignments that came while another process was still leaving its place, or its GPU."""
-    deadlines: dict[str, tuple[float, str, str]] = field(default_factory=dict)
-    """By task: when to kill the worker if that task still runs, and what to report."""
-    lending: bool = False
+GPU_IDLE_TIMEOUT = 30.0
+"""The most seconds for which an idle worker keeps its hold on a GPU."""
+SURPLUS_IDLE_TIMEOUT = 2.0
+"""The most seconds for which an idle worker is kept while the node has more workers than it should."""
+_SPARE_DELAY = 0.3
+"""Seconds until the spare is replaced, so that its start does not slow the work that took the last one."""
+_SPARE_RETRY = 5.0
+"""Seconds between two starts of a spare, so that one that dies at once is not started in a tight loop."""
+_THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")
+THREAD_VARIABLES = (*(f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS), "VECLIB_MAXIMUM_THREADS")
 
 
 class WorkerPool:
@@ -51,169 +48,69 @@ class WorkerPool:
         send: Callable[[m.Message], None],
     ) -> None:
         self.workers: dict[int, WorkerHandle] = {}
+        """Every worker that has not been reaped, by its pid."""
         self.leases: dict[str, NodeLease] = {}
         self._loop, self._spec, self._devices, self._send = loop, spec, devices, send
         self._idle_timeout = idle_timeout
-        self._slots = math.ceil(spec.cpus / UNIT)
-        self._by_id: dict[str, WorkerHandle] = {}
-        self._idle: dict[WorkerHandle, None] = {}
-        self._spare: WorkerHandle | None = None
-        self._spare_due = 0.0
-        self._floating = spec.cores
+        self._whole_cpus = math.ceil(spec.cpus / UNIT)
+        self._workers_by_id: dict[str, WorkerHandle] = {}
+        self._next_spare_at = 0.0
+        self._shared_cores = spec.cores
+        """Where work runs that has pinned no cores."""
         self._task_specs: dict[str, bytes] = {}
         self._keep_spare(time.monotonic())
+
+    # Messages from the head.
 
     def define(self, task_spec: m.TaskSpec) -> None:
         self._task_specs[task_spec.id] = m.encode(task_spec)
 
-    def forget(self, name: str) -> None:
-        if not self._task_specs.pop(name, None):
-            for worker in [worker for worker in self._idle if worker.key and worker.key.client == name]:
-                self._retire(worker)
-
-    def open(self, order: m.Open) -> None:
-        request = order.request
-        if order.cores:
-            self._refloat(order.cores)
-        cores = order.cores or self._floating
-        if request.cpus:
-            threads = min(len(cores), math.ceil(request.cpus / UNIT))
-        else:
-            threads = len(cores) if order.kind in ("cell", "workspace") else 1
-        gpus = request.visible_gpus or order.gpus
-        env = (
-            dict.fromkeys(THREAD_VARIABLES, str(threads))
-            | self._devices.environment(gpus)
-            | dict(request.env)
-        )
-        allocation = m.encode(m.Allocation(self._spec.name, cores, order.gpus, env))
-        key = WorkerKey(order.client, request.env, gpus, threads, request.memory)
-        lease = self.leases[order.lease] = NodeLease(order, key, allocation)
-        self._assign_worker(lease)
-
-    def _assign_worker(self, lease: NodeLease) -> None:
-        order, key = lease.order, lease.key
-        fresh = bool(order.actor) or order.request.single_use
-        worker = None if fresh else next((each for each in reversed(self._idle) if each.key == key), None)
-        if key.gpus and not self._clear_gpus(key.gpus, keep=worker):
+    def forget(self, ended: str) -> None:
+        """`ended` may be the id of a task spec or of a client. No other client can use a client's workers."""
+        if self._task_specs.pop(ended, None):
             return
-        if worker:
-            del self._idle[worker]
-        elif not self._make_room(lease):
-            return
-        else:
-            try:
-                worker = self._new_worker(lease)
-            except OSError as error:
-                del self.leases[order.lease]
-                reason = f"got no worker: node {self._spec.name} could not start one ({error})."
-                self._send(m.Exited("", order.lease, "UnschedulableError", reason, list(lease.tasks)))
-                self._refloat()
-                return
-        lease.worker, worker.lease, worker.reason = worker, order.lease, order.reason
-        worker.output.actor = order.actor
-        worker.pin(order.cores or self._floating)
-        self._send(m.Opened(order.lease, worker.id, worker.pid))
-        for task, assignment in lease.early:
-            worker.give(task, assignment)
-        lease.early.clear()
+        for worker in self._idle_workers():
+            if worker.key and worker.key.client == ended:
+                worker.ask_to_exit()
 
-    def _clear_gpus(self, gpus: tuple[int, ...], keep: WorkerHandle | None) -> bool:
-        """A warm worker must have left a GPU before any other process gets it. True if all have."""
-        clear = True
-        for worker in self.workers.values():
-            if worker is not keep and not worker.lease and worker.key and set(worker.key.gpus) & set(gpus):
-                self._idle.pop(worker, None)
-                worker.kill()
-                clear = False
-        return clear
-
-    def _surplus(self, unused: int) -> int:
-        """How many of that many workers without a lease are more than the node should have."""
-        beyond_cpus = unused + sum(not lease.order.actor for lease in self.leases.values()) - self._slots
-        limit = self._spec.max_workers
-        return min(unused, max(beyond_cpus, unused + len(self.leases) - limit if limit else 0))
-
-    def _leaving(self) -> list[WorkerHandle]:
-        return [worker for worker in self.workers.values() if worker.fate and not worker.lease]
-
-    def _make_room(self, lease: NodeLease) -> bool:
-        """End the idle workers that a new one displaces. False if it must wait until they have gone."""
-        for worker in list(self._idle)[: self._surplus(len(self._idle))]:
-            del self._idle[worker]
-            worker.kill()
-        if self._spare and not lease.key.env:
-            return True
-        leaving = self._leaving()
-        return not (leaving and self._surplus(len(self._idle) + len(leaving)))
-
-    def _new_worker(self, lease: NodeLease) -> WorkerHandle:
-        if self._spare and not lease.key.env:
-            worker, self._spare = self._spare, None
-            self._spare_due = time.monotonic() + 0.3  # After the work that is waiting now has started.
-        else:
-            worker = self._spawn(dict(lease.key.env))
-        worker.key, worker.first_reason = lease.key, lease.order.reason
-        log.info("worker %d started for %s", worker.pid, lease.order.reason)
-        return worker
-
-    def _spawn(self, env: dict[str, str]) -> WorkerHandle:
-        environment = {**os.environ, **self._devices.environment(()), **env}
-        arguments = (self._spec.name, self._spec.store_path)
-        worker = WorkerHandle(self._loop, environment, arguments, self._send, self._from_worker)
-        self.workers[worker.pid] = self._by_id[worker.id] = worker
-        return worker
-
-    def _keep_spare(self, now: float) -> None:
-        limit = self._spec.max_workers
-        if self._spare or now < self._spare_due:
-            return
-        if not self._leaving() and not 0 < limit <= len(self.workers):
-            self._spare_due = now + 5  # One that dies at once is not started in a tight loop.
-            with contextlib.suppress(OSError):
-                self._spare = self._spawn({})
-
-    def _refloat(self, also_pinned: tuple[int, ...] = ()) -> None:
-        """Keep work that pinned nothing off the cores that other work has pinned, if any are left."""
-        pinned = {core for lease in self.leases.values() if not lease.lending for core in lease.order.cores}
-        pinned.update(also_pinned)
-        self._floating = tuple(core for core in self._spec.cores if core not in pinned) or self._spec.cores
-        for lease in self.leases.values():
-            if lease.worker and not lease.order.cores:
-                lease.worker.pin(self._floating)
+    def open(self, message: m.Open) -> None:
+        request = message.request
+        if message.cores:
+            self._update_shared_cores(also_pinned=message.cores)
+        cores = message.cores or self._shared_cores
+        threads = _thread_count(message, cores)
+        gpus = request.visible_gpus or message.gpus
+        env = dict.fromkeys(THREAD_VARIABLES, str(threads))
+        env |= self._devices.environment(gpus)
+        env |= dict(request.env)
+        allocation = m.encode(m.Allocation(self._spec.name, cores, message.gpus, env))
+        key = WorkerKey(message.client, request.env, gpus, threads, request.memory)
+        lease = self.leases[message.lease] = NodeLease(message, key, allocation)
+        self._serve(lease)
 
     def run(self, run: m.Run) -> None:
         if lease := self.leases.get(run.lease):
-            lease.tasks[run.id] = None
-            assignment = m.encode(m.Assignment(run, self._task_specs[run.task_spec], lease.allocation))
-            if lease.worker:
-                lease.worker.give(run.id, assignment)
-            else:
-                lease.early.append((run.id, assignment))
+            lease.add_task(run, self._task_specs[run.task_spec])
 
-    def recall(self, message: m.Recall | m.Interrupt) -> None:
+    def recall(self, message: m.Recall) -> None:
         if lease := self.leases.get(message.lease):
-            taken = lease.worker.take_back() if lease.worker else [task for task, _ in lease.early]
-            lease.early.clear()
-            for task in taken:
-                del lease.tasks[task]
-            self._send(m.Returned(message.lease, taken))
+            self._send(m.Returned(lease.id, lease.take_back()))
 
     def interrupt(self, message: m.Interrupt) -> None:
+        """An actor is treated gently: its queued calls stay in order, and a slow stop does not kill it."""
         lease = self.leases.get(message.lease)
         if lease is None or message.id not in lease.tasks:
             return
-        if not lease.order.actor:
-            self.recall(message)
+        if not lease.actor:
+            self._send(m.Returned(lease.id, lease.take_back()))
         if lease.worker is None or message.id not in lease.tasks:
             return
         if message.kill:
-            lease.worker.kill(m.CANCELLED, "was killed, as it did not stop when interrupted.")
+            lease.worker.kill(StopReason(m.CANCELLED, "was killed, as it did not stop when interrupted."))
             return
         lease.worker.send(message)
-        if not lease.order.actor:
-            reason = f"was killed, as it did not stop within {KILL_AFTER:g} s of being interrupted."
-            lease.deadlines[message.id] = (time.monotonic() + KILL_AFTER, m.CANCELLED, reason)
+        if not lease.actor:
+            lease.task_interrupted(message.id, time.monotonic())
 
     def close(self, message: m.Close) -> None:
         lease = self.leases.get(message.lease)
@@ -221,151 +118,231 @@ class WorkerPool:
             return
         worker = lease.worker
         if message.kill and worker:
-            worker.kill() if lease.tasks else worker.ask_to_exit()
-            return
-        del self.leases[message.lease]
-        if lease.order.cores:
-            self._refloat()
-        if message.kill:
-            self._send(m.Exited("", message.lease, "WorkerLostError", "was stopped.", []))
-        elif worker:
-            worker.lease, worker.idle_since = "", time.monotonic()
-            if lease.order.request.single_use:
+            # The lease stays until the process has gone, as its resources are in use until then.
+            if lease.tasks:
+                worker.kill()
+            else:
                 worker.ask_to_exit()
-            elif not worker.fate:
-                self._idle[worker] = None
+            return
+        self._remove_lease(lease)
+        if message.kill:
+            self._send(m.Exited("", lease.id, STOPPED.error, STOPPED.text, []))
+        elif worker:
+            worker.end_lease()
+            if lease.request.single_use:
+                worker.ask_to_exit()
 
     def relay(self, message: m.Relay) -> None:
-        if worker := self._by_id.get(message.process):
+        if worker := self._workers_by_id.get(message.process):
             worker.send(message.message)
+
+    # Finding a worker for a lease.
+
+    def serve_waiting_leases(self) -> None:
+        """Call it after workers have ended, as that is what leases wait for."""
+        for lease in list(self.leases.values()):
+            if lease.state is LeaseState.WAITING:
+                self._serve(lease)
+
+    def _serve(self, lease: NodeLease) -> None:
+        """Give a lease its worker, or leave it waiting for other processes to end."""
+        worker = self._reusable_worker(lease)
+        if lease.key.gpus and not self._vacate_gpus(lease.key.gpus, keep=worker):
+            return
+        if worker is None:
+            if not self._make_room(lease):
+                return
+            try:
+                worker = self._fresh_worker(lease)
+            except OSError as error:
+                self._remove_lease(lease)
+                reason = f"got no worker: node {self._spec.name} could not start one ({error})."
+                self._send(m.Exited("", lease.id, "UnschedulableError", reason, list(lease.tasks)))
+                return
+        worker.begin_lease(lease.id, lease.key, lease.reason, lease.actor)
+        worker.pin(lease.pinned_cores or self._shared_cores)
+        self._send(m.Opened(lease.id, worker.id, worker.pid))
+        lease.activate(worker)
+
+    def _idle_workers(self) -> list[WorkerHandle]:
+        """The one that has been idle longest comes first."""
+        idle = [worker for worker in self.workers.values() if worker.state is WorkerState.IDLE]
+        return sorted(idle, key=lambda worker: worker.idle_since)
+
+    def _spare(self) -> WorkerHandle | None:
+        return next((worker for worker in self.workers.values() if worker.state is WorkerState.SPARE), None)
+
+    def _leaving_workers(self) -> list[WorkerHandle]:
+        """Those that are stopping, and that the head no longer counts, as they have no lease."""
+        return [worker for worker in self.workers.values() if worker.stopping and not worker.lease]
+
+    def _reusable_worker(self, lease: NodeLease) -> WorkerHandle | None:
+        if lease.actor or lease.request.single_use:
+            return None
+        return next((worker for worker in reversed(self._idle_workers()) if worker.key == lease.key), None)
+
+    def _usable_spare(self, lease: NodeLease) -> WorkerHandle | None:
+        """The user's environment variables must be set before Python starts, which rules out the spare."""
+        return None if lease.key.env else self._spare()
+
+    def _vacate_gpus(self, gpus: tuple[int, ...], keep: WorkerHandle | None) -> bool:
+        """Kill the workers without a lease that may hold memory on these GPUs. True if none is left."""
+        vacant = True
+        for worker in self.workers.values():
+            if worker is not keep and not worker.lease and worker.key and set(worker.key.gpus) & set(gpus):
+                worker.kill()
+                vacant = False
+        return vacant
+
+    def _surplus(self, unleased: int) -> int:
+        """How many of that many workers without a lease are more than the node should have.
+
+        It should have one worker for each CPU, not counting actors, and at most `max_workers` in all.
+        """
+        task_leases = sum(not lease.actor for lease in self.leases.values())
+        surplus = unleased + task_leases - self._whole_cpus
+        if self._spec.max_workers:
+            surplus = max(surplus, unleased + len(self.leases) - self._spec.max_workers)
+        return max(0, min(unleased, surplus))
+
+    def _at_max_workers(self) -> bool:
+        return 0 < self._spec.max_workers <= len(self.workers)
+
+    def _make_room(self, lease: NodeLease) -> bool:
+        """Kill the workers that a fresh one displaces. False if the lease must wait until they have gone."""
+        idle = self._idle_workers()
+        for worker in idle[: self._surplus(len(idle))]:
+            worker.kill()
+        if self._usable_spare(lease):
+            return True
+        if self._at_max_workers() and not self._leaving_workers() and (spare := self._spare()):
+            spare.kill()
+        leaving = self._leaving_workers()
+        if not leaving:
+            return True
+        return not self._at_max_workers() and not self._surplus(len(self._idle_workers()) + len(leaving))
+
+    def _fresh_worker(self, lease: NodeLease) -> WorkerHandle:
+        if worker := self._usable_spare(lease):
+            self._next_spare_at = time.monotonic() + _SPARE_DELAY
+        else:
+            worker = self._spawn(dict(lease.key.env))
+        log.info("worker %d started for %s", worker.pid, lease.reason)
+        return worker
+
+    def _spawn(self, env: dict[str, str]) -> WorkerHandle:
+        environment = {**os.environ, **self._devices.environment(()), **env}
+        arguments = (self._spec.name, self._spec.store_path)
+        worker = WorkerHandle(self._loop, environment, arguments, self._send, self._from_worker)
+        self.workers[worker.pid] = self._workers_by_id[worker.id] = worker
+        return worker
+
+    def _keep_spare(self, now: float) -> None:
+        if now < self._next_spare_at or self._spare() or self._leaving_workers() or self._at_max_workers():
+            return
+        self._next_spare_at = now + _SPARE_RETRY
+        with contextlib.suppress(OSError):
+            self._spawn({})
+
+    def _remove_lease(self, lease: NodeLease) -> None:
+        lease.close()
+        del self.leases[lease.id]
+        if lease.pinned_cores:
+            self._update_shared_cores()
+
+    def _update_shared_cores(self, also_pinned: tuple[int, ...] = ()) -> None:
+        """Keep work that pinned nothing off the cores that other work has pinned, if any are left."""
+        pinned = set(also_pinned)
+        for lease in self.leases.values():
+            if lease.state is not LeaseState.LENDING:
+                pinned.update(lease.pinned_cores)
+        unpinned = tuple(core for core in self._spec.cores if core not in pinned)
+        self._shared_cores = unpinned or self._spec.cores
+        for lease in self.leases.values():
+            if lease.worker and not lease.pinned_cores:
+                lease.worker.pin(self._shared_cores)
+
+    # News of workers.
 
     def _from_worker(self, worker: WorkerHandle, messages: list[m.AnyMessage]) -> None:
         lease = self.leases.get(worker.lease)
         for message in messages:
             if isinstance(message, m.Done):
-                worker.has_answered = True
-                if worker.output.holding:
-                    worker.output.release()
+                worker.has_finished_a_task = True
+                worker.output.release()  # A task's last output must reach the user before its result.
                 if lease:
-                    lease.tasks.pop(message.id, None)
-                    if lease.deadlines:
-                        lease.deadlines.pop(message.id, None)
+                    lease.task_finished(message.id)
                 self._send(message)
             elif isinstance(message, m.Started):
                 if lease:
-                    limit = lease.order.request.time_limit
-                    reason = (
-                        f"ran for {{used}}, past its time limit of {show_duration(limit)}, and was stopped."
-                    )
-                    lease.deadlines.setdefault(
-                        message.id, (time.monotonic() + limit, "TimeLimitError", reason)
-                    )
+                    lease.task_started(message.id, time.monotonic())
             else:
-                if isinstance(message, m.Blocked) and lease and lease.order.cores:
-                    lease.lending = bool(message.ids)
-                    self._refloat()
+                if isinstance(message, m.Blocked) and lease and lease.pinned_cores:
+                    lease.set_lending(bool(message.ids))
+                    self._update_shared_cores()
                 self._send(m.Relay(worker.id, message))
 
-    def reap(self) -> None:
-        """Collect the dead. Any child process that is not a worker was left behind by one that has ended."""
-        died = False
-        with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if worker := self.workers.pop(found[0], None):
-                    self._died(worker, found[1])
-                    died = True
-        if died:
-            self._kill_strays()
-            for lease in [lease for lease in self.leases.values() if lease.worker is None]:
-                self._assign_worker(lease)
+    def remove_worker(self, pid: int, status: int) -> list[str]:
+        """Take a worker's status from `waitpid`, and return the tasks that it never started."""
+        worker = self.workers.pop(pid)
+        del self._workers_by_id[worker.id]
+        return worker.finalize(status)
 
-    def _kill_strays(self) -> None:
-        ours = {pid for worker in self.workers.values() for pid in worker.tree()}
-        for pid in set(system.descendants(os.getpid())) - ours:
-            # Look again: a live worker may have started it since its tree was read.
-            if not any(pid in worker.tree() for worker in self.workers.values()):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
-
-    def _died(self, worker: WorkerHandle, status: int) -> None:
-        unstarted = set(worker.finalize(status))
-        del self._by_id[worker.id]
-        self._idle.pop(worker, None)
-        if worker is self._spare:
-            self._spare = None
+    def worker_ended(self, pid: int, status: int) -> None:
+        """Remove a dead worker, and tell the head which tasks were lost with it."""
+        worker = self.workers[pid]
+        unstarted = set(self.remove_worker(pid, status))
         how = describe_exit(status)
-        error, reason = worker.fate or (
-            "WorkerLostError",
-            f"lost its worker: process {worker.pid} on node {self._spec.name} {how}.",
+        crashed = StopReason(
+            "WorkerLostError", f"lost its worker: process {pid} on node {self._spec.name} {how}."
         )
-        lease = self.leases.pop(worker.lease, None)
-        started = [task for task in lease.tasks if task not in unstarted] if lease else []
-        if (
-            lease
-            and not worker.has_answered
-            and not started
-            and (not worker.fate or error == "MemoryLimitError")
-        ):
-            # It could not even start. That must count against the task, or it would be tried for ever.
-            started = list(lease.tasks)[:1]
-            reason += f" It printed: {worker.output.last_words.strip()}" * bool(worker.output.last_words)
-        log.info("worker %d (%s) %s", worker.pid, worker.reason, reason if worker.fate else how)
+        error, reason = worker.stop_reason or crashed
+        started = []
+        if lease := self.leases.get(worker.lease):
+            self._remove_lease(lease)
+            started = [task for task in lease.tasks if task not in unstarted]
+            if not started and worker.failed_to_start:
+                # That must use up a retry, or the task would be given to new workers for ever.
+                started = list(lease.tasks)[:1]
+                if worker.output.stderr_tail:
+                    reason += f" It printed: {worker.output.stderr_tail.strip()}"
+        log.info("worker %d (%s) %s", pid, worker.reason, reason if worker.stop_reason else how)
         self._send(m.Exited(worker.id, worker.lease, error, reason, started))
-        if lease and lease.order.cores:
-            self._refloat()
 
-    def _retire(self, worker: WorkerHandle) -> None:
-        del self._idle[worker]
-        worker.ask_to_exit()
+    # Time.
 
     def tick(self, now: float) -> None:
         for lease in self.leases.values():
-            for deadline, error, reason in lease.deadlines.values():
-                if now >= deadline and lease.worker:
-                    used = show_duration(now - deadline + lease.order.request.time_limit)
-                    lease.worker.kill(error, reason.format(used=used))
+            if lease.worker and (reason := lease.missed_deadline(now)):
+                lease.worker.kill(reason)
         for worker in self.workers.values():
-            worker.output.release(held_before=now - 1)
-            worker.push_assignments()
-            if worker.kill_at and now >= worker.kill_at:
-                worker.kill()
-        surplus = self._surplus(len(self._idle))
-        for number, worker in enumerate(list(self._idle)):
-            patience = (
-                min(self._idle_timeout, GPU_WARM) if worker.key and worker.key.gpus else self._idle_timeout
-            )
-            if now - worker.idle_since > (min(patience, SURPLUS_IDLE) if number < surplus else patience):
-                self._retire(worker)
+            worker.tick(now)
+        self._stop_idle_workers(now)
         self._keep_spare(now)
+
+    def _stop_idle_workers(self, now: float) -> None:
+        idle = self._idle_workers()
+        surplus = self._surplus(len(idle))
+        for position, worker in enumerate(idle):
+            timeout = self._idle_timeout
+            if worker.key and worker.key.gpus:
+                timeout = min(timeout, GPU_IDLE_TIMEOUT)
+            if position < surplus:
+                timeout = min(timeout, SURPLUS_IDLE_TIMEOUT)
+            if now - worker.idle_since > timeout:
+                worker.ask_to_exit()
 
     @property
     def quiet(self) -> bool:
-        """Whether a tick a second is enough."""
-        return not self.leases and self._spare is not None
+        """Whether one tick a second is enough, as no deadline is near and no spare is due."""
+        return not self.leases and self._spare() is not None
 
     def processes(self) -> tuple[m.Process, ...]:
-        rows = []
-        for worker in self.workers.values():
-            state = (
-                "stopping" if worker.fate else "busy" if worker.lease else "idle" if worker.key else "spare"
-            )
-            reason = worker.reason
-            if state == "idle":
-                reason = f"kept warm after {reason}"
-            if worker.first_reason not in ("", worker.reason):
-                reason += f"; first started for {worker.first_reason}"
-            rows.append(m.Process(worker.pid, state, reason, round(worker.cpu, 2), worker.memory))
-        return tuple(rows)
+        return tuple(worker.describe() for worker in self.workers.values())
 
-    def shutdown(self) -> None:
-        """End every process below the node, and wait until they have gone."""
-        deadline = time.monotonic() + 3
-        while (pids := system.descendants(os.getpid())) and time.monotonic() < deadline:
-            for pid in pids:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
-            time.sleep(0.005)
-            with contextlib.suppress(ChildProcessError):
-                while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                    if worker := self.workers.pop(found[0], None):
-                        worker.finalize(found[1])
+
+def _thread_count(message: m.Open, cores: tuple[int, ...]) -> int:
+    """The size for numerical libraries' thread pools. A cell that names no CPUs may use all its cores."""
+    if message.request.cpus:
+        return min(len(cores), math.ceil(message.request.cpus / UNIT))
+    return len(cores) if message.kind in ("cell", "workspace") else 1

@@ -1,0 +1,116 @@
+"""A lease as its node sees it: resources that the head has granted, and the tasks sent to run on them."""
+
+from enum import Enum, auto
+
+from nbcluster.node.transitions import checked_transition
+from nbcluster.node.worker_handle import StopReason, WorkerHandle, WorkerKey
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import show_duration
+
+INTERRUPT_GRACE = 5.0
+"""Seconds that an interrupted task has to stop by itself."""
+
+
+class LeaseState(Enum):
+    WAITING = auto()
+    """It has no worker yet, as another process must first leave its GPU or make room under a limit."""
+    ACTIVE = auto()
+    LENDING = auto()
+    """Its worker is blocked on other work, which may use its cores meanwhile."""
+    CLOSED = auto()
+
+
+LEASE_TRANSITIONS: dict[LeaseState, set[LeaseState]] = {
+    LeaseState.WAITING: {LeaseState.ACTIVE, LeaseState.CLOSED},
+    LeaseState.ACTIVE: {LeaseState.LENDING, LeaseState.CLOSED},
+    LeaseState.LENDING: {LeaseState.ACTIVE, LeaseState.CLOSED},
+    LeaseState.CLOSED: set(),
+}
+
+
+class NodeLease:
+    def __init__(self, message: m.Open, key: WorkerKey, allocation: bytes) -> None:
+        self.id = message.lease
+        self.request = message.request
+        self.actor = message.actor
+        self.reason = message.reason
+        self.pinned_cores = message.cores
+        """Empty if its work reserved no CPU, and so runs on the node's shared cores."""
+        self.key = key
+        self.worker: WorkerHandle | None = None
+        self.tasks: dict[str, None] = {}
+        """The unfinished tasks, in the order in which they came."""
+        self._state = LeaseState.WAITING
+        self._allocation = allocation
+        self._backlog: list[tuple[str, bytes]] = []
+        """The tasks that came while it had no worker, each with its encoded assignment."""
+        self._started_at: dict[str, float] = {}
+        """Only tasks with a time limit report their start."""
+        self._interrupted_at: dict[str, float] = {}
+
+    @property
+    def state(self) -> LeaseState:
+        return self._state
+
+    def _change_state(self, state: LeaseState) -> None:
+        self._state = checked_transition(LEASE_TRANSITIONS, self._state, state)
+
+    def activate(self, worker: WorkerHandle) -> None:
+        self._change_state(LeaseState.ACTIVE)
+        self.worker = worker
+        for task, assignment in self._backlog:
+            worker.assign(task, assignment)
+        self._backlog.clear()
+
+    def set_lending(self, lending: bool) -> None:
+        """A worker with several waiting threads reports that it is blocked once for each."""
+        state = LeaseState.LENDING if lending else LeaseState.ACTIVE
+        if state is not self._state:
+            self._change_state(state)
+
+    def close(self) -> None:
+        self._change_state(LeaseState.CLOSED)
+
+    def add_task(self, run: m.Run, task_spec: bytes) -> None:
+        self.tasks[run.id] = None
+        assignment = m.encode(m.Assignment(run, task_spec, self._allocation))
+        if self.worker:
+            self.worker.assign(run.id, assignment)
+        else:
+            self._backlog.append((run.id, assignment))
+
+    def take_back(self) -> list[str]:
+        """Remove and return the tasks that have not started."""
+        if self.worker:
+            unstarted = self.worker.take_back()
+        else:
+            unstarted = [task for task, _ in self._backlog]
+            self._backlog.clear()
+        for task in unstarted:
+            del self.tasks[task]
+        return unstarted
+
+    def task_started(self, task: str, now: float) -> None:
+        self._started_at[task] = now
+
+    def task_interrupted(self, task: str, now: float) -> None:
+        """Interrupting a task again gives it no more time."""
+        self._interrupted_at.setdefault(task, now)
+
+    def task_finished(self, task: str) -> None:
+        self.tasks.pop(task, None)
+        self._started_at.pop(task, None)
+        self._interrupted_at.pop(task, None)
+
+    def missed_deadline(self, now: float) -> StopReason | None:
+        """Why its worker must be killed now, if it must. An interrupt's grace replaces the time limit."""
+        if any(now >= at + INTERRUPT_GRACE for at in self._interrupted_at.values()):
+            text = f"was killed, as it did not stop within {INTERRUPT_GRACE:g} s of being interrupted."
+            return StopReason(m.CANCELLED, text)
+        limit = self.request.time_limit
+        for task, at in self._started_at.items():
+            if now >= at + limit and task not in self._interrupted_at:
+                used, allowed = show_duration(now - at), show_duration(limit)
+                text = f"ran for {used}, past its time limit of {allowed}, and was stopped."
+                return StopReason("TimeLimitError", text)
+        return None
