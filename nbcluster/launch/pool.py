@@ -1,18 +1,18 @@
 """When a pool asks its engine for jobs, and when it gives them back.
 
 Each `step` compares three things: the jobs that it has asked for, the nodes of those that the head has,
-and the work that waits. A job's node is *coming*, *present*, *released* (it was told to drain) or *lost*.
+and the work that waits.
 """
 
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from nbcluster.errors import ClusterError
-from nbcluster.launch.engine import Order, Report
+from nbcluster.launch.engine import Order
+from nbcluster.launch.pool_job import JobState, PoolJob
 from nbcluster.launch.pool_options import PoolPlan
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_duration
@@ -23,55 +23,41 @@ REMOVED = "it was removed"
 POOL_REMOVED = "its pool was removed"
 AT_ONCE = 0.001
 """The deadline of a drain that waits for values to move, but not for work to finish."""
-_STEADY = 1.0
-"""Work that waits for less than this gets no machine of its own."""
-_UNWANTED = 10.0
-_RETURN = 30.0
+_SCALE_UP_DELAY = 1.0
+"""Work that waits for fewer seconds than this gets no machine of its own."""
+_WITHDRAW_DELAY = 10.0
+"""The most seconds for which a job stays in the engine's queue once no work needs it."""
+_RECONNECT_GRACE = 30.0
 """Seconds that a job is kept for a node that was cut off."""
-_STRAGGLER = 60.0
-_REFUSING = 5.0
+_JOIN_TIMEOUT = 60.0
+"""Seconds that the rest of a job's nodes have to join, once one has."""
+_FAIL_FAST_PERIOD = 5.0
 """Seconds after a failure in which the work that needs this pool fails too, instead of waiting."""
-_UNKNOWN = 2**50
+_MAX_FAILURES = 3
+"""After this many failures in a row, a pool asks for jobs only when work waits, so someone sees them fail."""
+_UNKNOWN_MEMORY = 2**50
 """Memory that is promised until a node has shown how much there is."""
-
-
-@dataclass(eq=False)
-class PoolJob:
-    id: str
-    report: Report
-    coming: int
-    wanted_only: bool
-    """It was asked for because work waited, not because the user gave a number."""
-    asked_at: float
-    expected: int = 0
-    """Nodes that have joined and were not released."""
-    present: int = 0
-    names: set[str] = field(default_factory=set)
-    joined_at: float = 0.0
-    seen_at: float = 0.0
-
-    @property
-    def lacks_a_node(self) -> bool:
-        return bool(self.coming) or self.present < self.expected
 
 
 class Pool:
     def __init__(self, plan: PoolPlan, cluster: ClusterFile, send: Callable[[m.Message], None]) -> None:
         self._plan, self._engine, self._cluster, self._send = plan, plan.engine, cluster, send
-        self._least, self._most = plan.least, plan.most
+        self._min_nodes, self._max_nodes = plan.least, plan.most
         self.jobs: dict[str, PoolJob] = {}
         self.failure = ""
-        self._vague = plan.engine.vague
+        self._open_ended = plan.engine.vague
         self._numbers = itertools.count(1)
         self._failures = 0
-        self._failed_at = self._refusing_until = self._retry_at = 0.0
-        self._short_since: float | None = None
+        self._failed_at = self._fail_fast_until = self._retry_at = 0.0
+        self._shortfall_since: float | None = None
         self._needed_at = 0.0
         node = self._engine.node
-        pretend = not node.gpus
-        gpus = (m.Gpu(n, "", "GPU", _UNKNOWN, pretend) for n in range(node.gpus or node.simulate_gpus))
+        simulated = not node.gpus
+        gpus = (
+            m.Gpu(n, "", "GPU", _UNKNOWN_MEMORY, simulated) for n in range(node.gpus or node.simulate_gpus)
+        )
         self._spec = m.NodeSpec(
-            f"pool {plan.name}", node.cpus or UNIT, (0,), node.memory or _UNKNOWN, tuple(gpus),
+            f"pool {plan.name}", node.cpus or UNIT, (0,), node.memory or _UNKNOWN_MEMORY, tuple(gpus),
             node.resources, node.labels, node.max_workers,
         )  # fmt: skip
 
@@ -79,43 +65,46 @@ class Pool:
     def coming(self) -> int:
         return sum(job.coming for job in self.jobs.values())
 
+    @property
+    def present(self) -> int:
+        return sum(job.present for job in self.jobs.values())
+
     def begin(self, now: float) -> None:
+        """Ask for the nodes that the pool starts with."""
         first = self._plan.first
         # Nodes that are kept together are asked for together, so that none idles while another queues.
         together = self._engine.GANGS and not self._plan.idle
-        for count in [first] * bool(first) if together else [1] * first:
-            if not self._start(now, count, wanted_only=False):
+        job_sizes = [first] if first and together else [1] * first
+        for count in job_sizes:
+            if not self._start(now, count, on_demand=False):
                 break
 
     def joined(self, now: float, spec: m.NodeSpec) -> None:
         job = self.jobs.get(spec.job)
-        if job is None or spec.name in job.names:
+        if job is None or spec.name in job.node_names:
             return
-        job.names.add(spec.name)
-        job.coming = max(0, job.coming - 1)
-        job.expected += 1
-        job.present += 1
-        job.joined_at = job.seen_at = now
-        if job.asked_at > self._failed_at:
+        job.node_joined(spec.name, now)
+        if job.submitted_at > self._failed_at:
             self.failure, self._failures = "", 0
-        # From now on, promise what a real node offered. The next may get other GPUs of the same machine.
+        # From now on, promise what a real node offered. The next node may get other GPUs, so drop their ids.
         gpus = tuple(replace(gpu, index=n, uuid="") for n, gpu in enumerate(spec.gpus))
         self._spec = replace(self._spec, cpus=spec.cpus, memory=spec.memory, gpus=gpus)
-        self._vague = self._vague and not self._engine.ALLOCATES
+        self._open_ended = self._open_ended and not self._engine.ALLOCATES
 
     def promise(self, now: float) -> m.Promise:
-        news = Counter(job.report.text for job in self.jobs.values() if job.lacks_a_node)
-        status = listed((text + f" ({n} times)" * (n > 1) for text, n in news.items()), most=4)
+        """What the head should know of this pool now."""
+        statuses = Counter(job.status for job in self.jobs.values() if job.lacks_a_node)
+        status = listed((f"{text} ({n} times)" if n > 1 else text for text, n in statuses.items()), most=4)
         if not status and self.failure and now < self._retry_at:
             status = f"its last job failed, so the next is put off for {show_duration(self._backoff)}"
-        present = sum(job.present for job in self.jobs.values())
         return m.Promise(
             self._plan.name,
             self._spec,
-            self._most,
-            status or f"has {present} of at most {plural(self._most, 'node')}, and grows when work waits",
-            open_ended=self._vague,
-            error=self.failure if now < self._refusing_until and not self.coming else "",
+            self._max_nodes,
+            status
+            or f"has {self.present} of at most {plural(self._max_nodes, 'node')}, and grows when work waits",
+            open_ended=self._open_ended,
+            error=self.failure if now < self._fail_fast_until and not self.coming else "",
             coming=self.coming,
             failure=self.failure,
         )
@@ -123,66 +112,67 @@ class Pool:
     def released(self, job_id: str, reason: str) -> None:
         """The head has begun to drain one of a job's nodes."""
         if job := self.jobs.get(job_id):
-            job.expected = max(0, job.expected - 1)
+            job.node_released()
             if reason == REMOVED:
-                self._most = max(0, self._most - 1)
-                self._least = min(self._least, self._most)
+                self._max_nodes = max(0, self._max_nodes - 1)
+                self._min_nodes = min(self._min_nodes, self._max_nodes)
                 self._engine.retire(job_id)
 
     def poll(self) -> None:
-        """Call it before asking for the demand, so that the head's word on an ended job is never older."""
+        """Call it before asking for the demand, so that the head's news is never older than the engine's."""
         lacking = [job.id for job in self.jobs.values() if job.lacks_a_node]
         for job_id, report in self._engine.poll(lacking).items():
-            self.jobs[job_id].report = report
+            self.jobs[job_id].take_report(report)
 
     def step(self, now: float, demand: Demand) -> bool:
         """False once the pool has nothing more to do."""
         for job in list(self.jobs.values()):
-            self._follow(now, job, demand.jobs.get(job.id))
-        if demand.removed or not self._most:
+            self._reconcile(now, job, demand.jobs.get(job.id))
+        if demand.removed or not self._max_nodes:
             self._stop([job for job in self.jobs.values() if job.id not in demand.jobs])
             for name in itertools.chain(*demand.jobs.values()):
                 self._send(m.Drain(name, POOL_REMOVED))
             return bool(self.jobs)
-        present = sum(job.present for job in self.jobs.values())
-        # A pool that keeps failing asks again only for work, which someone is there to see fail.
-        missing = max(demand.wanted, (self._least - present) * (self._failures < 3))
+        below_minimum = self._min_nodes - self.present if self._failures < _MAX_FAILURES else 0
+        missing = max(demand.wanted, below_minimum)
         self._grow(now, missing - self.coming)
         self._withdraw(now, self.coming - missing)
         if self._plan.idle and not demand.wanted:
-            self._shrink(demand, present - self._least)
+            self._shrink(demand, self.present - self._min_nodes)
         return True
 
-    def _follow(self, now: float, job: PoolJob, nodes: dict[str, float] | None) -> None:
-        before, job.present = job.present, len(nodes or ())
-        if job.present < min(before, job.expected) and not job.report.ended:
-            job.report = Report("a node was lost, and its job is being checked")
+    def _reconcile(self, now: float, job: PoolJob, nodes: dict[str, float] | None) -> None:
+        """`nodes` is None if the head has no node of this job, and empty if it has only draining ones."""
+        job.count_nodes(len(nodes or ()))
         if nodes is not None:
-            job.seen_at = now
-            if job.coming and now > job.joined_at + _STRAGGLER:
+            job.last_seen_at = now
+            if job.coming and now > job.last_joined_at + _JOIN_TIMEOUT:
                 self._fail(now, f"{plural(job.coming, 'node')} of a job did not join", job)
                 job.coming = 0
         elif not (job.coming or job.expected):
+            self._stop([job])  # All of its nodes have drained.
+        elif job.state is JobState.ENDED:
+            self._fail(now, job.status, job)
             self._stop([job])
-        elif job.report.ended or (job.names and now > job.seen_at + _RETURN):
-            self._fail(now, job.report.text if job.report.ended else "a lost node did not come back", job)
+        elif job.state is JobState.RUNNING and now > job.last_seen_at + _RECONNECT_GRACE:
+            self._fail(now, "a lost node did not come back", job)
             self._stop([job])
 
     @property
     def _backoff(self) -> float:
-        return min(120.0, _REFUSING * 2.0 ** min(self._failures - 1, 5))
+        return min(120.0, _FAIL_FAST_PERIOD * 2.0 ** min(self._failures - 1, 5))
 
     def _fail(self, now: float, what: str, job: PoolJob | None = None) -> None:
         log = self._engine.log(job.id) if job else ""
         self.failure = f"{what}. Its output:\n{log}" if log else what
         self._failures += 1
         self._failed_at = now
-        # The loss of a node that worked says nothing against the next one.
+        # Only a failure to start suggests that the next job will fail too.
         if job is None or job.coming:
-            self._refusing_until = now + _REFUSING
+            self._fail_fast_until = now + _FAIL_FAST_PERIOD
             self._retry_at = now + self._backoff
 
-    def _start(self, now: float, count: int, wanted_only: bool) -> bool:
+    def _start(self, now: float, count: int, on_demand: bool) -> bool:
         job_id = f"{self._plan.name}-{next(self._numbers)}"
         settings = replace(self._engine.node, pool=self._plan.name, job=job_id)
         try:
@@ -190,41 +180,45 @@ class Pool:
         except (ClusterError, OSError) as error:
             self._fail(now, str(error))
             return False
-        self.jobs[job_id] = PoolJob(job_id, report, count, wanted_only, now)
+        job = self.jobs[job_id] = PoolJob(job_id, count, on_demand, now)
+        job.take_report(report)
         return True
 
-    def _grow(self, now: float, short: int) -> None:
-        room = self._most - sum(job.coming + (job.present or job.expected) for job in self.jobs.values())
+    def _grow(self, now: float, shortfall: int) -> None:
+        room = self._max_nodes - sum(job.coming + (job.present or job.expected) for job in self.jobs.values())
         if self._engine.size is not None:
             room = min(room, self._engine.size - len(self.jobs))
-        if min(short, room) <= 0:
-            self._short_since = None
-        elif self._short_since is None:
-            self._short_since = now
-        elif now >= max(self._short_since + _STEADY, self._retry_at):
-            for _ in range(min(short, room)):
-                if not self._start(now, 1, wanted_only=True):
+        if min(shortfall, room) <= 0:
+            self._shortfall_since = None
+        elif self._shortfall_since is None:
+            self._shortfall_since = now
+        elif now >= max(self._shortfall_since + _SCALE_UP_DELAY, self._retry_at):
+            for _ in range(min(shortfall, room)):
+                if not self._start(now, 1, on_demand=True):
                     break
 
     def _withdraw(self, now: float, surplus: int) -> None:
         """Take back jobs that still queue for work that has gone, the newest first."""
         if surplus <= 0:
             self._needed_at = now
-        elif now > self._needed_at + min(_UNWANTED, self._plan.idle or _UNWANTED):
-            queued = [job for job in self.jobs.values() if job.wanted_only and not job.names]
+        elif now > self._needed_at + min(_WITHDRAW_DELAY, self._plan.idle or _WITHDRAW_DELAY):
+            queued = [job for job in self.jobs.values() if job.on_demand and job.state is JobState.PENDING]
             self._stop(queued[-surplus:])
 
-    def _shrink(self, demand: Demand, spare: int) -> None:
+    def _shrink(self, demand: Demand, surplus: int) -> None:
         idle = self._plan.idle
         unused = [
             name for nodes in demand.jobs.values() for name, seconds in nodes.items() if seconds >= idle
         ]
-        for name in unused[: max(0, spare)]:
+        for name in unused[: max(0, surplus)]:
             self._send(m.Drain(name, f"it was idle for {show_duration(idle)}", only_if_idle=True))
 
     def _stop(self, jobs: list[PoolJob]) -> None:
+        for job in jobs:
+            job.stop()
+            del self.jobs[job.id]
         if jobs:
-            self._engine.stop([self.jobs.pop(job.id).id for job in jobs])
+            self._engine.stop([job.id for job in jobs])
 
     def close(self) -> None:
         self._stop(list(self.jobs.values()))

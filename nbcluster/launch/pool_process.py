@@ -36,14 +36,17 @@ from nbcluster.transport.uplink import Uplink
 
 T = TypeVar("T")
 _STEP = 0.25
-_HANDOVER = 15.0
+_HANDOVER_TIMEOUT = 15.0
 """Seconds for a standing cluster to move values off the nodes of a pool whose notebook has gone."""
-_LAST_RESORT = 90.0
+_EXIT_TIMEOUT = 90.0
+"""Seconds after which a process that should leave exits, even if its engine has not ended its jobs."""
 _STARTED = b"+"
 
 
 @dataclass(frozen=True)
 class Brief:
+    """What a pool's process is started with."""
+
     plan: PoolPlan
     cluster: ClusterFile | str
     """A standing cluster's file, or the address of a private cluster's head."""
@@ -51,7 +54,7 @@ class Brief:
 
 
 class PoolProcess:
-    """The handle of whoever started it."""
+    """A pool's process, as the notebook or head that started it sees it."""
 
     def __init__(self, brief: Brief) -> None:
         self.name = brief.plan.name
@@ -64,7 +67,8 @@ class PoolProcess:
             stderr=self._errors,
             start_new_session=True,
         )
-        threading.Thread(target=self._process.wait, name="nbcluster-pool", daemon=True).start()  # No zombie.
+        # The process may end long before `stop` is called, and must not stay a zombie until then.
+        threading.Thread(target=self._process.wait, name="nbcluster-pool", daemon=True).start()
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pickle.dump(brief, pipe)
@@ -85,17 +89,17 @@ class PoolProcess:
         if os.getpid() == self._owner:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_HANDOVER + 10)
+                self._process.wait(_HANDOVER_TIMEOUT + 10)
             assert self._process.stdout
             self._process.stdout.close()
             self._errors.close()
 
 
 class _Leave(Exception):
-    pass
+    """The time for handing values over is up, so the pool must end its jobs now."""
 
 
-class _Member:
+class _PoolClient:
     """The pool's side of its connection to the head."""
 
     def __init__(self, brief: Brief) -> None:
@@ -105,8 +109,8 @@ class _Member:
         address, keys = (cluster, None) if isinstance(cluster, str) else (cluster.address, cluster.keys)
         self._uplink = Uplink(address, keys, "client", self._id)
         self._inbox: deque[m.Message] = deque()
-        self._questions = itertools.count()
-        self._beaten = 0.0
+        self._query_numbers = itertools.count()
+        self._last_heartbeat = 0.0
         self._pool: Pool | None = None
         self._promised: m.Promise | None = None
         self._leave_at = float("inf")
@@ -117,22 +121,22 @@ class _Member:
             signal.signal(number, lambda *_: setattr(self, "_asked_to_leave", True))
 
     def _watch_parents(self) -> None:
-        """On a thread, as an engine's call can hang."""
+        """Set the deadline for leaving, then enforce it. This runs on a thread, as an engine can hang."""
         while not self._asked_to_leave and all(parent.lives() for parent in self._brief.parents):
             time.sleep(0.2)
         private = isinstance(self._brief.cluster, str)
-        self._leave_at = time.monotonic() + (0 if private else _HANDOVER)
-        time.sleep(_LAST_RESORT if self._pool else 5)
+        self._leave_at = time.monotonic() + (0 if private else _HANDOVER_TIMEOUT)
+        time.sleep(_EXIT_TIMEOUT if self._pool else 5)
         os._exit(1)
 
-    def _check(self) -> None:
+    def _leave_if_due(self) -> None:
         if time.monotonic() >= self._leave_at:
             raise _Leave
 
     def _ask(self, query: m.Query[T]) -> T:
         """Messages are handled in order, so the pool knows of each join and drain before the answer."""
-        uplink, question = self._uplink, f"{self._id}-q{next(self._questions)}"
-        uplink.send([m.Ask(question, cast(m.AnyQuery, query))])
+        uplink, query_id = self._uplink, f"{self._id}-q{next(self._query_numbers)}"
+        uplink.send([m.Ask(query_id, cast(m.AnyQuery, query))])
         while True:
             while self._inbox:
                 message = self._inbox.popleft()
@@ -146,9 +150,9 @@ class _Member:
                     self._pool.joined(time.monotonic(), message.spec)
                 if isinstance(message, m.Drain) and self._pool:
                     self._pool.released(message.node, message.reason)
-            self._check()
-            if time.monotonic() >= self._beaten + 1:
-                self._beaten = time.monotonic()
+            self._leave_if_due()
+            if time.monotonic() >= self._last_heartbeat + 1:
+                self._last_heartbeat = time.monotonic()
                 uplink.heartbeat()
                 if uplink.given_up:
                     raise ClusterLostError("the head does not answer")
@@ -167,7 +171,7 @@ class _Member:
         threading.Thread(target=self._watch_parents, name="nbcluster-parents", daemon=True).start()
         try:
             with contextlib.ExitStack() as cleanup:
-                self._uplink.connect(30, self._check)
+                self._uplink.connect(30, self._leave_if_due)
                 cleanup.callback(self._uplink.close)
                 pool = self._begin(cleanup)
                 with contextlib.suppress(BrokenPipeError), answer:
@@ -181,10 +185,10 @@ class _Member:
     def _begin(self, cleanup: contextlib.ExitStack) -> Pool:
         plan, cluster = self._brief.plan, self._brief.cluster
         cleanup.callback(plan.engine.close)
-        usual = plan.engine.open()
+        default_address = plan.engine.open()
         self._listen_for_signals()  # Ray puts its own handlers in their place.
         if plan.engine.listen or isinstance(cluster, str):
-            file = self._ask(m.Listen(plan.engine.listen or usual))
+            file = self._ask(m.Listen(plan.engine.listen or default_address))
             cluster = msgspec.json.decode(file, type=ClusterFile)
         pool = self._pool = Pool(plan, cluster, lambda message: self._uplink.send([message]))
         cleanup.callback(pool.close)
@@ -205,13 +209,15 @@ class _Member:
             demand = Demand(0, demand.jobs, removed=True)
             nodes = itertools.chain(*demand.jobs.values())
             self._uplink.send([m.Drain(node, POOL_REMOVED, AT_ONCE) for node in nodes])
-        now = time.monotonic()  # One time for both, so that a slow engine cannot make a refusal lapse unsaid.
-        going_on = pool.step(now, demand)
+        # Both calls get the same time. Otherwise a slow engine could use up the period in which a failure
+        # makes waiting work fail, and the head would never hear of that failure.
+        now = time.monotonic()
+        has_more_to_do = pool.step(now, demand)
         self._publish(pool, now)
-        return going_on
+        return has_more_to_do
 
 
 def main() -> None:
     with open(os.dup(1), "wb", buffering=0) as answer:
-        os.dup2(2, 1)  # Nothing that an engine prints may pass for the answer, or keep its pipe open.
-        _Member(pickle.load(sys.stdin.buffer)).run(answer)
+        os.dup2(2, 1)  # What an engine prints must not be taken for the answer, nor keep its pipe open.
+        _PoolClient(pickle.load(sys.stdin.buffer)).run(answer)

@@ -23,15 +23,17 @@ from nbcluster.protocol.request import Parser
 from nbcluster.protocol.settings import NodeSettings, parse_path
 from nbcluster.transport import cluster_file
 
-_ENDED = (
+_ENDED_STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
     "REVOKED", "TIMEOUT",
 )  # fmt: skip
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-# Slurm before 23.02 does not put the end in the environment.
-_END = '--ends-at="${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)}"'
+_INHERITED_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# Slurm before 23.02 does not put the job's end time in the environment.
+_ENDS_AT_FLAG = (
+    '--ends-at="${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)}"'
+)
 # Unless the site confines devices, a job without GPUs sees all of them.
-_NO_GPUS = '$([ -n "$SLURM_JOB_GPUS" ] || echo --gpu-ids=)'
+_NO_GPUS_FLAG = '$([ -n "$SLURM_JOB_GPUS" ] || echo --gpu-ids=)'
 
 
 def _wall_time(option: str, value: object) -> float:
@@ -41,11 +43,12 @@ def _wall_time(option: str, value: object) -> float:
 
 
 def _run(*command: str, script: str = "") -> str:
-    """A notebook that runs inside a job must not pass that job's shape on to new ones."""
+    """Run a Slurm command. If the notebook is in a job, that job's variables must not configure new ones."""
     environment = {
         name: value
         for name, value in os.environ.items()
-        if name in _KEPT or not (name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES")))
+        if name in _INHERITED_VARIABLES
+        or not (name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES")))
     }
     try:
         done = subprocess.run(
@@ -104,9 +107,9 @@ class Slurm(Engine):
         self.vague = bool(sbatch_args) and not node.gpus
         self._shared_dir, self._python, self._setup = shared_dir, python, setup
         self._folder = Path()
-        self._numbers: dict[str, str] = {}
-        self._elsewhere: list[str] = []
-        self._asked: set[str] = set()
+        self._slurm_ids: dict[str, str] = {}
+        self._cluster_flags: list[str] = []
+        self._last_polled: set[str] = set()
         self._changed_at = self._polled_at = 0.0
 
     def open(self) -> str:
@@ -127,8 +130,8 @@ class Slurm(Engine):
         if not keys.exists():
             cluster_file.write(keys, order.cluster)
         order = Order(order.id, order.count, replace(order.settings, name="$SLURMD_NODENAME"), order.cluster)
-        arguments = f"{shlex.join(order.arguments(str(keys)))} {_END} {_NO_GPUS}"
-        # Some releases of srun do not inherit the number of CPUs; some sites end all tasks with the first.
+        arguments = f"{shlex.join(order.arguments(str(keys)))} {_ENDS_AT_FLAG} {_NO_GPUS_FLAG}"
+        # Some releases of srun do not inherit the number of CPUs; some sites end all tasks when one ends.
         srun = "srun --export=ALL --wait=0 --kill-on-bad-exit=0"
         srun += ' ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}'
         answer = _run(
@@ -145,23 +148,30 @@ class Slurm(Engine):
         found = re.search(r"^(\d+)(?:;(\S+))?$", answer, re.MULTILINE)
         if not found:
             raise ClusterError(f"sbatch gave no job number, but: {answer.strip()!r}")
-        self._numbers[order.id] = found[1]
-        self._elsewhere = [f"--clusters={found[2]}"] if found[2] else []
+        self._slurm_ids[order.id] = found[1]
+        self._cluster_flags = [f"--clusters={found[2]}"] if found[2] else []
         return Report(f"Slurm job {found[1]} was submitted")
 
     def poll(self, jobs: Collection[str]) -> dict[str, Report]:
-        """The controller serves a whole site, so the longer nothing happens, the more rarely it is asked."""
+        """Slurm's controller serves a whole site, so a job that has waited long is polled less often."""
         now = time.monotonic()
-        if not self._asked.issuperset(jobs):
+        if not self._last_polled.issuperset(jobs):
             self._changed_at = now
-        self._asked = set(jobs)
+        self._last_polled = set(jobs)
         if not jobs or now - self._polled_at < min(30, max(1, (now - self._changed_at) / 10)):
             return {}
         self._polled_at = now
-        numbers = {self._numbers[job]: job for job in jobs}
+        numbers = {self._slurm_ids[job]: job for job in jobs}
         try:
             table = _run(
-                "squeue", *self._elsewhere, "-h", "--states=all", "-j", ",".join(numbers), "-o", "%i|%T|%N|%r"
+                "squeue",
+                *self._cluster_flags,
+                "-h",
+                "--states=all",
+                "-j",
+                ",".join(numbers),
+                "-o",
+                "%i|%T|%N|%r",
             )
         except ClusterError as error:
             if "Invalid job id" not in str(error):
@@ -169,9 +179,12 @@ class Slurm(Engine):
             table = ""
         reports = {job: Report(f"Slurm job {number} has ended", True) for number, job in numbers.items()}
         for number, state, hosts, reason in re.findall(r"^(\d+)\|(\w+)\|(.*?)\|(.*)$", table, re.MULTILINE):
-            ended = state in _ENDED
+            ended = state in _ENDED_STATES
             text = f"Slurm job {number} {f'ended as {state}' if ended else f'is {state.lower()}'}"
-            text += f" on {hosts}" * bool(hosts) + f" ({reason})" * (reason not in ("", "None"))
+            if hosts:
+                text += f" on {hosts}"
+            if reason not in ("", "None"):
+                text += f" ({reason})"
             reports[numbers[number]] = Report(text, ended)
         return reports
 
@@ -183,11 +196,11 @@ class Slurm(Engine):
             return f"It left no log. If compute nodes cannot write to {self._folder.parent}, set shared_dir=."
 
     def stop(self, jobs: Collection[str]) -> None:
-        numbers = [self._numbers.pop(job) for job in jobs]
+        numbers = [self._slurm_ids.pop(job) for job in jobs]
         # A job that is missed here ends by itself: its node finds no head, or no pool.
         with contextlib.suppress(ClusterError):
             if numbers:
-                _run("scancel", "--quiet", *self._elsewhere, *numbers)
+                _run("scancel", "--quiet", *self._cluster_flags, *numbers)
         for job in jobs:
             self._log_path(job).unlink(missing_ok=True)
 

@@ -32,7 +32,7 @@ _DEFAULTS = (
     "RemoteCommand=none",
 )
 _TUNNEL_PORTS = range(20_000, 32_000)
-"""Below the ports that the system hands out by itself."""
+"""These are below the ephemeral range, so no outgoing connection will have taken one."""
 
 
 def _hosts(option: str, value: object) -> tuple[str, ...]:
@@ -92,7 +92,7 @@ class Ssh(Engine):
             near = f"127.0.0.1:{random.choice(_TUNNEL_PORTS)}"
             tunnel = ["-R", f"{near}:{cluster.address.removeprefix('tcp://')}"]
             cluster = replace(cluster, address=f"tcp://{near}")
-            # The way to the head now says nothing about where other nodes can find this one.
+            # Through a tunnel the node would take loopback for its own address, which others cannot reach.
             own_address = """ --host="$(echo "$SSH_CONNECTION" | cut -d' ' -f3)\""""
         order = Order(order.id, 1, replace(order.settings, name=_node_name(host)), cluster)
         script = node_script(self._setup, self._python, shlex.join(order.arguments()) + own_address)
