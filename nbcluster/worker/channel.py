@@ -1,6 +1,7 @@
 """A worker as a client: its own `remote`, `get` and `put` go through its node."""
 
 import os
+import signal
 import socket
 import threading
 import time
@@ -17,7 +18,9 @@ from nbcluster.protocol import messages as m
 from nbcluster.transport import pair
 from nbcluster.worker.interrupts import Interrupts
 
-_TICK = 0.5
+_FLUSH_INTERVAL = 0.5
+"""The most seconds until the head hears of Refs that were dropped."""
+_MOST_BLOCKED_IDS = 100_000
 
 
 class WorkerFrontend(Frontend):
@@ -25,16 +28,19 @@ class WorkerFrontend(Frontend):
 
     def __init__(self) -> None:
         self.latest: tuple[m.TaskSpec, m.Run] | None = None
-        """For threads that user code starts, which have no context of ours."""
-        self.work: ContextVar[tuple[m.TaskSpec, m.Run] | None] = ContextVar("nbcluster_work", default=None)
+        """The task that started last. It serves the main thread, and threads that user code starts."""
+        self.in_context: ContextVar[tuple[m.TaskSpec, m.Run] | None] = ContextVar(
+            "nbcluster_work", default=None
+        )
+        """The call that this thread or coroutine runs, in an actor that runs several at once."""
 
     def current(self) -> tuple[m.TaskSpec, m.Run]:
-        work = self.work.get() or self.latest
+        work = self.in_context.get() or self.latest
         assert work
         return work
 
     def tag(self) -> str:
-        work = self.work.get() or self.latest
+        work = self.in_context.get() or self.latest
         return work[0].tag if work else ""
 
     def origin(self, client_id: str) -> Origin:
@@ -48,8 +54,9 @@ class WorkerClient(Client):
         super().__init__(process, self.work)
         self.home = home
         self.around: Ref[Any] | None = None
-        self.alone = True
-        """It does one thing at a time, so when its main thread waits, nothing in it can go on."""
+        """The runtime environment that this process is in, which the work that it submits inherits."""
+        self.sequential = True
+        """The worker runs one task at a time, so nothing in it can go on while its main thread waits."""
         self._stream, self._interrupts = stream, interrupts
         self._outbox: deque[m.Message] = deque()
         self._writing = threading.RLock()
@@ -86,7 +93,7 @@ class WorkerClient(Client):
         flushed = time.monotonic()
         try:
             while True:
-                if poll.poll(_TICK * 1000):
+                if poll.poll(_FLUSH_INTERVAL * 1000):
                     data = self._stream.recv(1 << 20)
                     if not data:
                         break
@@ -95,27 +102,30 @@ class WorkerClient(Client):
                         if isinstance(message, m.Interrupt):
                             self._interrupts.request(message.id)
                     self.receive(messages)
-                if time.monotonic() > flushed + _TICK:
+                if time.monotonic() > flushed + _FLUSH_INTERVAL:
                     flushed = time.monotonic()
                     self.flush()
         except OSError:
             pass
-        os.killpg(0, 9)  # The node has gone. On Linux the system has done this already.
+        # The node has gone. On Linux the lifeline has killed this process group already.
+        os.killpg(0, signal.SIGKILL)
 
     @contextmanager
     def lending(self, ids: Sequence[str], count: int, forever: bool) -> Iterator[None]:
+        """Tell the head what this worker waits for, so that it can lend its CPUs and find deadlocks."""
         if not ids:
             yield
             return
-        certain = forever and self.alone and threading.current_thread() is threading.main_thread()
-        told = list(ids[:100_000])
+        stuck = forever and self.sequential and threading.current_thread() is threading.main_thread()
+        reported = list(ids[:_MOST_BLOCKED_IDS])
         key = object()
         try:
             with self._writing:
-                self._waits[key] = m.Blocked(told, max(0, count - len(ids) + len(told)), certain)
+                self._waits[key] = m.Blocked(reported, max(0, count - len(ids) + len(reported)), stuck)
                 self.send(self._waits[key])
             yield
         finally:
             with self._writing:
                 self._waits.pop(key, None)
+                # If another thread still waits, the worker is still blocked.
                 self.send(next(iter(self._waits.values()), m.Blocked([])))

@@ -1,31 +1,46 @@
 """Actors whose calls do not run on the main thread: those with `async def` methods, or `concurrency`."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from nbcluster.protocol import messages as m
+from nbcluster.worker.channel import WorkerClient
+from nbcluster.worker.interrupts import Interrupts
 
-if TYPE_CHECKING:
-    from nbcluster.worker.runner import Runner
+
+class CallRunner(Protocol):
+    """The steps of a call, which `Runner` provides. An executor decides only where they run."""
+
+    client: WorkerClient
+    interrupts: Interrupts
+
+    def run(self, task_spec: m.TaskSpec, run: m.Run) -> None: ...
+
+    def load(self, task_spec: m.TaskSpec, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]: ...
+
+    def finish(
+        self, task_spec: m.TaskSpec, run: m.Run, began: float, result: Any, error: BaseException | None
+    ) -> None: ...
 
 
 class _Executor:
-    def __init__(self, runner: Runner, count: int) -> None:
+    def __init__(self, runner: CallRunner, count: int) -> None:
         self._runner = runner
-        self._room = threading.Semaphore(count - 1)  # The constructor holds the first permit.
+        self._free_slots = threading.Semaphore(
+            count - 1
+        )  # The actor's constructor is running, and holds one.
 
     def wait_for_room(self) -> None:
-        self._room.acquire()
+        self._free_slots.acquire()
 
 
 class ThreadExecutor(_Executor):
-    def __init__(self, runner: Runner, count: int) -> None:
+    def __init__(self, runner: CallRunner, count: int) -> None:
         super().__init__(runner, count)
         self._pool = ThreadPoolExecutor(count, "nbcluster-call")
 
@@ -33,17 +48,17 @@ class ThreadExecutor(_Executor):
         self._pool.submit(self._call, task_spec, run)
 
     def _call(self, task_spec: m.TaskSpec, run: m.Run) -> None:
-        self._runner.client.work.work.set((task_spec, run))
+        self._runner.client.work.in_context.set((task_spec, run))
         try:
             self._runner.run(task_spec, run)
         finally:
-            self._room.release()
+            self._free_slots.release()
 
 
 class AsyncExecutor(_Executor):
-    """All methods run on one loop, which keeps turning between calls for tasks that they have started."""
+    """All methods run on one event loop. It runs between calls too, for the tasks that calls have started."""
 
-    def __init__(self, runner: Runner, count: int) -> None:
+    def __init__(self, runner: CallRunner, count: int) -> None:
         super().__init__(runner, count)
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -60,7 +75,7 @@ class AsyncExecutor(_Executor):
     async def _call(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         runner, task = self._runner, asyncio.current_task()
         assert task
-        runner.client.work.work.set((task_spec, run))
+        runner.client.work.in_context.set((task_spec, run))
         runner.interrupts.cancellers[run.id] = lambda: self._loop.call_soon_threadsafe(task.cancel)
         began = time.perf_counter()
         result: Any = None
@@ -76,9 +91,9 @@ class AsyncExecutor(_Executor):
             error = caught
         del runner.interrupts.cancellers[run.id]
         runner.finish(task_spec, run, began, result, error)
-        self._room.release()
+        self._free_slots.release()
 
 
-def for_actor(runner: Runner, task_spec: m.TaskSpec) -> ThreadExecutor | AsyncExecutor:
+def for_actor(runner: CallRunner, task_spec: m.TaskSpec) -> ThreadExecutor | AsyncExecutor:
     kind = AsyncExecutor if task_spec.request.asynchronous else ThreadExecutor
     return kind(runner, task_spec.request.concurrency or 1)

@@ -26,10 +26,11 @@ class Interrupts:
         self.running = ""
         """The task whose user code the main thread is in."""
         self.wanted: dict[str, None] = {}
+        """The tasks that the node has asked to interrupt, the oldest first."""
         self.cancellers: dict[str, Callable[[], object]] = {}
-        """For calls that run on an event loop."""
+        """By task, how to cancel a call that runs on an event loop, where no signal can reach it."""
         self.spares_imports = True
-        """A package whose import was cut short stays broken, and a task's worker goes on to other work."""
+        """Whether an interrupt waits for an import to end. Half an import would break the next task too."""
         self._shields = 0
         self._raised_in = ""
         signal.signal(signal.SIGINT, self._handle)
@@ -44,7 +45,7 @@ class Interrupts:
         if cancel := self.cancellers.get(task):
             cancel()
         elif self.running == task:
-            os.killpg(0, signal.SIGINT)  # Its subprocesses too, as in a notebook.
+            os.killpg(0, signal.SIGINT)  # This reaches its subprocesses too, as in a notebook.
 
     def _handle(self, _: int, frame: FrameType | None) -> None:
         if self.spares_imports and self.running in self.wanted and _is_importing(frame):
@@ -53,13 +54,14 @@ class Interrupts:
             self.check()
 
     def check(self) -> None:
+        """Raise KeyboardInterrupt if the running task is to be interrupted, but only once for each task."""
         if self.running in self.wanted and self._raised_in != self.running:
             self._raised_in = self.running
             raise KeyboardInterrupt
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
-        """Put off an interrupt, so that no frame is half written."""
+        """Put off an interrupt until the block ends, for example so that no message is half written."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return

@@ -19,7 +19,7 @@ from nbcluster.worker.runner import Runner
 from nbcluster.worker.streams import OutputPipe, Stream
 
 runner: Runner
-"""This worker's. It is set by `main`."""
+"""The runner of this process, which `main` makes."""
 
 
 def _no_input(*_: object, **__: object) -> NoReturn:
@@ -35,7 +35,8 @@ def _display(*objects: Any, **options: Any) -> Any:
 def _start_shell(_: object) -> None:
     from nbcluster.worker import shell
 
-    if hasattr(shell, "start"):  # Otherwise it is that module which is importing IPython.
+    # If `shell` is only half imported, it is what imported IPython, and its importer will start it.
+    if hasattr(shell, "start"):
         shell.start(runner.output_pipe)
 
 

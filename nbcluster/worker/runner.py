@@ -23,6 +23,7 @@ from nbcluster.worker.interrupts import Interrupts
 from nbcluster.worker.streams import OutputPipe
 
 _CACHED = 64
+_NODE_ATTRIBUTE = "_nbcluster_node"
 _NONE = m.Value(pickle.dumps(None))
 _decode_task_spec = msgspec.msgpack.Decoder(m.TaskSpec).decode
 
@@ -68,24 +69,21 @@ class Runner:
         self.output_pipe.address(task_spec.tag)
         if task_spec.kind in ("actor", "workspace"):
             self.restarts, self._limited = run.attempt, bool(task_spec.request.time_limit)
-            self.interrupts.spares_imports = False  # Its state is worth more than a clean import.
+            self.interrupts.spares_imports = False  # An actor that is slow to stop may lose its state.
         if task_spec.kind == "actor" and (
             task_spec.request.asynchronous or task_spec.request.concurrency > 1
         ):
             from nbcluster.worker import executors
 
             self._executor = executors.for_actor(self, task_spec)
-            self.client.alone = task_spec.request.concurrency <= 1
+            self.client.sequential = task_spec.request.concurrency <= 1
         if self._executor:
             self._executor.run(task_spec, run)
         else:
             self.run(task_spec, run)
 
     def wait_for_room(self) -> None:
-        """An assignment that is read has started, as far as the node can tell.
-
-        So none is read before it can start.
-        """
+        """The node cannot take back an assignment that was read, so none is read before it can start."""
         if self._executor:
             self._executor.wait_for_room()
 
@@ -222,7 +220,7 @@ class Runner:
             self.output_pipe.flush()
         self._flush_c(None)
         self.client.send(m.Done(run.lease, run.id, value, seconds))
-        del pickled  # Its Refs were held until the message that mentions them had gone.
+        del pickled  # This kept the Refs in the result alive until the message was sent.
 
     def _failure(self, task_spec: m.TaskSpec, run: m.Run, error: BaseException) -> tuple[m.Value, Any]:
         from nbcluster.values import exceptions
@@ -248,7 +246,8 @@ class Runner:
         return value, pickled
 
     def name_missing_module(self, error: BaseException) -> None:
-        if isinstance(error, ModuleNotFoundError) and " (on node " not in str(error):
-            node = self.allocation.node
-            error.msg = f"{error.msg} (on node {node}, whose Python is {sys.executable}; install it there)"
+        """Say where an import failed. An error from a nested task keeps the node that it already names."""
+        if isinstance(error, ModuleNotFoundError) and _NODE_ATTRIBUTE not in vars(error):
+            node = vars(error)[_NODE_ATTRIBUTE] = self.allocation.node
+            error.msg = f"{error} (on node {node}, whose Python is {sys.executable}; install it there)"
             error.args = (error.msg,)

@@ -11,8 +11,10 @@ from typing import Any
 from nbcluster.transport import pair
 
 _LARGEST_DISPLAY = 32 * 1024 * 1024
-_PARTIAL_LINE = 0.1
-_FLOOD = 200
+_FLUSH_DELAY = 0.1
+"""The most seconds for which text is buffered."""
+_FLOOD_LINES = 200
+"""With more lines than this in one `_FLUSH_DELAY`, lines are sent in batches."""
 
 
 class OutputPipe:
@@ -52,17 +54,17 @@ class OutputPipe:
             if len(self.unsent) > 4000 or (ends_line and (len(self.unsent) > 3000 or not self._is_flood())):
                 self.flush()
             elif self._timer is None:
-                self._timer = threading.Timer(_PARTIAL_LINE, self._flush_late)
+                self._timer = threading.Timer(_FLUSH_DELAY, self._flush_late)
                 self._timer.daemon = True
                 self._timer.start()
 
     def _is_flood(self) -> bool:
         """Counts a line. In a flood, a write for each would slow the code down several times."""
         now = time.monotonic()
-        if now > self._counted_from + _PARTIAL_LINE:
+        if now > self._counted_from + _FLUSH_DELAY:
             self._counted_from, self._lines = now, 0
         self._lines += 1
-        return self._lines > _FLOOD
+        return self._lines > _FLOOD_LINES
 
     def _flush_late(self) -> None:
         self._timer = None
@@ -106,7 +108,7 @@ class _Bytes(io.RawIOBase):
         return True
 
     def close(self) -> None:
-        """Later work needs it."""
+        """Stay open, as later tasks in this worker print here too."""
 
 
 class Stream(io.TextIOBase):
@@ -134,4 +136,4 @@ class Stream(io.TextIOBase):
         return True
 
     def close(self) -> None:
-        """Later work needs it."""
+        """Stay open, as later tasks in this worker print here too."""
