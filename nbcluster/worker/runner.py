@@ -28,6 +28,12 @@ _NONE = m.Value(pickle.dumps(None))
 _decode_task_spec = msgspec.msgpack.Decoder(m.TaskSpec).decode
 
 
+def _is_small_atom(value: Any) -> bool:
+    """A class with a metaclass of its own is never an atom, and hashing it could run the user's code."""
+    kind = type(value)
+    return type(kind) is type and kind in ATOMS and sys.getsizeof(value) < m.INLINE_LIMIT // 2
+
+
 class Noted:
     """A result that counts as a failure in listings: a cell's outcome that holds an exception."""
 
@@ -202,7 +208,7 @@ class Runner:
             self.function = None
         if error is None and task_spec.kind in ("actor", "workspace"):
             self._actor, value = result, _NONE
-        elif error is None and type(result) in ATOMS and sys.getsizeof(result) < m.INLINE_LIMIT // 2:
+        elif error is None and _is_small_atom(result):
             value = m.Value(pickle.dumps(result, 5))
         elif error is None:
             try:
@@ -215,7 +221,11 @@ class Runner:
             except BaseException as failure:
                 error = failure
         if error is not None:
-            value, pickled = self._failure(task_spec, run, error)
+            try:
+                value, pickled = self._failure(task_spec, run, error)
+            except BaseException:  # Describing an exception runs its own methods, which may raise.
+                text = f"{task_spec.name} raised a {type(error).__name__} that cannot be described."
+                value = m.failure("ClusterError", text)
         if self.output_pipe.unsent:
             self.output_pipe.flush()
         self._flush_c(None)
