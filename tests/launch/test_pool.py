@@ -214,6 +214,18 @@ def test_a_job_is_kept_for_a_while_for_a_node_that_was_cut_off():
         assert list(world.engine.orders) == jobs
 
 
+def test_a_job_that_has_ended_stays_so_when_its_engine_stops_answering():
+    world = World(nodes=2)
+    world.join("p-1", "a")
+    world.engine.ended.add("p-1")
+    world.wait(1)
+    world.engine.poll = lambda jobs: dict.fromkeys(jobs, Report("the queue does not answer"))
+    world.send("a", PeerLeft("it died"))
+    world.wait(1)
+    assert list(world.engine.orders) == []
+    assert world.pool.failure.startswith("p-1 crashed")
+
+
 def test_a_node_that_the_user_removes_is_not_replaced():
     world = World(min_nodes=2)
     world.join("p-1", "a")
