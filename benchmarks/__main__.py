@@ -5,6 +5,7 @@ The exit status is 1 if a result is wrong or a target is missed.
 
 import argparse
 import importlib.util
+import itertools
 import os
 import socket
 import subprocess
@@ -13,26 +14,31 @@ import tempfile
 
 import psutil
 
-from benchmarks import report, scale, table
+from benchmarks import report, scale, table, variables
 from benchmarks.workloads import WORKERS
 
-PARTS = ("table", "scale", "panel")
+PARTS = ("table", "variables", "scale", "panel")
+ROWS = {"table": table.ROWS, "variables": variables.VALUES, "scale": scale.MEASUREMENTS}
 PEERS = ("ray", "distributed", "ipyparallel")
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, help="default: table, or those of --rows")
-    parser.add_argument("--rows", nargs="+", choices=[*table.ROWS, *scale.MEASUREMENTS], help="default: all")
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, help="default: table and variables, or those of --rows"
+    )
+    parser.add_argument(
+        "--rows", nargs="+", choices=list(itertools.chain(*ROWS.values())), help="default: all"
+    )
     parser.add_argument("--systems", nargs="+", choices=table.SYSTEMS, help="default: all")
     parser.add_argument("--write", action="store_true", help="put the figures and the plot in docs/")
     arguments = parser.parse_args()
     if arguments.write and (arguments.rows or arguments.systems):
         parser.error("--write needs every row and system, so that the page shows one run")
     if arguments.rows:
-        named = {"table" if row in table.ROWS else "scale" for row in arguments.rows}
+        named = {part for part, rows in ROWS.items() if rows.keys() & arguments.rows}
         arguments.parts = {*named, *(arguments.parts or ())}
-    arguments.parts = arguments.parts or ["table"]
+    arguments.parts = arguments.parts or ["table", "variables"]
     arguments.systems = arguments.systems or list(table.SYSTEMS)
     if "table" in arguments.parts and arguments.systems != [table.US]:
         if missing := [peer for peer in PEERS if not importlib.util.find_spec(peer)]:
@@ -61,6 +67,14 @@ def run_table(arguments):
     return f"{report.table(medians)}\n\n{report.machine(peers)}", False not in holds
 
 
+def run_variables(arguments):
+    names = [name for name in variables.VALUES if name in (arguments.rows or variables.VALUES)]
+    rows, found = variables.measure(names)
+    holds = [*(variables.holds(seconds) for *_, seconds in rows), *(each.holds for each in found)]
+    machine = report.machine(("pandas", "networkx"))
+    return f"{report.costs(rows)}\n\n{report.findings(found)}\n\n{machine}", all(holds)
+
+
 def run_scale(arguments):
     found = []
     for name, measurement in scale.MEASUREMENTS.items():
@@ -79,7 +93,7 @@ def main():
     arguments, missed = parse_arguments(), False
     with tempfile.TemporaryDirectory() as home:
         level_the_field(home)
-        for part, run in zip(PARTS, (run_table, run_scale, run_panel), strict=True):
+        for part, run in zip(PARTS, (run_table, run_variables, run_scale, run_panel), strict=True):
             if part in arguments.parts:
                 busy = psutil.cpu_percent(1)
                 text, holds = run(arguments)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.table import ROWS, SYSTEMS, US, verdict
+from benchmarks.variables import STEPS
 
 DOCS = Path(__file__).parents[1] / "docs"
 _HOLDS = {True: "yes", False: "**no**", None: ""}
@@ -43,6 +44,16 @@ def table(medians):
         return _markdown(*lines)
     summary = "\n".join(["Where a peer wins:\n", *losses]) if losses else "No peer wins a row."
     return f"{_markdown(*lines)}\n\n{summary}"
+
+
+def costs(rows):
+    lines = [["Value", "Cell", "Unit, ms", *(title for title, _ in STEPS.values())]]
+    lines.append(["Target, at most", "", "", *(f"{most:g}" for _, most in STEPS.values())])
+    for title, place, seconds in rows:
+        ratios = ((seconds[step] / seconds["unit"], most) for step, (_, most) in STEPS.items())
+        shown = (f"{ratio:.2f}" if ratio <= most else f"**{ratio:.2f}**" for ratio, most in ratios)
+        lines.append([title, place, _number(1000 * seconds["unit"]), *shown])
+    return _markdown(*lines)
 
 
 def findings(found):

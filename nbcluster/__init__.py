@@ -128,7 +128,7 @@ def _load(name: str) -> Any:
         if name in names:
             if "IPython" in sys.modules:
                 # Output must reach the right cell even if the extension was never loaded.
-                importlib.import_module("nbcluster.jupyter.front").attach()
+                importlib.import_module("nbcluster.jupyter.frontend").attach()
             value = globals()[name] = getattr(importlib.import_module(f"nbcluster.{module}"), name)
             return value
     hint = f". Use {_FROM_RAY[name]}." if name in _FROM_RAY else ""

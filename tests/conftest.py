@@ -92,8 +92,8 @@ def kernel(_module_kernel):
     yield _module_kernel
     _module_kernel.run(
         "%cluster cancel\n"
-        "from nbcluster.jupyter import workspaces\n"
-        "for name in list(workspaces.current[0].by_name): workspaces.close(name, discard=True)\n"
+        "workspaces = get_ipython().magics_manager.registry['ClusterMagics'].notebook.workspaces\n"
+        "for name in list(workspaces.by_name): workspaces.close(name, discard=True)\n"
         "%reset -f"
     )
 

@@ -1,4 +1,4 @@
-"""Pickling for cells: functions bind to the receiver's namespace, and objects that it has go as tokens."""
+"""Pickling for cells: functions bind to the receiver's namespace, and objects that it has go by number."""
 
 import importlib
 import io
@@ -9,13 +9,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbcluster.cells.reads import names_in
+from nbcluster.cells.analysis.reads import names_in
 from nbcluster.values import pickling, tensors
 from nbcluster.values.pickling import Pickled
 
 Namespace = dict[str, Any]
-Token = tuple[int, int]
-"""Which of a cell's inputs, and which of that input's tracked objects."""
+Borrowed = Sequence[Any] | Mapping[int, Any]
+"""The receiver's own objects, by the numbers that a pickle has for them."""
 
 _receiver: ContextVar[Namespace] = ContextVar("nbcluster_receiver")
 _FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
@@ -34,6 +34,13 @@ class Mentions:
         for name, items in vars(other).items():
             getattr(self, name).update(items)
 
+    @classmethod
+    def union(cls, parts: Iterable["Mentions"]) -> "Mentions":
+        mentions = cls()
+        for each in parts:
+            mentions.add(each)
+        return mentions
+
 
 class CellPickler(pickling.Pickler):
     def __init__(self, namespace: Namespace, file: io.BytesIO | None = None) -> None:
@@ -41,8 +48,6 @@ class CellPickler(pickling.Pickler):
         self.mentions = Mentions()
         self.classes: list[type] = []
         self.gpu = False
-        self.borrowed: dict[Token, int] = {}
-        """The tokens that it has used, numbered in the order that `load` wants their objects."""
         self._namespace = namespace
         self._cells: set[int] = set()
 
@@ -54,9 +59,9 @@ class CellPickler(pickling.Pickler):
         elif kind is types.CellType:
             if id(obj) in self._cells:  # Functions that share a variable must go on sharing it.
                 return _make_cell, (), cell_state(obj), None, None, set_cell_state
-        elif isinstance(obj, types.ModuleType):
+        elif issubclass(kind, types.ModuleType):
             self.mentions.modules.add(obj.__name__)
-        elif isinstance(obj, type):
+        elif issubclass(kind, type):
             if obj.__module__ == "__main__":
                 self.classes.append(obj)
                 self._mention(obj)
@@ -78,16 +83,6 @@ class CellPickler(pickling.Pickler):
         self.mentions.files.add(code.co_filename)
         self._cells.update(map(id, closure or ()))
         return _make_function, (code, closure), function_state(function), None, None, set_function_state
-
-
-class Borrowing(CellPickler):
-    """Apart from `CellPickler`, as `persistent_id` costs a call for every number in a list."""
-
-    tokens: Mapping[int, Token]
-
-    def persistent_id(self, obj: Any) -> int | None:
-        token = self.tokens.get(id(obj))
-        return None if token is None else self.borrowed.setdefault(token, len(self.borrowed))
 
 
 def _make_cell() -> types.CellType:
@@ -131,16 +126,13 @@ class ModuleAttribute:
 
 
 class _Unpickler(pickle.Unpickler):
-    borrowed: Sequence[Any]
-
-    def persistent_load(self, pid: int) -> Any:
-        return self.borrowed[pid]
+    """A subclass, as the class itself does not let every version of Python set `persistent_load`."""
 
 
-def load(pickled: Pickled, namespace: Namespace, borrowed: Sequence[Any] = (), count: int = 1) -> list[Any]:
+def load(pickled: Pickled, namespace: Namespace, borrowed: Borrowed, count: int) -> list[Any]:
     """The first `count` things that were added to a pickler."""
-    unpickler = _Unpickler(io.BytesIO(pickled.data), buffers=pickled.buffers)
-    unpickler.borrowed = borrowed
+    unpickler: Any = _Unpickler(io.BytesIO(pickled.data), buffers=pickled.buffers)
+    unpickler.persistent_load = borrowed.__getitem__
     token = _receiver.set(namespace)
     try:
         return [unpickler.load() for _ in range(count)]

@@ -1,32 +1,27 @@
 """What a name is bound to when its value is somewhere else, or when there is one for each copy of a cell."""
 
 from collections.abc import Callable, ItemsView, KeysView, Mapping, ValuesView
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
 
 from nbcluster.errors import ClusterError
 
 
-class Home:
-    """Where values are. As it stands, it is nowhere, and `problem` says what became of them."""
+class Facts(Protocol):
+    """What is known of a value without asking the cluster."""
 
-    where = ""
-    subject: Any = None
-    """The Ref that `nbc.why` should be asked about."""
+    name: str
+    about: str
 
-    def __init__(self, problem: ClusterError | None = None) -> None:
-        self._problem = problem
+    @property
+    def where(self) -> str: ...
 
-    def problem(self, name: str) -> ClusterError | None:
-        """Why the value cannot be fetched, as far as is known without asking the cluster."""
-        return self._problem and type(self._problem)(*self._problem.args)
+    @property
+    def subject(self) -> Any:
+        """The Ref that `nbc.why` should be asked about, or None."""
 
-    def fetch(self, name: str, limited: bool = True) -> Any:
-        """`limited` applies `fetch_limit`."""
-        raise self.problem(name) or NotImplementedError
-
-    def fallback(self, stand_in: "RemoteVariable") -> Any:
-        """What its name may yet be bound to again."""
-        return stand_in
+    def problem(self) -> ClusterError | None:
+        """Why it cannot be fetched."""
 
 
 class RemoteVariable:
@@ -36,23 +31,24 @@ class RemoteVariable:
     does `%cluster fetch NAME`. Reached in any other way, as through `globals()`, it raises an error.
     """
 
-    _name: str
-    _home: Home
-    _about: str
+    _version: Facts
+    _fetch: Callable[[Any], Any]
 
-    def __init__(self, name: str, home: Home, about: str) -> None:
-        vars(self).update(_name=name, _home=home, _about=about, _subject=home.subject)
+    def __init__(self, version: Facts, fetch: Callable[[Any], Any]) -> None:
+        """`fetch` takes the version, and gives the value."""
+        vars(self).update(_version=version, _fetch=fetch, _subject=version.subject)
 
     def _facts(self) -> dict[str, str]:
-        problem = self._home.problem(self._name)
-        facts = {"Name": self._name, "Value": self._about, "Where": self._home.where}
-        facts["Note"] = str(problem or "A cell that reads it gets the value.")
+        version = self._version
+        facts = {"Name": version.name, "Value": version.about, "Where": version.where}
+        facts["Note"] = str(version.problem() or "A cell that reads it gets the value.")
         return {label: text for label, text in facts.items() if text}
 
     def _refusal(self) -> ClusterError:
-        return self._home.problem(self._name) or ClusterError(
-            f"`{self._name}` is {self._home.where}, and this use of it cannot be seen in the cell's code. "
-            f"Name it in the cell, or run `%cluster fetch {self._name}` first."
+        version = self._version
+        return version.problem() or ClusterError(
+            f"`{version.name}` is {version.where}, and this use of it cannot be seen in the cell's code. "
+            f"Name it in the cell, or run `%cluster fetch {version.name}` first."
         )
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -69,7 +65,7 @@ class RemoteVariable:
         return []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _itself, (self._home.fetch(self._name),)
+        return _itself, (self._fetch(self._version),)
 
     def __eq__(self, other: object) -> bool:
         return other is self or self._refuse()
@@ -77,8 +73,9 @@ class RemoteVariable:
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        problem = self._home.problem(self._name)
-        return f"<RemoteVariable {self._name}: {problem or f'{self._about}, {self._home.where}'}>"
+        version = self._version
+        state = version.problem() or f"{version.about}, {version.where}"
+        return f"<RemoteVariable {version.name}: {state}>"
 
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
@@ -95,8 +92,23 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def lost(name: str, about: str, problem: ClusterError) -> RemoteVariable:
-    return RemoteVariable(name, Home(problem), about)
+@dataclass
+class _Unusable:
+    name: str
+    error: ClusterError
+    about = where = ""
+    subject = None
+
+    def problem(self) -> ClusterError:
+        return type(self.error)(*self.error.args)
+
+    def fetch(self) -> NoReturn:
+        raise self.problem()
+
+
+def unusable(name: str, error: ClusterError) -> RemoteVariable:
+    """For a worker, in place of a variable that could not be sent. Any use of it raises the error."""
+    return RemoteVariable(_Unusable(name, error), _Unusable.fetch)
 
 
 class Gathered:
@@ -116,7 +128,7 @@ class Gathered:
         if key not in self._entries:
             raise KeyError(f"{key!r}; the keys are {list(self._entries)}")
         if type(value := self._entries[key]) is RemoteVariable:
-            value = self._entries[key] = value._home.fetch(value._name)
+            value = self._entries[key] = value._fetch(value._version)
         return value
 
     def __len__(self) -> int:
@@ -146,3 +158,8 @@ class Gathered:
 
     def __repr__(self) -> str:
         return f"Gathered({self._entries!r})"
+
+
+def entries_of(gathered: Gathered) -> dict[Any, Any]:
+    """Its own dict, with stand-ins that have not been fetched."""
+    return gathered._entries

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Story
 
@@ -61,6 +62,10 @@ class Frontend:
                 "nbc.kill()."
             )
         return " ".join(sentences)
+
+    def close_workspace(self, name: str, discard: bool = False) -> None:
+        """End a workspace, after fetching what lives only there."""
+        raise ClusterError(f"Run `%load_ext nbcluster`, and then `%cluster close {name}`.")
 
     def before_shutdown(self, discard: bool) -> None:
         """Save what lives only in the cluster, or raise."""

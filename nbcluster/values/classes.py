@@ -58,8 +58,8 @@ def _forget(cls: type, names: set[str]) -> None:
 
 
 @contextmanager
-def refreshing() -> Iterator[None]:
-    token = refresh.set(True)
+def refreshing(wanted: bool) -> Iterator[None]:
+    token = refresh.set(wanted)
     try:
         yield
     finally:

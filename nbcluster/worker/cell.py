@@ -1,16 +1,24 @@
 """Running a notebook's cell: once, or as one of many in a workspace."""
 
+import functools
 import gc
 import inspect
 import linecache
 import re
 import sys
+import threading
 from typing import Any
 
-from nbcluster.cells import parcels, visit
-from nbcluster.cells.compiling import compile_cell
-from nbcluster.cells.orders import Order, Outcome
+from nbcluster.cells import pickled_variables, scope, syncing
+from nbcluster.cells.analysis.compiling import compile_cell
+from nbcluster.cells.faults import own_faults
+from nbcluster.cells.inputs import InputCache
+from nbcluster.cells.messages import CellRequest, Export, Outcome, Retained
+from nbcluster.cells.objects.replica import Lenders
+from nbcluster.cells.pickled_variables import PickledVariables
+from nbcluster.cells.results import ResultPacker
 from nbcluster.errors import ObjectLostError, SerializationError
+from nbcluster.node import hardware
 from nbcluster.values import exceptions, pickling
 from nbcluster.values.pickling import Pickled
 from nbcluster.worker import process
@@ -25,17 +33,37 @@ def _shell() -> Any:
         return shell.start(process.runner.output_pipe)
 
 
-def run_once(order: Order, *payloads: Pickled) -> Noted:
-    shell = _shell()
+@functools.cache
+def _warm_budget() -> int:
+    """The bytes of inputs that one worker keeps. A node's workers together keep a quarter of its memory."""
+    return min(hardware.memory_limits().values()) // (4 * min(hardware.cpu_limits().values()))
+
+
+def _has_users_threads() -> bool:
+    others = (each for each in threading.enumerate() if each is not threading.main_thread())
+    return any(not each.name.startswith("nbcluster") for each in others)
+
+
+def run_once(request: CellRequest, *payloads: Pickled) -> Noted:
+    runner, shell = process.runner, _shell()
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")  # An earlier task's.
+    # It is taken from the runner, and given back only with inputs that are known to be as they came.
+    cache, runner.warm_inputs = runner.warm_inputs or InputCache(shell.user_ns), None
     try:
-        return _run(order, payloads, workspace=False)
+        noted = _run(request, payloads, cache, in_workspace=False)
+        spoiled = {given.key for given in request.inputs if noted.value.error or not given.reusable}
+        cache.retain(cache.by_key.keys() - spoiled - set(noted.value.changed))
+        # Any other may have been changed through a module that holds it, and any at all by a thread.
+        cache.unchanged = () if _has_users_threads() else [given.key for given in request.inputs]
+        cache.trim(_warm_budget())
+        runner.warm_inputs = cache
+        return noted
     finally:
-        visit.retain(shell.user_ns, shell.furniture, [])
-        for filename in order.sources:
+        scope.retain(shell.user_ns, shell.own_names, [])
+        for filename in request.sources:
             linecache.cache.pop(filename, None)
-        if process.runner.allocation.gpus:
+        if runner.allocation.gpus:
             gc.collect()  # The next cell on this GPU needs the memory that cycles hold.
 
 
@@ -43,63 +71,100 @@ class Workspace:
     def __init__(self) -> None:
         self._shell = _shell()
         self._namespace: dict[str, Any] = self._shell.user_ns
+        self._cache = InputCache(self._namespace)
         process.runner.namespace = self._namespace
 
-    def run(self, order: Order, *payloads: Pickled) -> Noted:
-        return _run(order, payloads, workspace=True)
+    def run(self, request: CellRequest, *payloads: Pickled) -> Noted:
+        return _run(request, payloads, self._cache, in_workspace=True)
 
-    def retain(self, names: list[str], collect: bool) -> None:
-        visit.retain(self._namespace, self._shell.furniture, names)
+    def retain(self, retained: Retained, collect: bool) -> None:
+        scope.retain(self._namespace, self._shell.own_names, retained.names)
+        self._cache.retain(retained.keys)
         if collect:
             gc.collect()
 
-    def export(self, names: list[str]) -> Pickled:
-        if gone := [name for name in names if name not in self._namespace]:
+    def export(self, names: list[str]) -> Pickled | None:
+        """For a cell that runs somewhere else."""
+        return self._dump(names, None).pickled
+
+    def share(self, names: list[str], keys: list[str]) -> Export:
+        """For the notebook, which has the replicas with these keys."""
+        lenders = self._cache.lenders(keys)
+        return syncing.export(self._cache, self._namespace, self._dump(names, lenders), lenders)
+
+    def _dump(self, names: list[str], lenders: Lenders | None) -> PickledVariables:
+        namespace = self._namespace
+        if gone := [name for name in names if name not in namespace]:
             raise ObjectLostError(f"`{gone[0]}` is no longer in its workspace: it was rebound or deleted.")
-        parcel = parcels.pack({name: self._namespace[name] for name in names}, self._namespace)
-        if parcel.pickled is None:
+        dumped = pickled_variables.dump({name: namespace[name] for name in names}, namespace, lenders)
+        if dumped.error:
             raise SerializationError(
                 f"`{names[0]}` cannot leave its workspace, as it cannot be pickled: "
-                f"{parcels.why_unpicklable(parcel, self._namespace)}. Use it in that workspace's cells."
+                f"{dumped.why_unpicklable(namespace)}. Use it in that workspace's cells."
             )
-        return parcel.pickled
+        return dumped
 
 
-def _run(order: Order, payloads: tuple[Pickled, ...], workspace: bool) -> Noted:
+def _run(request: CellRequest, payloads: tuple[Pickled, ...], cache: InputCache, in_workspace: bool) -> Noted:
     runner, shell = process.runner, _shell()
-    shell.show_widgets(order.widgets)
-    for filename, source in order.sources.items():
+    shell.show_widgets(request.widgets)
+    for filename, source in request.sources.items():
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    stay = visit.Visit(order, shell.user_ns, shell.furniture, workspace)
-    stay.arrive(payloads)
-    history = shell.furniture["Out"]
+    cell_scope = scope.CellScope(request, shell.user_ns, shell.own_names, cache)
+    with own_faults("loading the cell's inputs"):
+        cell_scope.enter(payloads)
+    outcome = Outcome(runner.allocation.node)
+    note = _execute(request, shell, outcome)
+    # Figures are drawn and closed before they are pickled, or the notebook would show them again.
+    with shell.holding_displays(outcome.afterwards):
+        shell.events.trigger("post_execute")
+    with own_faults("packing the cell's results"):
+        if request.limit is None:
+            outcome.changed = cell_scope.undo()
+        else:
+            _pack(cell_scope, outcome, in_workspace)
+    return Noted(outcome, note)
+
+
+def _pack(cell_scope: scope.CellScope, outcome: Outcome, in_workspace: bool) -> None:
+    try:
+        ResultPacker(cell_scope, outcome, in_workspace).pack(_put)
+    except BaseException:
+        cell_scope.undo()  # The notebook hears of no new binding, so a workspace must not keep any.
+        raise
+
+
+def _put(pickled: Pickled) -> Any:
+    return process.runner.client.put(pickling.dumps(pickled), "a cell's result")
+
+
+def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
+    """Returns the text of the cell's traceback, if it has one."""
+    runner, history = process.runner, shell.own_names["Out"]
     history.update(
         (int(name[1:]), value) for name, value in shell.user_ns.items() if re.fullmatch(r"_\d+", name)
     )
-    outcome, note = Outcome(runner.allocation.node), ""
     try:
         try:
-            _execute(order, shell, outcome)
+            _evaluate(request, shell, outcome)
         finally:
             runner.interrupts.running = ""  # What it has assigned is worth more than a quick stop.
     except BaseException as error:
         runner.name_missing_module(error)
-        outcome.error, note = exceptions.pack(error), exceptions.describe(error)
-    history.clear()
-    # Figures are drawn and closed before they are pickled, or the notebook would show them again.
-    with shell.holding_displays(outcome.afterwards):
-        shell.events.trigger("post_execute")
-    stay.depart(outcome, lambda pickled: runner.client.put(pickling.dumps(pickled), "a cell's result"))
-    return Noted(outcome, note)
+        outcome.error = exceptions.pack(error)
+        return exceptions.describe(error)
+    finally:
+        history.clear()
+    return ""
 
 
-def _execute(order: Order, shell: Any, outcome: Outcome) -> None:
+def _evaluate(request: CellRequest, shell: Any, outcome: Outcome) -> None:
     shell.events.trigger("pre_execute")
     value = None
-    for part in compile_cell(order.code, order.filename, order.flags):
+    for part in compile_cell(request.code, request.filename, request.flags):
         value = eval(part, shell.user_ns)
         if part.co_flags & inspect.CO_COROUTINE:
             value = process.runner.run_coroutine(value)
-    if value is not None and order.result_name:
-        shell.user_ns[order.result_name] = value
+    if value is not None and request.result_name:
+        shell.user_ns[request.result_name] = value
         outcome.shown = shell.display_formatter.format(value)

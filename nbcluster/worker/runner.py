@@ -49,6 +49,8 @@ class Runner:
         """A workspace's variables."""
         self.function: Any = None
         """The function or method that is running, or in an actor the last that did. None in a cell."""
+        self.warm_inputs: Any = None
+        """What earlier cells loaded, kept for the next. Other work and edited modules end that."""
         self._importer = Importer()
         self._flush_c = system.c_flusher()
         self._allocation_bytes = b""
@@ -145,6 +147,8 @@ class Runner:
 
     def load(self, task_spec: m.TaskSpec, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         client = self.client
+        if task_spec.kind != "cell" or task_spec.request.memory:
+            self.warm_inputs = None
         if task_spec.runtime_env:
             self._enter(task_spec)
         refreshing = classes.refresh.set(not task_spec.actor)
@@ -192,6 +196,7 @@ class Runner:
             ref = refs.restore(task_spec.runtime_env, "local modules")
             self.client.wait([ref], 1, None, lend=False)
             self._functions.clear()
+            self.warm_inputs = None
             self._importer.apply(ref.result(), self.namespace)
             self.client.around = ref
         if not task_spec.actor:

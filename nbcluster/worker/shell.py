@@ -58,7 +58,7 @@ class ZMQInteractiveShell(InteractiveShell):
     """Libraries tell a notebook from a terminal by this class's name, and by its having a `kernel`."""
 
     kernel = None
-    furniture: dict[str, Any]
+    own_names: dict[str, Any]
     """What the shell itself puts in the namespace."""
 
     def init_virtualenv(self) -> None:
@@ -96,7 +96,7 @@ def start(output_pipe: OutputPipe) -> ZMQInteractiveShell:
         config=config, user_module=sys.modules["__main__"], display_pub_class=_Publisher
     )
     shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)  # type: ignore[no-untyped-call]
-    shell.furniture = dict(shell.user_ns)
+    shell.own_names = dict(shell.user_ns)
     vars(builtins)["get_ipython"] = shell.get_ipython
     if hasattr(pandas := sys.modules.get("pandas"), "set_option"):
         # An earlier task imported it, and it chose its default for a terminal.

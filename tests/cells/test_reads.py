@@ -3,7 +3,7 @@ import ast
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
-from nbcluster.cells import reads
+from nbcluster.cells.analysis import reads
 
 transform = TransformerManager().transform_cell
 

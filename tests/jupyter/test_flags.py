@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbcluster.jupyter import options
+from nbcluster.jupyter.magics import options
 from nbcluster.protocol.request import parse_request
 
 NAMESPACE = {"n": 2, "ids": [0, 1], "zone": "a b", "wanted": {"licence": 1}}

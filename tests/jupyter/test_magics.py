@@ -87,8 +87,8 @@ def test_tab_completes_flags_and_commands(kernel, typed, offered):
 
 
 def test_help_names_every_flag_and_command(kernel):
-    from nbcluster.jupyter.commands import COMMANDS
-    from nbcluster.jupyter.options import FLAGS
+    from nbcluster.jupyter.magics.commands import COMMANDS
+    from nbcluster.jupyter.magics.options import FLAGS
 
     for magic, words in (("%%remote", FLAGS), ("%cluster", COMMANDS)):
         text = kernel.client.inspect(magic, reply=True, timeout=60)["content"]["data"]["text/plain"]

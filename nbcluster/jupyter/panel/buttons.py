@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ipykernel.kernelbase import Kernel
 
+from nbcluster.api import session
 from nbcluster.client.client import Client
 from nbcluster.jupyter.panel import ticker
 from nbcluster.jupyter.panel.widgets import CONFIRM
@@ -74,10 +75,8 @@ class Buttons:
         ticker.wake()
 
     def _close(self, name: str) -> None:
-        from nbcluster.jupyter import workspaces
-
         try:
-            workspaces.close(name)
+            session.frontend.close_workspace(name)
             self._notice = "", 0.0
         except Exception as error:
             self._notice = str(error) or repr(error), time.monotonic() + _NOTICE

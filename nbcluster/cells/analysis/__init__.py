@@ -1,0 +1,1 @@
+"""What a cell's code reads and assigns, found without running it."""

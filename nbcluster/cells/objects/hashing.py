@@ -1,0 +1,92 @@
+"""Hashing a value's pickle without keeping it. A hash means something only in the process that made it."""
+
+import io
+import pickle
+import types
+from collections.abc import Container
+from typing import Any
+
+import xxhash
+
+from nbcluster.cells.pickler import CellPickler, Namespace
+from nbcluster.cells.stand_ins import RemoteVariable
+from nbcluster.values import tensors
+from nbcluster.values.introspection import full_name
+from nbcluster.values.pickling import all_atoms
+
+
+class _HashingFile(io.BytesIO):
+    def __init__(self) -> None:
+        self.summary = xxhash.xxh3_128()
+
+    def write(self, data: Any) -> int:
+        self.summary.update(data)
+        return 0
+
+
+class _OnGpu(Exception):
+    pass
+
+
+class Hasher(CellPickler):
+    """The objects whose ids are in `known` count by their identity alone."""
+
+    def __init__(self, namespace: Namespace, known: Container[int] = (), gpu: bool = True) -> None:
+        """Without `gpu`, what is on a GPU has no hash, as hashing would copy it to the host."""
+        self._sink = _HashingFile()
+        super().__init__(namespace, self._sink)
+        self._known, self._hashes_gpu = known, gpu
+        self._own: Container[int] = ()
+        self.held: set[int] = set()
+        """The known objects that the last value held."""
+
+    def persistent_id(self, obj: Any) -> int | None:
+        key = id(obj)
+        if key not in self._known or key in self._own:
+            return None
+        self.held.add(key)
+        return key
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if obj is str:
+            return NotImplemented
+        if kind is types.CodeType:
+            return str, (hash(obj),)
+        if issubclass(kind, type) or kind is RemoteVariable:
+            return str, (id(obj),)
+        if not self._hashes_gpu and tensors.on_gpu(obj):
+            raise _OnGpu
+        if full_name(kind) == "numpy.ndarray" and obj.dtype.kind == "O":
+            items = obj.ravel().tolist()
+            if all_atoms(items):
+                return str, (obj.shape, _hash_atoms(items))
+        return super().reducer_override(obj)
+
+    def hash(self, value: Any, own: Container[int] = ()) -> bytes | None:
+        """None if it cannot be pickled. The objects in `own` count by their contents, although known."""
+        self._own, self.held = own, set()
+        try:
+            self.dump(value)
+            for buffer in self.buffers:
+                self._sink.write(buffer)
+            return self._sink.summary.digest()
+        except Exception:
+            return None
+        finally:
+            self.memo: Any = {}
+            self.buffers.clear()
+            self._sink.summary.reset()
+
+
+def _hash_atoms(items: list[Any]) -> bytes:
+    """With no memo, which takes most of the time of pickling a column of strings."""
+    sink = _HashingFile()
+    pickler = pickle.Pickler(sink, 5)
+    pickler.fast = True
+    pickler.dump(items)
+    return sink.summary.digest()
+
+
+def hash_array(array: Any) -> bytes:
+    return xxhash.xxh3_128_digest(array.ravel("K").view("u1") if array.itemsize else b"")

@@ -1,0 +1,165 @@
+"""Sorting objects by how they can change, and so by how a change travels.
+
+Only an object's type is looked at, and only through the dictionaries of its classes. `isinstance` and
+`hasattr` would run the user's code, and raise on a weak proxy whose object has gone.
+"""
+
+import copyreg
+import enum
+import functools
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from typing import Any
+
+from nbcluster.values.introspection import class_attribute, full_name
+from nbcluster.values.pickling import ATOMS
+
+
+class Kind(enum.Enum):
+    CONSTANT = enum.auto()
+    """Never changes, or travels by name: a number, a module, a logger."""
+    WRAPPER = enum.auto()
+    """Cannot change, but holds what can: a tuple, a bound method."""
+    CONTAINER = enum.auto()
+    INSTANCE = enum.auto()
+    FUNCTION = enum.auto()
+    CELL = enum.auto()
+    """A variable of a closure."""
+    CLASS = enum.auto()
+    ARRAY = enum.auto()
+    TENSOR = enum.auto()
+    TABLE = enum.auto()
+    """A pandas object. It shares memory with others that must not see a write, so it is replaced whole."""
+    OPAQUE = enum.auto()
+    """Can change, in ways that only its own pickling knows. It is replaced whole."""
+    VALUE = enum.auto()
+    """As opaque, but compared by value, like a timestamp, so a copy serves as well as the object itself."""
+
+
+HOLDERS = frozenset({Kind.CONTAINER, Kind.INSTANCE})
+"""What a function that is handed it is likely to change."""
+DATA = frozenset({Kind.ARRAY, Kind.TENSOR, Kind.TABLE})
+MUTABLE = HOLDERS | DATA | {Kind.CELL, Kind.OPAQUE}
+"""Variables that share an object of these kinds must travel together."""
+PATCHABLE = HOLDERS | {Kind.FUNCTION, Kind.CELL, Kind.CLASS, Kind.ARRAY, Kind.TENSOR}
+"""A change to these can be written into the original object."""
+
+_CONTAINERS = frozenset(map(id, (list, dict, set, deque, bytearray, OrderedDict, defaultdict, Counter)))
+_ATOMS = frozenset(map(id, (*ATOMS, range, type(...), type(NotImplemented))))
+_CALLABLE_WRAPPERS = (types.MethodType, types.BuiltinFunctionType, functools.partial)
+_CONSTANTS = (types.ModuleType, types.CodeType, enum.Enum, property)
+_CONSTANT_NAMES = (
+    "datetime.",
+    "decimal.Decimal",
+    "fractions.Fraction",
+    "logging.",
+    "nbcluster.api.actors.ActorHandle",
+    "nbcluster.api.actors.ActorMethod",
+    "nbcluster.api.groups.",
+    "nbcluster.cells.pickler.",
+    "nbcluster.client.",
+    "numpy._ArrayFunctionDispatcher",
+    "numpy.bool",
+    "numpy.datetime64",
+    "numpy.dtype",
+    "numpy.float",
+    "numpy.int",
+    "numpy.str_",
+    "numpy.ufunc",
+    "numpy.uint",
+    "pathlib.",
+    "re.Pattern",
+    "torch.dtype",
+    "typing.",
+    "uuid.UUID",
+)
+_BY_NAME = {
+    "numpy.ndarray": Kind.ARRAY,
+    "numpy.memmap": Kind.ARRAY,
+    "torch.Tensor": Kind.TENSOR,
+    "torch.nn.parameter.Parameter": Kind.TENSOR,
+    "builtins.function": Kind.FUNCTION,
+    "builtins.cell": Kind.CELL,
+}
+_PLAIN_MAKERS = (object.__new__, list.__new__, dict.__new__)
+_MOST_REMEMBERED = 2_000
+_remembered: dict[int, tuple[type, Kind]] = {}
+"""By id, as hashing a class can run its metaclass's code."""
+
+
+def kind_of(obj: Any) -> Kind:
+    kind = kind_of_type(type(obj))
+    if kind is Kind.ARRAY and obj.dtype.hasobject:
+        return Kind.OPAQUE
+    return kind
+
+
+def kind_of_type(cls: type) -> Kind:
+    known = _remembered.get(id(cls))
+    if known is None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        known = _remembered[id(cls)] = cls, _classify(cls)
+    return known[1]
+
+
+def is_notebook_class(obj: Any) -> bool:
+    return issubclass(type(obj), type) and full_name(obj).startswith("__main__.")
+
+
+def is_code(obj: Any) -> bool:
+    return issubclass(type(obj), (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type))
+
+
+def loads_as_it_is(cls: type) -> bool:
+    """Whether unpickling one surely runs no code of its class, which could give it new parts."""
+    kind = kind_of_type(cls)
+    if kind is not Kind.INSTANCE:
+        return kind not in (Kind.CLASS, Kind.TABLE, Kind.OPAQUE, Kind.VALUE)
+    hooks = ("__getstate__", "__setstate__", "__setattr__")
+    has_hooks = any(class_attribute(cls, name) is not class_attribute(object, name) for name in hooks)
+    return cls is types.SimpleNamespace or not has_hooks
+
+
+def _classify(cls: type) -> Kind:
+    name = full_name(cls)
+    if id(cls) in _CONTAINERS:
+        return Kind.CONTAINER
+    if id(cls) in _ATOMS or issubclass(cls, _CONSTANTS) or name.startswith(_CONSTANT_NAMES):
+        return Kind.CONSTANT
+    if issubclass(cls, type):
+        return Kind.CLASS
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if issubclass(cls, _CALLABLE_WRAPPERS) or _is_bare_tuple(cls):
+        return Kind.WRAPPER
+    if name.startswith("pandas.") and name.endswith((".DataFrame", ".Series")):
+        return Kind.TABLE
+    if name.startswith("nbcluster.") or (name.startswith("pandas.") and name.endswith("Index")):
+        return Kind.VALUE
+    if _is_plain(cls) and not name.startswith(("pandas.", "matplotlib.", "mpl_toolkits.")):
+        return Kind.INSTANCE
+    hashing = class_attribute(cls, "__hash__")
+    hashes_by_value = hashing is not None and hashing is not object.__hash__
+    return Kind.VALUE if hashes_by_value and not name.startswith("__main__.") else Kind.OPAQUE
+
+
+def _is_bare_tuple(cls: type) -> bool:
+    """Whether its items are all that it has."""
+    return issubclass(cls, tuple | frozenset) and class_attribute(cls, "__dict__") is None
+
+
+def _is_plain(cls: type) -> bool:
+    """Whether it pickles as an empty instance and a state, so that a state can be written into it."""
+    if cls is types.SimpleNamespace:
+        return True
+    maker = class_attribute(cls, "__new__")
+    return (
+        class_attribute(cls, "__reduce_ex__") is object.__reduce_ex__
+        and class_attribute(cls, "__reduce__") is object.__reduce__
+        and (type(maker) is staticmethod or any(maker is each for each in _PLAIN_MAKERS))
+        and not issubclass(cls, (int, float, str, bytes, tuple, frozenset))
+        and class_attribute(cls, "__getnewargs__") is None
+        and class_attribute(cls, "__getnewargs_ex__") is None
+        and not any(cls is each for each in list(copyreg.dispatch_table))
+    )

@@ -1,0 +1,135 @@
+"""Writing what became of a copy into the original object, so that all its holders see the change."""
+
+import contextlib
+from collections import OrderedDict, deque
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from nbcluster.cells import pickler
+from nbcluster.cells.objects import parts
+from nbcluster.cells.objects.kinds import Kind, kind_of
+from nbcluster.values import decorated, tensors
+
+
+class Patch(NamedTuple):
+    target: Any
+    """It is pickled by its number, so it loads as the other side's own object."""
+    kind: Kind
+    state: Any
+
+
+def contents(obj: Any) -> Any:
+    """A dict's pairs or a container's items, as a list. None for any other instance."""
+    cls = type(obj)
+    if issubclass(cls, dict):
+        return list((OrderedDict if issubclass(cls, OrderedDict) else dict).items(obj))
+    if issubclass(cls, bytearray):
+        return bytes(obj)
+    return parts.items(obj) if issubclass(cls, list | set | deque) else None
+
+
+def fill(obj: Any, items: Any) -> None:
+    """Past any methods of a subclass: they have had their say in the copy."""
+    if isinstance(obj, OrderedDict | set):
+        obj.clear()
+        obj.update(items)
+    elif isinstance(obj, dict):
+        dict.clear(obj)
+        dict.update(obj, items)
+    elif isinstance(obj, list):
+        list.__setitem__(obj, slice(None), items)
+    elif items is not None:
+        obj.clear()
+        obj.extend(items)
+
+
+def instance_state(obj: Any) -> Any:
+    return obj.__reduce_ex__(2)[2]
+
+
+def of_class(cls: type, before: dict[str, Any], replaced: Container[int]) -> Patch:
+    """The attributes that were set, and those that were deleted. The rest of a class is never touched."""
+    now = parts.class_attributes(cls)
+    assigned = {
+        name: value
+        for name, value in now.items()
+        if name not in before or before[name] is not value or id(value) in replaced
+    }
+    return Patch(cls, Kind.CLASS, (assigned, [name for name in before if name not in now]))
+
+
+def make(obj: Any) -> Patch:
+    kind = kind_of(obj)
+    return Patch(obj, kind, _state(obj, kind))
+
+
+def _state(obj: Any, kind: Kind) -> Any:
+    if kind is Kind.CONTAINER:
+        return contents(obj)
+    if kind is Kind.INSTANCE:
+        return contents(obj), instance_state(obj)
+    if kind is Kind.ARRAY:
+        return obj.view()
+    if kind is Kind.TENSOR:
+        return obj.detach(), obj.requires_grad, tensors.state_of(obj)
+    if kind is Kind.FUNCTION:
+        return dict(obj.registry) if decorated.is_dispatcher(obj) else pickler.function_state(obj)
+    return pickler.cell_state(obj)
+
+
+def apply(patch: Patch) -> None:
+    obj, kind, state = patch
+    if kind_of(obj) is not kind:
+        raise TypeError(f"a {type(obj).__name__} is unpickled as an object of another kind")
+    if kind is Kind.CONTAINER:
+        fill(obj, state)
+    elif kind is Kind.INSTANCE:
+        fill(obj, state[0])
+        set_instance_state(obj, state[1])
+    elif kind is Kind.ARRAY:
+        obj[...] = state
+    elif kind is Kind.TENSOR:
+        _set_tensor(obj, *state)
+    elif kind is Kind.FUNCTION:
+        (decorated.register if decorated.is_dispatcher(obj) else pickler.set_function_state)(obj, state)
+    elif kind is Kind.CELL:
+        pickler.set_cell_state(obj, state)
+    else:
+        for name, value in state[0].items():
+            setattr(obj, name, value)
+        for name in state[1]:
+            with contextlib.suppress(AttributeError):
+                delattr(obj, name)
+
+
+def _named(state: Any) -> dict[str, Any]:
+    """The attributes in a state that has one of pickle's usual forms."""
+    parts = state if isinstance(state, tuple) and len(state) == 2 else [state]
+    return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
+
+
+def set_instance_state(obj: Any, state: Any) -> None:
+    attributes = _named(state)
+    # Only what travelled can have been deleted: an attribute that the class never pickles stays.
+    for name in _named(instance_state(obj)).keys() - attributes.keys():
+        with contextlib.suppress(AttributeError, TypeError):
+            object.__delattr__(obj, name)
+    if hasattr(type(obj), "__setstate__"):
+        if state is not None:
+            obj.__setstate__(state)
+    elif isinstance(state, dict):
+        vars(obj).update(state)
+    else:
+        for name, value in attributes.items():
+            object.__setattr__(obj, name, value)
+
+
+def _set_tensor(tensor: Any, data: Any, learns: bool, state: Any) -> None:
+    if (tensor.shape, tensor.dtype) == (data.shape, data.dtype):
+        tensor.data.copy_(data)
+    else:
+        tensor.grad, tensor.data = None, data.to(tensor.device)
+    if tensor.is_leaf:
+        tensor.requires_grad_(learns)
+    gradient, attributes = state
+    tensors.set_state(tensor, (gradient if gradient is None else gradient.to(tensor.device), attributes))

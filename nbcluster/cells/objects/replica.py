@@ -1,0 +1,191 @@
+"""One process's half of some variables that two processes both have.
+
+Both halves list the same objects in the same order. So either side can name an object to the other by its
+number, and a change travels as a patch to that object, which keeps its identity for all who hold it.
+"""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, chain, count
+from typing import Any, NamedTuple
+
+from nbcluster.cells.objects import patches
+from nbcluster.cells.objects.graph import Listing, ObjectGraph
+from nbcluster.cells.objects.hashing import Hasher, hash_array
+from nbcluster.cells.objects.kinds import PATCHABLE, Kind, kind_of
+from nbcluster.cells.objects.patches import Patch
+from nbcluster.cells.pickler import Namespace
+
+
+@dataclass
+class Diff:
+    """The objects that may have changed, by id. Some reads change a pickle too, so a few may not have."""
+
+    patched: dict[int, Any] = field(default_factory=dict)
+    replaced: dict[int, Any] = field(default_factory=dict)
+    """They cannot be written into, so they travel as new objects, and their holders are patched."""
+
+    def __bool__(self) -> bool:
+        return bool(self.patched or self.replaced)
+
+    def keep_within(self, keys: Container[int]) -> None:
+        self.patched = {key: obj for key, obj in self.patched.items() if key in keys}
+        self.replaced = {key: obj for key, obj in self.replaced.items() if key in keys}
+
+
+class _Hashed(NamedTuple):
+    """Objects that have one hash, and so change together."""
+
+    objects: list[Any]
+    digest: bytes | None
+    held: Collection[int] = ()
+    form: Any = None
+    """What an array must keep to be written into."""
+
+
+class Replica:
+    def __init__(
+        self, graph: ObjectGraph, namespace: Namespace, objects: list[Any], gpu: bool = True
+    ) -> None:
+        """`objects` are those that both sides know by number.
+
+        Without `gpu`, what is on a GPU always counts as changed, which is cheaper than copying it to look.
+        """
+        self.graph, self._namespace, self._hashes_gpu = graph, namespace, gpu
+        self.objects = objects
+        self._hashed = list(self._hash())
+
+    def _hash(self) -> Iterator[_Hashed]:
+        graph = self.graph
+        for obj in graph.by_content[Kind.ARRAY]:
+            yield _Hashed([obj], hash_array(obj), form=(obj.shape, obj.dtype))
+        alone = (Kind.TENSOR, Kind.TABLE, Kind.INSTANCE, Kind.CONTAINER)
+        groups = [[obj] for kind in alone for obj in graph.by_content[kind]]
+        # There is no telling what opaque objects share inside, so they are hashed, and replaced, as one.
+        groups += filter(None, (graph.by_content[Kind.OPAQUE], list(graph.values.values())))
+        if groups:
+            hasher = Hasher(self._namespace, graph.objects, self._hashes_gpu)
+            for objects in groups:
+                yield _Hashed(objects, hasher.hash(objects, set(map(id, objects))), hasher.held)
+
+    def _rehashed(self) -> Iterator[tuple[_Hashed, _Hashed]]:
+        """Each group whose hash differs, as it was and as it is."""
+        for old, new in zip(self._hashed, self._hash(), strict=True):
+            if new.digest is None or (new.digest, new.form) != (old.digest, old.form):
+                yield old, new
+
+    def is_unchanged(self) -> bool:
+        changeable = (rows for rows in self.graph.rows if rows.reader.can_change)
+        return all(rows.are_unchanged() for rows in changeable) and not any(self._rehashed())
+
+    def diff(self, numbered: Container[int], everything: bool = False) -> Diff:
+        """Only the `numbered` objects can be patched. With `everything`, all that could have changed has."""
+        diff = Diff()
+        changed = [obj for rows in self.graph.rows if rows.reader.can_change for obj in rows.changed()]
+        reformed = set()
+        for old, new in self._rehashed():
+            changed += old.objects
+            if old.form != new.form:
+                reformed.add(id(old.objects[0]))
+        if everything:
+            changed += (obj for obj in self.objects if kind_of(obj) is not Kind.WRAPPER)
+            reformed.update(id(obj) for obj in self.objects if kind_of(obj) is Kind.CLASS)
+        while changed:
+            replaced = {}
+            for obj in changed:
+                key = id(obj)
+                if key in numbered and key not in reformed and _is_patchable(obj):
+                    diff.patched[key] = obj
+                elif key not in diff.replaced:
+                    replaced[key] = obj
+            diff.replaced |= replaced
+            changed = self._holders_of(replaced) if replaced else []
+        return diff
+
+    def has_only_grown(self, diff: Diff) -> bool:
+        """Whether all its objects are surely still part of the variables, if their names are."""
+        return not (diff.replaced or self.graph.has_lost_parts(diff.patched.values()))
+
+    def _holders_of(self, keys: dict[int, Any]) -> list[Any]:
+        holders = [obj for rows in self.graph.rows for obj in rows.holders_of(keys)]
+        return holders + [obj for each in self._hashed if keys.keys() & each.held for obj in each.objects]
+
+    def patches(self, diff: Diff) -> list[Patch]:
+        """What is held goes before its holder, as in a pickle, since a `__setstate__` may look inside."""
+        keys = list(diff.patched)
+        if len(keys) > 1:
+            keys = list(filter(set(keys).__contains__, reversed(self.graph.objects)))
+        return [self._patch(diff.patched[key], diff.replaced) for key in keys]
+
+    def _patch(self, obj: Any, replaced: Container[int]) -> Patch:
+        if kind_of(obj) is Kind.CLASS:
+            return patches.of_class(obj, self.graph.earlier_attributes(obj), replaced)
+        return patches.make(obj)
+
+
+def _is_patchable(obj: Any) -> bool:
+    kind = kind_of(obj)
+    return kind in PATCHABLE and (kind is not Kind.ARRAY or obj.flags.writeable)
+
+
+class Lenders:
+    """The objects of several replicas, numbered as one list. A pickle can borrow them by their numbers."""
+
+    def __init__(self, objects_by_key: Mapping[str, Sequence[Any]]) -> None:
+        self._lists = objects_by_key
+
+    @cached_property
+    def objects(self) -> list[Any]:
+        return list(chain.from_iterable(self._lists.values()))
+
+    @cached_property
+    def numbers(self) -> dict[int, int]:
+        """By id. It is made on first use, as most cells need none."""
+        return dict(zip(map(id, self.objects), count()))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.numbers
+
+    def withdraw(self, keys: Iterable[int]) -> None:
+        """These objects are to travel as new ones."""
+        for key in keys:
+            self.numbers.pop(key, None)
+
+    def select(self, graph: ObjectGraph, new: Sequence[Any]) -> "Selection":
+        """The places of the graph's objects among the lenders' and then the `new` ones."""
+        listed, is_complete = graph.listing()
+        later = dict(zip(map(id, new), count(len(self.objects))))
+        numbers = self.numbers | later if later else self.numbers
+        known = array("L", map(numbers.__getitem__, filter(numbers.__contains__, graph.objects)))
+        return Selection(known, is_complete and len(known) == len(listed))
+
+    def select_more(self, graph: ObjectGraph, new: Sequence[Any], key: str) -> "Selection":
+        """For a graph that has all the objects of the replica with this key."""
+        numbers = (number for number, obj in enumerate(new, len(self.objects)) if id(obj) in graph.objects)
+        return Selection(array("L", numbers), extends=key)
+
+    def keys_of(self, numbers: Iterable[int], ignore: Callable[[Any], bool]) -> list[str]:
+        """The replicas that these objects belong to."""
+        keys, ends = list(self._lists), list(accumulate(map(len, self._lists.values())))
+        places: set[int] = set()
+        for number in numbers:
+            place = bisect_right(ends, number)
+            if place not in places and not ignore(self.objects[number]):
+                places.add(place)
+        return [keys[place] for place in sorted(places)]
+
+
+class Selection(NamedTuple):
+    """A listing, as places in a longer list that both sides have."""
+
+    numbers: Sequence[int] = ()
+    is_complete: bool = False
+    extends: str = ""
+    """The key of a replica whose objects all come first."""
+
+    def pick(self, objects: Sequence[Any], extended: Replica | None = None) -> Listing:
+        picked = list(map(objects.__getitem__, self.numbers))
+        return Listing(extended.objects + picked if extended else picked, self.is_complete)

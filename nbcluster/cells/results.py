@@ -1,0 +1,194 @@
+"""Packing what a cell made and changed: which values travel together, and which stay in the cluster."""
+
+import io
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nbcluster.cells import calls, pickled_variables, syncing
+from nbcluster.cells.analysis import reads
+from nbcluster.cells.changes import InputChanges
+from nbcluster.cells.inputs import quoted
+from nbcluster.cells.messages import Input, Outcome, Result, changes_name, is_variable
+from nbcluster.cells.objects import referents, sharing
+from nbcluster.cells.objects.kinds import DATA, HOLDERS, is_code, is_notebook_class, kind_of
+from nbcluster.cells.objects.replica import Lenders
+from nbcluster.cells.pickled_variables import PickledVariables
+from nbcluster.cells.scope import CellScope
+from nbcluster.protocol.amounts import show_size
+from nbcluster.protocol.messages import INLINE_LIMIT
+from nbcluster.values import classes
+from nbcluster.values.introspection import class_name
+from nbcluster.values.pickling import Pickled
+
+Group = list[PickledVariables]
+
+
+class ResultPacker:
+    def __init__(self, scope: CellScope, outcome: Outcome, in_workspace: bool) -> None:
+        self._scope, self._outcome, self._in_workspace = scope, outcome, in_workspace
+        self._namespace, self._limit = scope.namespace, scope.request.limit or 0
+        self._values = scope.take_assigned()
+        """All that is reported by name."""
+        outcome.deleted = scope.deleted()
+        self._rebound = {*self._values, *outcome.deleted}
+        self._report_in_place(scope.request.residents)
+        own = [given for given in scope.request.inputs if given.in_notebook]
+        self._lenders = Lenders({given.key: scope.inputs[given.key].replica.objects for given in own})
+        self._changes = [
+            InputChanges(given, scope.inputs[given.key], self._rebound, self._lenders) for given in own
+        ]
+        self._stored = [given for given in scope.request.inputs if not given.in_notebook]
+        """The inputs from a store that can go on living there."""
+
+    def _report_in_place(self, names: Iterable[str]) -> None:
+        self._values |= {name: self._scope.before[name] for name in names if name not in self._rebound}
+
+    def pack(self, put: Callable[[Pickled], Any]) -> None:
+        """Fill in the outcome. `put` gives a pickle to the node's store."""
+        outcome = self._outcome
+        outcome.changed = [each.given.key for each in self._changes if each.has_changed]
+        for each in self._changes:
+            if each.has_changed and each.given.stay:
+                self._values |= each.move(each.given.stay, self._namespace)
+        for given in list(self._stored):
+            if not self._scope.inputs[given.key].replica.is_unchanged():
+                self._store_again(given)
+        groups, unpicklable = self._sort()
+        returned = []
+        for group in groups:
+            result, pickled = self._ship(group, put)
+            outcome.results.append(result)
+            if pickled and not result.stays:
+                returned.append(pickled)
+        outcome.results += (self._unpicklable(self._describe([each]), each) for each in unpicklable)
+        if self._in_workspace:
+            self._note_what_is_held([*groups, *([each] for each in unpicklable)])
+            keeps_any = len(returned) < len(outcome.results)
+            outcome.replicas = syncing.after_cell(
+                self._scope, self._changes, returned, self._lenders, keeps_any
+            )
+
+    def _store_again(self, given: Input) -> None:
+        self._stored.remove(given)
+        self._outcome.changed.append(given.key)
+        self._report_in_place(given.names)
+
+    def _sort(self) -> tuple[list[Group], list[PickledVariables]]:
+        """The results in groups that share objects, and those that cannot be pickled."""
+        while True:
+            changed = [each for each in self._changes if each.diff]
+            for each in changed:
+                self._lenders.withdraw(each.diff.replaced)
+            trials = [self._try({name: value}) for name, value in self._values.items()]
+            of_changes = {self._try_changes(each): each for each in changed}
+            everything = [*trials, *of_changes]
+            picklable = [each for each in everything if not each.error]
+            groups = sharing.groups(picklable, lambda each: each.footprint, self._lenders)
+            on_gpu = {each for group in groups if any(each.gpu for each in group) for each in group}
+            stuck = [
+                (trial, changes)
+                for trial, changes in of_changes.items()
+                if trial.error or (trial in on_gpu and changes.movable)
+            ]
+            shared = [given for given in self._stored if self._is_shared(given, everything)]
+            if not (stuck or shared):
+                return groups, [each for each in trials if each.error]
+            for given in shared:
+                self._store_again(given)
+            for trial, changes in stuck:
+                self._keep_here(changes, trial)
+
+    def _try(self, values: dict[str, Any]) -> PickledVariables:
+        limit = max(self._limit, INLINE_LIMIT) if self._in_workspace else sys.maxsize
+        return pickled_variables.dump(values, self._namespace, self._lenders, limit)
+
+    def _try_changes(self, changes: InputChanges) -> PickledVariables:
+        try:
+            values = {changes_name(changes.given.key): changes.as_message()}
+        except Exception as error:  # Its own `__getstate__` has refused.
+            return PickledVariables({}, error=error.with_traceback(None))
+        return pickled_variables.dump(values, self._namespace, self._lenders, sys.maxsize)
+
+    def _is_shared(self, given: Input, trials: list[PickledVariables]) -> bool:
+        loaded = self._scope.inputs[given.key]
+        footprint = sharing.footprint(loaded.replica.graph, loaded.values.values())
+        return any(footprint.shares_with(each.footprint, self._lenders) for each in trials)
+
+    def _keep_here(self, changes: InputChanges, trial: PickledVariables) -> None:
+        """An input that now holds what cannot go back stays here, as a new value would."""
+        names = [name for name in changes.movable if name in changes.values]
+        if trial.error and not (self._in_workspace and names):
+            why = PickledVariables(changes.values, error=trial.error).why_unpicklable(self._namespace)
+            self._outcome.warnings.append(
+                f"The changes to {quoted(names) or 'an input'} cannot come back, so the notebook keeps what "
+                f"it had: {why}. Use --workspace NAME to keep such a value."
+            )
+            changes.give_up()
+            return
+        self._values |= changes.move(names, self._namespace)
+        changes.movable = []  # Any that are left are held by a class, which cannot stay behind.
+        for given in [given for given in self._stored if given.borrowed in names]:
+            self._store_again(given)
+
+    def _describe(self, group: Group) -> Result:
+        result = Result({}, size=max(each.size for each in group), gpu=any(each.gpu for each in group))
+        for each in group:
+            size = "" if each.error else f", {'' if each.whole else 'over '}{show_size(each.size)}"
+            result.about |= {name: _summary(value) + size for name, value in each.values.items()}
+            result.holders += (name for name, value in each.values.items() if kind_of(value) in HOLDERS)
+            result.mentions.add(each.mentions)
+            for cls in each.classes:
+                classes.mark_as_copy(cls)  # From now on the notebook's is the original.
+        result.classes = list({class_name(cls): None for each in group for cls in each.classes})
+        result.in_place = [name for name in filter(is_variable, result.about) if name not in self._rebound]
+        return result
+
+    def _ship(self, group: Group, put: Callable[[Pickled], Any]) -> tuple[Result, PickledVariables | None]:
+        values = {name: value for each in group for name, value in each.values.items()}
+        result = self._describe(group)
+        may_stay = all(map(is_variable, values)) and not all(map(is_code, values.values()))
+        result.stays = may_stay and (result.gpu or result.size > self._limit)
+        if result.stays and self._in_workspace:
+            return result, None
+        whole = group[0]
+        if len(group) > 1 or not whole.pickled:
+            whole = pickled_variables.dump(values, self._namespace, self._lenders)
+        if whole.pickled is None:
+            return self._unpicklable(result, whole), None
+        result.size, result.borrowed = whole.size, list(whole.borrowed)
+        result.lenders = self._lenders.keys_of(whole.borrowed, ignore=is_notebook_class)
+        result.stays = may_stay and (result.gpu or result.size > self._limit)
+        if not (result.stays and self._in_workspace):
+            alone = result.stays or result.size > INLINE_LIMIT
+            result.payload = put(whole.pickled) if alone else whole.pickled
+        return result, whole
+
+    def _unpicklable(self, result: Result, trial: PickledVariables) -> Result:
+        result.stays, result.unpicklable = True, trial.why_unpicklable(self._namespace)
+        result.spent = all(map(_is_closed_file, trial.values.values()))
+        return result
+
+    def _note_what_is_held(self, groups: list[Group]) -> None:
+        """A cell that uses a value which stays in the workspace must also get all that the value holds."""
+        others = [(each.values, each.replica.graph.objects.keys()) for each in self._changes]
+        others += ((each.values, each.footprint.objects.keys()) for group in groups for each in group)
+        for result, group in zip(self._outcome.results, groups, strict=True):
+            if not result.stays:
+                continue
+            values = [value for each in group for value in each.values.values()]
+            held = referents.reachable(values).keys()
+            for names, objects in others:
+                if not held.isdisjoint(objects):
+                    result.mentions.names.update(names)
+            for code in calls.code_in(values, self._namespace):
+                result.mentions.names |= reads.names_in(code)[0]
+
+
+def _summary(value: Any) -> str:
+    name = str(class_name(type(value)))
+    return f"{name} {tuple(value.shape)}" if kind_of(value) in DATA else name
+
+
+def _is_closed_file(value: Any) -> bool:
+    return issubclass(type(value), io.IOBase) and value.closed

@@ -1,0 +1,1 @@
+"""Running a `%%remote` cell: planning its inputs, submitting it, and applying its results."""

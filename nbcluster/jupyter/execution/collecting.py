@@ -1,0 +1,142 @@
+"""Following what a cell reads to all that must go with it: functions' globals, classes, absent values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from nbcluster.cells.analysis import reads
+from nbcluster.cells.messages import class_name
+from nbcluster.cells.objects import referents
+from nbcluster.cells.objects.kinds import Kind, kind_of
+from nbcluster.cells.pickler import Mentions
+from nbcluster.errors import ClusterError
+from nbcluster.jupyter.execution.packing import Bundle, Packer
+from nbcluster.jupyter.variables.locations import Location, WorkspaceProcess
+from nbcluster.jupyter.variables.namespace import NotReady, Variables, not_assigned
+from nbcluster.jupyter.variables.versions import UNBOUND, Cell, Version, latest, version_of
+
+_THE_SHELLS = ("get_ipython", "exit", "quit", "open", "__builtins__", "__builtin__")
+_REPLACED_WHOLE = (Kind.TABLE, Kind.OPAQUE)
+_MOST_LOOKED_AT = 20_000
+
+
+class Collector:
+    def __init__(
+        self, variables: Variables, cell: Cell, view: dict[str, Any], process: WorkspaceProcess | None
+    ) -> None:
+        """`view` is the namespace as one copy of the cell sees it."""
+        self._variables, self._cell, self._view, self._process = variables, cell, view, process
+        table = variables.table
+        own = table.copies_in(process)
+        originals = [each for each in table.all_copies() if each.origin and not (process and each in own)]
+        stored = originals if process else [*originals, *(each for each in own if each.payload)]
+        self.packer = Packer(variables.namespace, view, stored, own if process else [])
+        self.absent: dict[Location, dict[str, Version]] = {}
+        """The names whose values are in the cluster."""
+        self.unusable: dict[str, ClusterError] = {}
+        self.mentions = Mentions(words=set(cell.reads.attributes))
+        self._seen: set[str] = set()
+        self._extras: set[str] = set()
+        """Names that are sent if they can be, although the cell may do without them."""
+
+    def collect(self, for_gpu: bool) -> None:
+        """Raises `NotReady` if an earlier cell has yet to produce something."""
+        self._follow(self._cell.reads.names, required=True)
+        self._extras.update(self._cell.reads.quoted)
+        self._follow_extras()
+        self._extras.update(self._sharers(for_gpu))
+        self._follow_extras()
+
+    def _follow_extras(self) -> None:
+        while names := self._extras - self._seen:
+            self._follow(names, required=False)
+
+    def _follow(self, names: Iterable[str], required: bool) -> None:
+        while todo := sorted(set(names) - self._seen):
+            self._seen.update(todo)
+            values = {name: self._view[name] for name in todo if self._is_sent_from_here(name, required)}
+            bundles = self.packer.add(values, self._seen)
+            for name in sorted(values.keys() & self.packer.problems.keys()):
+                if required and name not in self._cell.reads.assigned:
+                    raise self.packer.problems[name]
+                self.unusable[name] = self.packer.problems[name]
+            names = [name for bundle in bundles for name in self._needed_by(bundle)]
+
+    def _is_sent_from_here(self, name: str, required: bool) -> bool:
+        value = self._view.get(name, UNBOUND)
+        if earlier := self._variables.table.awaited(name, value, self._cell):
+            raise NotReady(earlier, name)
+        if required and name in self._cell.missing:
+            raise not_assigned(name, self._cell.missing[name])
+        if (value := latest(value)) is UNBOUND:
+            return False
+        self._view[name] = value
+        if version := version_of(value):
+            self._take_absent(name, version)
+            return False
+        return not (name in _THE_SHELLS and value is self._variables.frontend.shell.user_ns_hidden.get(name))
+
+    def _needed_by(self, bundle: Bundle) -> list[str]:
+        self.mentions.add(bundle.mentions)
+        names = list(bundle.mentions.names)
+        if self.mentions.words & reads.PANDAS_EXPRESSIONS:
+            texts = (value for value in bundle.values.values() if type(value) is str)
+            names += (name for text in texts for name in reads.at_names(text[:10_000]))
+        # A class is sent by itself, so that the worker has it as it is now, and changes to it come back.
+        roots = set(map(id, bundle.values.values()))
+        for cls in (cls for cls in bundle.classes if id(cls) not in roots):
+            name = cls.__name__ if self._view.get(cls.__name__) is cls else class_name(cls)
+            self._view[name] = cls
+            names.append(name)
+        if bundle.same_as and bundle.same_as.origin and not bundle.updates:
+            self._take_needs(bundle.same_as.origin)
+        return names
+
+    def _take_absent(self, name: str, version: Version) -> None:
+        location = version.location
+        is_here = self._process is not None and version.process is self._process
+        if location and location.process and not is_here:
+            self._variables.is_lost(location)
+        problem = None if is_here else version.problem()
+        if problem or not location:
+            problem = problem or ClusterError(f"`{name}` is {version.where}.")
+            if name in self._cell.reads.needed:
+                raise problem
+            self.unusable[name] = problem
+            return
+        if location not in self.absent:
+            versions = ((key, version_of(value)) for key, value in self._view.items())
+            self.absent[location] = {
+                key: each for key, each in versions if each and each.location is location and each.name == key
+            }
+            self._take_needs(location)
+        self.absent[location][name] = version
+
+    def _take_needs(self, location: Location) -> None:
+        self.mentions.add(location.mentions)
+        self._extras |= location.needs
+        if location.process and location.process is self._process:
+            self._extras |= location.process.needs
+        if location.borrowed:
+            self._view[location.borrowed_name] = location.borrowed
+            self._extras.add(location.borrowed_name)
+
+    def _sharers(self, for_gpu: bool) -> list[str]:
+        """Names that the cell does not read, but that must change with those it does.
+
+        They are the objects that cannot be written back, such as the figure around an axes. On a GPU they
+        are also the holders of tensors that may move there, such as a model's optimizer.
+        """
+        graphs = [each.graph for each in self.packer.bundles if each.graph.count]
+        tensors = {id(obj) for each in graphs for obj in each.by_content[Kind.TENSOR]} if for_gpu else set()
+        found = []
+        for name, value in self._view.items() if graphs else ():
+            if name in self._seen or name.startswith(("_", "<")) or name == "Out":
+                continue
+            is_inside = kind_of(value) in _REPLACED_WHOLE and any(
+                id(value) in each.objects or id(value) in each.inside for each in graphs
+            )
+            if is_inside or (
+                tensors and not tensors.isdisjoint(referents.reachable([value], _MOST_LOOKED_AT))
+            ):
+                found.append(name)
+        return found

@@ -1,0 +1,308 @@
+"""One run of a `%%remote` cell. Every kind of cell takes these same steps, on whichever thread drives it."""
+
+import enum
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from nbcluster.cells import pickler
+from nbcluster.cells.faults import own_faults
+from nbcluster.cells.messages import LARGE, CellRequest, Outcome, Retained
+from nbcluster.client.client import EXPLAIN_AFTER
+from nbcluster.client.connection import Connection
+from nbcluster.client.frontend import Origin
+from nbcluster.errors import ObjectLostError
+from nbcluster.jupyter import interrupts
+from nbcluster.jupyter.execution import gathering, layouts, verdict
+from nbcluster.jupyter.execution.arrival import Arrival
+from nbcluster.jupyter.execution.commit import commit
+from nbcluster.jupyter.execution.layouts import CellOptions, Key
+from nbcluster.jupyter.execution.planning import Plan, Planner
+from nbcluster.jupyter.execution.source import Source
+from nbcluster.jupyter.execution.tasks import CellTasks
+from nbcluster.jupyter.execution.workspaces import Workspace
+from nbcluster.jupyter.output.destination import Destination, Labelled, StatusLine
+from nbcluster.jupyter.variables import events as e
+from nbcluster.jupyter.variables import foresight
+from nbcluster.jupyter.variables.namespace import NotReady, Variables
+from nbcluster.jupyter.variables.versions import Cell, versions_in
+from nbcluster.protocol.amounts import show_duration
+
+
+class Phase(enum.Enum):
+    QUEUED = "waits for its inputs"
+    RESERVING = "has its inputs, and waits for its gang"
+    RUNNING = "has been submitted"
+    ARRIVING = "has ended, and its results are being loaded"
+    DONE = "has its results in place, or has been given up"
+
+
+TRANSITIONS: dict[Phase, set[Phase]] = {
+    Phase.QUEUED: {Phase.RESERVING, Phase.DONE},
+    Phase.RESERVING: {Phase.RUNNING, Phase.DONE},
+    Phase.RUNNING: {Phase.ARRIVING, Phase.DONE},
+    Phase.ARRIVING: {Phase.QUEUED, Phase.DONE},  # Once more, if a store had lost its copy of an input.
+    Phase.DONE: set(),
+}
+
+
+@dataclass
+class Ending:
+    """What the cell shows."""
+
+    value: Any = None
+    shown: tuple[dict[str, Any], dict[str, Any]] | None = None
+    error: BaseException | None = None
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+
+
+class CellRun:
+    def __init__(
+        self, variables: Variables, options: CellOptions, source: Source, workspace: Workspace | None
+    ) -> None:
+        frontend = variables.frontend
+        self._variables, self.options, self.source, self.workspace = variables, options, source, workspace
+        self.label, self.count, self.destination = frontend.label, frontend.count, frontend.here
+        self.name = options.name or self.label
+        self.line = StatusLine(self.destination)
+        self.tasks = CellTasks(options, self.name, workspace)
+        processes = frozenset(workspace.processes.values() if workspace else ())
+        self.cell = Cell(self.label, source.reads, processes, has_results=not options.no_out)
+        self.phase, self.ending = Phase.QUEUED, Ending()
+        self.need: NotReady | None = None
+        """What it waits for while it is queued."""
+        self.wake: Callable[[], None] = lambda: None
+        """Called from any thread when it may be able to advance."""
+        self.adopts = False
+        """Whether the workspace is to report every variable that it has."""
+        self.is_detached = self.is_cancelled = self._has_retried = False
+        self._plans: dict[Key, Plan] = {}
+        self._began, self._where = time.monotonic(), ""
+
+    def _move(self, phase: Phase) -> None:
+        if phase not in TRANSITIONS[self.phase]:
+            raise AssertionError(f"a cell cannot go from {self.phase.name} to {phase.name}")
+        self.phase = phase
+
+    def start(self) -> None:
+        with self._variables.lock, own_faults("finding what the cell reads"):
+            self._variables.handle(e.CellStarted(self.cell))
+            if self.options.background or len(self._variables.table.cells) > 1:
+                self._variables.foresee(self.cell)
+
+    def detach(self) -> None:
+        """The notebook goes on, and its readers wait for what this cell assigns or changes."""
+        variables, cell = self._variables, self.cell
+        with variables.atomically():
+            self.is_detached = True
+            if not self.options.background:
+                variables.foresee(cell)
+                variables.handle(e.CellForeseen(cell, cell.inputs, cell.changes | cell.inputs))
+            for plan in self._plans.values():
+                plan.expect_other_writers()
+            variables.handle(e.CellDetached(cell, foresight.assigned_by(cell, variables.namespace)))
+
+    def advance(self) -> None:
+        """Take every step that needs no waiting for other work. An error that it raises ends the run."""
+        steps = {
+            Phase.QUEUED: self.plan,
+            Phase.RESERVING: self._submit,
+            Phase.RUNNING: self._watch,
+            Phase.ARRIVING: self._arrive,
+        }
+        while (phase := self.phase) is not Phase.DONE:
+            if self.is_cancelled and phase in (Phase.QUEUED, Phase.RESERVING):
+                raise CancelledError("The cell was cancelled before it started.")
+            steps[phase]()
+            if self.phase is phase:
+                return
+
+    def plan(self) -> None:
+        """Take the inputs, if they are ready."""
+        if self.need and self.need.cell and not self.need.cell.has_ended:
+            return
+        variables = self._variables
+        with variables.lock, variables.without_waiting(self.cell), own_faults("sending the cell's inputs"):
+            try:
+                self._wait_for_workspace()
+                self._plans, self.need = self._make_plans(), None
+            except NotReady as need:
+                self.need = need.with_traceback(None)
+                return
+            variables.handle(e.CellPlanned(self.cell))
+        self._move(Phase.RESERVING)
+
+    def _wait_for_workspace(self) -> None:
+        users = self._variables.table.users_of(self.cell.processes) if self.workspace else ()
+        if earlier := [each for each in users if each.time < self.cell.time]:
+            raise NotReady(earlier[-1])
+        if not self._variables.fetching.isdisjoint(self.cell.processes):
+            raise NotReady(None)
+
+    def _make_plans(self) -> dict[Key, Plan]:
+        variables, client, requests = self._variables, self.tasks.client, self.tasks.requests
+        if isinstance(client, Connection):
+            client.watcher.mentioned.update(name.partition(".")[0] for name in self.source.reads.imports)
+        view, cell_id = variables.view(self.cell), uuid.uuid4().hex
+        are_alike = not self.workspace and not gathering.entrywise(view, requests)
+        plans: dict[Key, Plan] = {}
+        for key, resources in requests.items():
+            if are_alike and plans:
+                plans[key] = next(iter(plans.values()))
+                continue
+            process = self.workspace.processes[key] if self.workspace else None
+            plan = plans[key] = Plan(self._request(cell_id), process)
+            Planner(variables, client, plan, resources).fill(
+                self.cell, gathering.view_for(view, key, requests)
+            )
+            if self.options.background or self.is_detached or len(variables.table.cells) > 1:
+                plan.expect_other_writers()
+        return plans
+
+    def _request(self, cell_id: str) -> CellRequest:
+        source, options = self.source, self.options
+        return CellRequest(
+            cell_id,
+            source.code,
+            source.filename,
+            source.flags,
+            result_name="" if source.quiet else f"_{self.count}",
+            always_bound=[] if None in self.tasks.requests else sorted(source.reads.surely_assigned),
+            sources={source.filename: source.code},
+            limit=None if options.no_out else 0 if options.out else LARGE,
+            retained=None if self.adopts else Retained(),
+            widgets=self.destination.is_notebook,
+        )
+
+    def _submit(self) -> None:
+        tasks, frontend = self.tasks, self._variables.frontend
+        if not tasks.reserve(self._wake):
+            return
+        tasks.client.runtime_env()  # It may take long, so it is sent while an interrupt can still end that.
+        with interrupts.deferred():
+            self._move(Phase.RUNNING)
+            for key, plan in self._plans.items():
+                origin = Origin(frontend.tag_for(tasks.client.id, self._output_of(key)), self.label)
+                tasks.submit(key, plan, origin, self._wake)
+        if self.is_cancelled:
+            tasks.interrupt()
+
+    def _wake(self) -> None:
+        self.wake()
+
+    def _output_of(self, key: Key) -> Destination | Labelled:
+        return self.destination if key is None else Labelled(self.destination, layouts.label(key))
+
+    def _watch(self) -> None:
+        if self.tasks.watch():
+            self._move(Phase.ARRIVING)
+
+    def _arrive(self) -> None:
+        variables, tasks = self._variables, self.tasks
+        outcomes, failures = tasks.results()
+        lost_inputs = not outcomes and all(isinstance(each, ObjectLostError) for each in failures.values())
+        if lost_inputs and not self._has_retried and not tasks.by_user:
+            return self._queue_again()
+        with own_faults("receiving the cell's results"):
+            arrivals = {
+                key: Arrival(variables, tasks.client, self._plans[key], each)
+                for key, each in outcomes.items()
+            }
+            for arrival in arrivals.values():
+                arrival.load(self.line)
+            imports = self.source.reads.imports
+            pickler.import_quietly(name for name in imports if name.partition(".")[0] in sys.modules)
+            error, remarks = verdict.error_of(outcomes, failures, tasks.stopped, tasks.by_user)
+            with variables.atomically():
+                remarks += verdict.unnamed_variable(error, variables.view(self.cell), self.source.reads)
+                self._move(Phase.DONE)
+                committed = commit(variables, self.cell, self._plans, arrivals, failed=error is not None)
+                self._end(outcomes, committed.updates, error, [*committed.warnings, *remarks])
+
+    def _queue_again(self) -> None:
+        variables = self._variables
+        for location in {each for plan in self._plans.values() for each in plan.locations}:
+            variables.is_lost(location)
+        with variables.atomically():
+            variables.handle(
+                e.CopiesOutdated([each for each in variables.table.stored_copies if each.payload])
+            )
+            self.tasks.close()
+            self._has_retried, self._plans = True, {}
+            self._move(Phase.QUEUED)
+
+    def _end(
+        self,
+        outcomes: dict[Key, Outcome],
+        updates: dict[str, Any],
+        error: BaseException | None,
+        lines: list[str],
+    ) -> None:
+        if self.workspace and outcomes:
+            self.workspace.note_run(self.source.reads.later)
+        for line in dict.fromkeys(lines):
+            self.destination.write("stderr", f"nbcluster: {line}\n")
+        self.ending = Ending(updates.get(f"_{self.count}"), None if error else verdict.shown(outcomes), error)
+        for key, outcome in outcomes.items():
+            show = self._output_of(key).show
+            self.ending.afterwards += (partial(show, *message) for message in outcome.afterwards)
+
+    def cancel(self) -> None:
+        """From any thread. A second call kills the cell's process."""
+        self.is_cancelled = True
+        if self.phase is Phase.RUNNING:
+            self.tasks.interrupt()
+        self.wake()
+
+    def report(self) -> None:
+        """Bring the status line up to date."""
+        elapsed, refs = time.monotonic() - self._began, self.tasks.awaited()
+        if self.need:
+            self.line.say(str(self.need))
+        elif refs and (elapsed >= EXPLAIN_AFTER or self.is_detached):
+            story = self.tasks.client.glance(refs[0].id)
+            if story and story.state == "running":
+                self._where = story.place + (f" and {len(refs) - 1} more" if len(refs) > 1 else "")
+                running = "Running in the background" if self.is_detached else "Running"
+                state = "Stopping" if self.tasks.stopped else running
+                self.line.say(f"{state} on {self._where} · {show_duration(int(elapsed))}")
+            elif story:
+                self.line.say(self.tasks.client.frontend.tell(story))
+
+    def fetch_wanted(self, ending: Ending) -> None:
+        """What `--out` names, once the results are in place."""
+        for name in self.options.out:
+            if name not in self._variables.namespace and not ending.error:
+                self.destination.write(
+                    "stderr", f"nbcluster: --out names `{name}`, which the cell did not assign.\n"
+                )
+            if any(
+                version.location for _, version in versions_in({name: self._variables.namespace.get(name)})
+            ):
+                self._variables.fetch_bound(name)
+
+    def close(self) -> Ending:
+        """Give back whatever it holds, however it ended."""
+        with self._variables.atomically():
+            if self.cell in self._variables.table.cells:
+                plans = self._plans if self.tasks.refs else {}
+                commit(self._variables, self.cell, plans, {}, failed=True)
+            self.tasks.close()
+            ending, self.ending, self._plans, self.need = self.ending, Ending(), {}, None
+            if self.phase is not Phase.DONE:
+                self._move(Phase.DONE)
+        return ending
+
+    def say_farewell(self, verb: str) -> None:
+        where = f" on {self._where}" if self._where else ""
+        self.line.say(f"{verb}{where} after {show_duration(time.monotonic() - self._began)}.")
+
+    def show_value(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        self.destination.show(
+            "execute_result", {"data": data, "metadata": metadata, "execution_count": self.count}
+        )

@@ -1,0 +1,128 @@
+"""The tasks that run the copies of one cell: reserving their gang, submitting, watching and stopping them."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from nbcluster.api import calls, session
+from nbcluster.api.groups import PlacementGroup
+from nbcluster.cells.messages import Outcome
+from nbcluster.client.frontend import Origin
+from nbcluster.client.refs import Ref, value_of, when_settled
+from nbcluster.errors import ActorDiedError, ClusterLostError
+from nbcluster.jupyter.execution import layouts
+from nbcluster.jupyter.execution.layouts import CellOptions, Key
+from nbcluster.jupyter.execution.planning import Plan
+from nbcluster.jupyter.execution.workspaces import Workspace
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.request import Request
+from nbcluster.worker import cell
+
+KILL_AFTER = 5.0
+
+
+class CellTasks:
+    def __init__(self, options: CellOptions, name: str, workspace: Workspace | None) -> None:
+        self._options, self._name, self._workspace = options, name, workspace
+        self.client = session.client()
+        self.requests = workspace.requests if workspace else layouts.requests(self.client, options.layout)
+        self.refs: dict[Key, Ref[Any]] = {}
+        self.stopped: set[Key] = set()
+        """The copies that were told to stop, by the user or because another rank failed."""
+        self.by_user = False
+        self._gang: PlacementGroup | None = None
+        self._kill_at: float | None = None
+        self._killed = ""
+
+    def reserve(self, wake: Callable[[], None]) -> bool:
+        """True once the cell can be submitted. Ranks first need all their resources at once."""
+        workspace, layout = self._workspace, self._options.layout
+        if workspace and workspace.started:
+            return True
+        if layout.ranks:
+            if not self._gang:
+                self._gang = layouts.reserve_gang(layout, workspace.name if workspace else self._name)
+                when_settled(self._gang._ready, wake)
+            if self.awaited():
+                return False
+            self._gang.wait()
+            self.requests = layouts.seat_ranks(self.client, layout, self._gang)
+        if workspace:
+            workspace.start(self.requests, self._gang)
+            self._gang = None
+        return True
+
+    def submit(self, key: Key, plan: Plan, origin: Origin, wake: Callable[[], None]) -> None:
+        client, name, process = self.client, self._name, plan.process
+        request = replace(Request() if process else self.requests[key], name=self._options.name)
+        actor, function = (process.actor, None) if process else (None, cell.run_once)
+        task_spec = calls.define(
+            client, "cell", name, request, origin, client.runtime_env(), actor=actor, method="run"
+        )
+        arguments = calls.arguments(name, (plan.request, *plan.payloads), {}, function)
+        self.refs[key] = client.submit(task_spec, name, *arguments)
+        when_settled(self.refs[key], wake)
+
+    def awaited(self) -> list[Ref[Any]]:
+        """The copies that have not ended, or before they are submitted, the gang if it is not ready."""
+        refs = list(self.refs.values()) or ([self._gang._ready] if self._gang else [])
+        return [ref for ref in refs if value_of(ref) is None]
+
+    def watch(self) -> bool:
+        """True once every copy has ended. One rank's failure stops the others."""
+        if not self.awaited():
+            return True
+        if self.client.lost:
+            raise ClusterLostError(self.client.lost)
+        if self._options.layout.ranks and not self.stopped:
+            if any((value := value_of(ref)) and value.note for ref in self.refs.values()):
+                self._stop("interrupt")
+        if self._kill_at and time.monotonic() >= self._kill_at:
+            self._stop("kill")
+        return False
+
+    def interrupt(self) -> None:
+        """The first time a `KeyboardInterrupt` for the cell's code; the second time a kill."""
+        self._stop("kill" if self.by_user else "interrupt")
+        self.by_user = True
+
+    def _stop(self, how: Literal["cancel", "interrupt", "kill"]) -> None:
+        workspace = self._workspace
+        # A node kills a task that does not stop, but leaves that choice to a workspace's notebook.
+        self._kill_at = time.monotonic() + KILL_AFTER if how == "interrupt" and workspace else None
+        if how == "kill":
+            cost = f" Workspace {workspace.name!r} has ended with it." if workspace else ""
+            self._killed = f"Cell {self._name} was killed, as it did not stop when interrupted.{cost}"
+        for key, ref in list(self.refs.items()):
+            if value_of(ref) is None:
+                self.stopped.add(key)
+                self.client.send(m.Cancel(ref.id, how))
+
+    def results(self) -> tuple[dict[Key, Outcome], dict[Key, BaseException]]:
+        """The outcomes, and the errors of the copies that have none."""
+        outcomes: dict[Key, Outcome] = {}
+        failures: dict[Key, BaseException] = {}
+        for key, ref in self.refs.items():
+            try:
+                outcomes[key] = ref.result()
+            except Exception as error:
+                if isinstance(error, ClusterLostError) and self.client.lost and not self.client.ended:
+                    raise
+                failures[key] = (
+                    CancelledError(self._killed) if self._killed and key in self.stopped else error
+                )
+                if isinstance(error, ActorDiedError) and self._workspace:
+                    self._workspace.processes[key].has_ended()
+        return outcomes, failures
+
+    def close(self) -> None:
+        """Give back whatever it holds, however it ended."""
+        with contextlib.suppress(ClusterLostError):
+            self._stop("cancel")
+            if self._gang:
+                self._gang.remove()
+        self.refs, self._gang = {}, None

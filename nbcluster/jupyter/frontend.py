@@ -1,0 +1,95 @@
+"""The client's frontend in IPython: output lands under the cell that submitted the work."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from nbcluster.api import session
+from nbcluster.client.frontend import Frontend, Origin
+from nbcluster.jupyter import cards, referrers
+from nbcluster.jupyter.output import tracebacks
+from nbcluster.jupyter.output.destination import Destination, Labelled, StatusLine
+from nbcluster.protocol import messages as m
+
+_REMEMBERED = 1000
+"""Output of work from an older cell than this many goes under the latest one."""
+
+
+class NotebookFrontend(Frontend):
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.on_shutdown: Callable[[bool], None] = lambda discard: None
+        self.on_close: Callable[[str, bool], None] | None = None
+        self._numbers = itertools.count(1)
+        self._destinations: dict[str, Destination | Labelled] = {}
+        self._cell_begins()
+        shell.events.register("pre_run_cell", self._cell_begins)
+
+    def _cell_begins(self, info: object = None) -> None:
+        self.here = Destination(self.shell)
+        self._origin: tuple[str, Origin] | None = None
+
+    @property
+    def count(self) -> int:
+        """The running cell's number. IPython 8 and 9 advance `execution_count` at different moments."""
+        return int(self.shell.displayhook.prompt_count)
+
+    @property
+    def label(self) -> str:
+        return f"In[{self.count}]"
+
+    def origin(self, client_id: str) -> Origin:
+        known = self._origin
+        if known is None or known[0] != client_id:
+            known = self._origin = client_id, Origin(self.tag_for(client_id, self.here), self.label)
+        return known[1]
+
+    def tag_for(self, client_id: str, destination: Destination | Labelled) -> str:
+        tag = f"{client_id}-{next(self._numbers)}"
+        self._destinations[tag] = destination
+        if len(self._destinations) > _REMEMBERED:
+            self._destinations.pop(next(iter(self._destinations)), None)
+        return tag
+
+    def output(self, output: m.Output) -> None:
+        try:
+            self._destinations.get(output.tag, self.here).deliver(output.kind, output.text)
+        except Exception as error:  # It must not end the connection's thread.
+            self.notice(f"Some output could not be shown: {error!r}")
+
+    def flush(self) -> None:
+        """The kernel flushes by itself, and so joins many small prints into one message."""
+
+    def notice(self, text: str) -> None:
+        self.here.write("stderr", f"nbcluster: {text}\n")
+
+    @contextmanager
+    def waiting_line(self) -> Iterator[Callable[[str], None]]:
+        with StatusLine(self.here) as line:
+            yield line.say
+
+    def keepers(self, actor_id: str) -> list[str]:
+        return referrers.find(self.shell.user_ns, actor_id)
+
+    def close_workspace(self, name: str, discard: bool = False) -> None:
+        (self.on_close or super().close_workspace)(name, discard)
+
+    def before_shutdown(self, discard: bool) -> None:
+        self.on_shutdown(discard)
+
+
+def attach(shell: Any = None) -> NotebookFrontend | None:
+    """Put the notebook in front of this process's client. It does nothing in a script or a worker."""
+    shell = shell or getattr(sys.modules["IPython"], "get_ipython", lambda: None)()
+    if shell is None or (session.active and session.active.client.home):
+        return None
+    if isinstance(session.frontend, NotebookFrontend) and session.frontend.shell is shell:
+        return session.frontend
+    frontend = session.frontend = NotebookFrontend(shell)
+    if session.active:
+        session.active.client.frontend = frontend
+    tracebacks.install(shell)
+    cards.register(shell)
+    return frontend

@@ -1,0 +1,31 @@
+"""Keeping the kernel's interrupt from splitting a step that must be taken whole."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def handled_by(handler: Callable[[], None]) -> Iterator[None]:
+    """Only the main thread is ever interrupted, so on any other this does nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, lambda *_: handler())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """An interrupt inside the block takes effect after it."""
+    pressed: list[None] = []
+    try:
+        with handled_by(lambda: pressed.append(None)):
+            yield
+    finally:
+        if pressed:
+            signal.raise_signal(signal.SIGINT)

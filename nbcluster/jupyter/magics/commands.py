@@ -1,0 +1,216 @@
+"""The commands of `%cluster`."""
+
+import difflib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.display import display
+
+from nbcluster.api import config, machines, session, state
+from nbcluster.api.tables import Text
+from nbcluster.client.refs import Ref
+from nbcluster.jupyter.execution.run import CellRun
+from nbcluster.jupyter.magics import flags
+from nbcluster.jupyter.notebook import Notebook
+from nbcluster.jupyter.variables.versions import version_of
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import listed, parse_count, plural
+from nbcluster.protocol.request import as_flag
+from nbcluster.values.introspection import module_name
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[..., Any]
+    """Takes the notebook, the words and the flags."""
+    usage: str = ""
+    """Its words. Those in brackets may be left out, and one that ends in `...` may be repeated."""
+    options: Collection[str] | None = ()
+    switches: Collection[str] = ()
+
+    @property
+    def flags(self) -> list[str]:
+        return [as_flag(option) for option in (*(self.options or ()), *self.switches)]
+
+
+def _start(notebook: Notebook, **options: Any) -> Text:
+    session.start(options, as_flag)
+    return _status(notebook)
+
+
+def _connect(notebook: Notebook, cluster: Any) -> Text:
+    session.connect(cluster)
+    return _status(notebook)
+
+
+def _stop(notebook: Notebook, discard: bool = False) -> Text:
+    active = session.active
+    session.shutdown(discard=discard)
+    if active is None:
+        return Text("No cluster is running.")
+    return Text(
+        "Left the cluster, which keeps running." if active.cluster_file else "The cluster has stopped."
+    )
+
+
+def _status(notebook: Notebook) -> Text:
+    active = session.active
+    if active is None:
+        return Text("No cluster is running. The first remote cell starts one, and so does %cluster start.")
+    if active.client.lost:
+        return Text(active.client.lost)
+    nodes, resources = [node for node in state.nodes() if node.alive], state.resources()
+    which = f"Cluster {active.cluster_file.stem!r}" if active.cluster_file else "A private cluster"
+    lines = [f"{which} with {plural(len(nodes), 'node')}."]
+    for name, total in resources.total.items():
+        if total and name != "memory":
+            simulated = name == "gpus" and any(gpu.simulated for node in nodes for gpu in node.gpus)
+            noun = {"cpus": "CPUs", "gpus": "GPUs"}.get(name, name) + " (simulated)" * simulated
+            lines.append(f"{noun}: {resources.free[name]:g} of {total:g} free")
+    for pool in active.client.ask(m.ListPools()):
+        lines.append(f"Pool {pool.pool}: {pool.error or pool.failure or pool.status or 'idle'}")
+    if workspaces := notebook.workspaces.by_name:
+        lines.append(f"Workspaces: {listed(workspaces)}")
+    if cells := notebook.background.unfinished:
+        lines.append(f"In the background: {listed(each.label for each in cells)}")
+    return Text("\n".join(lines))
+
+
+def _meant(notebook: Notebook, word: Any) -> list[Any]:
+    """The Refs, handles or background cells that a word stands for, or else the word."""
+    value: Any = notebook.variables.namespace.get(word) if isinstance(word, str) else word
+    if (version := version_of(value)) and version.producer:
+        return [run for run in notebook.background.unfinished if run.cell is version.producer]
+    things = list(value) if type(value) in (list, tuple, set) else [value]
+    if things and all(module_name(type(each)).startswith("nbcluster.") for each in things):
+        things = [each for each in things if not hasattr(each, "__wrapped__")]
+        if things:
+            return things
+    word = f"In[{word}]" if str(word).isdecimal() else str(word)
+    return [each for each in notebook.background.unfinished if word in (each.label, each.name)] or [word]
+
+
+def _why(notebook: Notebook, word: Any = None) -> Text:
+    lines = []
+    for thing in [None, *notebook.background.unfinished] if word is None else _meant(notebook, word)[:10]:
+        if not isinstance(thing, CellRun):
+            lines.append(state.why(thing))
+        elif not thing.tasks.refs:
+            lines.append(f"Cell {thing.name} is queued. {thing.need or thing.line.text}")
+        elif word is not None:
+            lines.append(state.why(thing.name))
+    return Text("\n".join(lines))
+
+
+def _cancel(notebook: Notebook, word: Any = None) -> Text:
+    if session.active is None:
+        return Text("No cluster is running.")
+    count = 0
+    for thing in [*reversed(notebook.background.unfinished), ""] if word is None else _meant(notebook, word):
+        if isinstance(thing, CellRun):
+            thing.cancel()
+            count += word is not None or not thing.tasks.refs
+        elif isinstance(thing, Ref | str):
+            count += session.client().ask(m.CancelMatching(state.subject_of(thing)))
+        else:
+            raise ValueError(
+                f"cancel takes a task, a cell or a call. Use nbc.kill() or .remove() for {thing!r}."
+            )
+    if word is not None and not count:
+        raise ValueError(
+            f"No unfinished work is called {str(word)!r}. `%cluster tasks` lists it all, "
+            "and nbc.kill ends an actor."
+        )
+    return Text(f"Cancelled {plural(count, 'piece')} of work.")
+
+
+def _logs(notebook: Notebook, node: Any = "", lines: Any = 40) -> Text:
+    count = parse_count("--lines", lines, least=1)
+    try:
+        logs = state.ask_nodes(session.client(), m.ReadLog, str(node))
+    except LookupError as error:
+        raise ValueError(str(error)) from None
+    return Text(
+        "\n\n".join("\n".join([f"{name}:", *text.splitlines()[-count:]]) for name, text in logs.items())
+    )
+
+
+def _fetch(notebook: Notebook, *words: Any) -> None:
+    names = [name for word in words for name in str(word).split(",") if name]
+    if unknown := [name for name in names if name not in notebook.variables.namespace]:
+        raise ValueError(f"The notebook has no variable `{unknown[0]}`.")
+    notebook.variables.fetch_names(names)
+
+
+def _close(notebook: Notebook, name: Any, discard: bool = False) -> None:
+    notebook.workspaces.close(str(name), discard)
+
+
+def _attach(notebook: Notebook, name: Any) -> Text:
+    names = notebook.attach(str(name))
+    return Text(f"Attached to {str(name)!r}, and bound {listed(names, most=20) or 'no variables'}.")
+
+
+def _add(notebook: Notebook, kind: Any, /, **options: Any) -> Text:
+    pool = machines.add(str(kind), options, as_flag)
+    return Text(
+        f"Added pool {pool!r}. Its nodes join as they start; `%cluster remove {pool}` gives them back."
+    )
+
+
+def _remove(notebook: Notebook, name: Any, force: bool = False) -> None:
+    machines.remove(str(name), force, as_flag)
+
+
+COMMANDS = {
+    "start": Command(
+        _start,
+        options=[name for name in config.INIT_OPTIONS if name != "pin_kernel"],
+        switches=["pin_kernel"],
+    ),
+    "connect": Command(_connect, "CLUSTER"),
+    "stop": Command(_stop, switches=["discard"]),
+    "status": Command(_status),
+    "nodes": Command(lambda _: state.nodes()),
+    "workers": Command(lambda _: state.workers()),
+    "tasks": Command(lambda _: state.tasks()),
+    "actors": Command(lambda _: state.actors()),
+    "groups": Command(lambda _: state.groups()),
+    "workspaces": Command(lambda notebook: notebook.workspaces.listing()),
+    "why": Command(_why, "[WHAT]"),
+    "logs": Command(_logs, "[NODE]", ["lines"]),
+    "cancel": Command(_cancel, "[WHAT]"),
+    "fetch": Command(_fetch, "NAME..."),
+    "close": Command(_close, "WORKSPACE", switches=["discard"]),
+    "attach": Command(_attach, "WORKSPACE"),
+    "add": Command(_add, "KIND", None),
+    "remove": Command(_remove, "POOL-OR-NODE", switches=["force"]),
+}
+
+
+def run(notebook: Notebook, line: str) -> Any:
+    words = flags.split(line, notebook.variables.namespace)
+    if not words:
+        from nbcluster.jupyter.panel import panel
+
+        return display(panel())  # Shown at once, so that later lines of the cell can be watched.
+    name = words[0].flag or str(words[0].value)
+    if name.lstrip("-") in ("help", "h"):
+        return print(
+            "\n".join(f"%cluster {each} {command.usage}".rstrip() for each, command in COMMANDS.items())
+        )
+    if name not in COMMANDS:
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
+        raise ValueError(f"%cluster has no command {name!r}. {hint}")
+    command = COMMANDS[name]
+    loose, options = flags.parse(words[1:], command.options, command.switches)
+    least = bool(command.usage) and not command.usage.startswith("[")
+    if len(loose) < least or (len(loose) > bool(command.usage) and not command.usage.endswith("...")):
+        usage = " ".join(filter(None, [name, command.usage, *(f"[{flag}]" for flag in command.flags)]))
+        raise ValueError(f"Use it as: %cluster {usage}")
+    answer = command.run(notebook, *loose, **options)
+    if isinstance(answer, Text) and name != "why":
+        return print(answer)
+    return answer

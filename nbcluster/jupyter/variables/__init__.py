@@ -1,0 +1,1 @@
+"""Where each of the notebook's variables is, and bringing it here."""

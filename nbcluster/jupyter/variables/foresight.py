@@ -1,0 +1,51 @@
+"""What a cell that has not run yet will read and change, as far as its code and its inputs show."""
+
+from typing import Any
+
+from nbcluster.cells import calls
+from nbcluster.cells.objects.kinds import DATA, HOLDERS, Kind, is_code, kind_of
+from nbcluster.cells.pickler import Namespace
+from nbcluster.jupyter.variables.events import CellForeseen
+from nbcluster.jupyter.variables.versions import Cell, version_of, versions_in
+
+
+def foresee(cell: Cell, view: dict[str, Any], namespace: Namespace) -> CellForeseen:
+    inputs: set[str] = set()
+    assigned: set[str] = set()
+    todo = cell.reads.names | cell.reads.quoted
+    while todo:
+        used, by_functions = calls.globals_used(todo, view, namespace)
+        inputs |= used
+        assigned |= by_functions
+        todo = _needed_by_absent_values({name: view.get(name) for name in used}) - inputs
+    return CellForeseen(cell, inputs, assigned | _changed(cell, view) if cell.has_results else ())
+
+
+def _needed_by_absent_values(values: dict[str, Any]) -> set[str]:
+    names: set[str] = set()
+    for _, version in versions_in(values):
+        if version.location:
+            names |= version.location.needs
+        elif version.producer:  # Its result may be any code that it defines or is given.
+            names |= version.producer.reads.later | version.producer.inputs
+    return names
+
+
+def _changed(cell: Cell, view: dict[str, Any]) -> set[str]:
+    """Data that is only handed to a function is taken to be read."""
+    found, names, locations = cell.reads, set(), set()
+    for name in (found.changed | found.handed_over) & found.names & view.keys():
+        version, kind = version_of(view[name]), kind_of(view[name])
+        if version and version.location:
+            if name in found.changed or version.name in version.location.holders:
+                locations.add(version.location)
+        elif kind in HOLDERS or (name in found.changed and (kind in DATA or kind is Kind.OPAQUE)):
+            names.add(name)
+    return names | {name for name, version in versions_in(view) if version.location in locations}
+
+
+def assigned_by(cell: Cell, namespace: Namespace) -> set[str]:
+    """The names that are pending while it runs. Importing a module again is not waited for."""
+    if not cell.has_results:
+        return set()
+    return cell.reads.assigned - {name for name in cell.reads.imported if is_code(namespace.get(name))}

@@ -1,0 +1,68 @@
+"""Before a local cell runs: waiting for what it reads, and fetching that."""
+
+import ast
+from typing import Any
+
+from IPython.core.error import InputRejected
+
+from nbcluster.cells import calls
+from nbcluster.cells.analysis import reads
+from nbcluster.cells.analysis.reads import Reads
+from nbcluster.cells.faults import own_faults
+from nbcluster.jupyter.variables.events import CopiesOutdated
+from nbcluster.jupyter.variables.namespace import Variables
+from nbcluster.jupyter.variables.versions import version_of, versions_in
+
+
+class Fetcher(ast.NodeTransformer):
+    """It changes nothing. It is a transformer because no other hook of IPython's can stop a cell."""
+
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        try:
+            with own_faults("finding what the cell reads"):
+                self._prepare(node)
+        except (Exception, KeyboardInterrupt) as error:
+            # IPython drops a transformer that raises anything else, and runs the cell regardless.
+            name, text = type(error).__name__, str(error) or "The cell was not run."
+            rejection = type(name, (InputRejected,), {"_render_traceback_": lambda _: [f"{name}: {text}"]})
+            raise rejection(text) from None
+        return node
+
+    def _prepare(self, tree: ast.AST) -> None:
+        variables, table = self._variables, self._variables.table
+        shell = variables.frontend.shell
+        has_absent_values = bool(table.cells) or any(versions_in(variables.namespace))
+        if not (has_absent_values or table.stored_copies):
+            return
+        found = reads.find(tree, shell.transform_cell)
+        if _is_inspector(shell, found):
+            return
+        if has_absent_values:
+            self._fetch(found)
+        # A copy holds its values, and `del data` must free them at once.
+        rebound = found.surely_assigned | found.deleted
+        if outdated := [each for each in table.stored_copies if rebound.issuperset(each.values)]:
+            variables.handle(CopiesOutdated(outdated))
+
+    def _fetch(self, found: Reads) -> None:
+        variables, namespace = self._variables, self._variables.namespace
+        todo = sorted(found.names)
+        for name in todo:
+            variables.wait_for(name)
+            value = namespace.get(name)
+            if version := version_of(value):
+                if version.problem() and name not in found.needed:
+                    continue
+                value = variables.fetch(version)
+            for code in calls.code_in(value, namespace):
+                todo += sorted(reads.names_in(code)[0].difference(todo))
+
+
+def _is_inspector(shell: Any, found: Reads) -> bool:
+    """Front ends run code of their own to list variables: silently, or through functions so named."""
+    request = shell.kernel.get_parent().get("content", {}) if getattr(shell, "kernel", None) else {}
+    theirs = any(name.startswith(("_VSCODE_", "_jupyterlab_")) for name in found.names | found.assigned)
+    return theirs or bool(request.get("silent"))
