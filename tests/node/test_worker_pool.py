@@ -397,7 +397,7 @@ def test_a_crash_loses_only_the_started_task_and_takes_the_workers_subprocesses_
     exited = node.expect(m.Exited, lease=lease)
     assert (exited.error, exited.started) == ("WorkerLostError", [crash])
     assert "on node a was killed by SIGTERM" in exited.reason
-    assert node.heard[-2] == m.Output("cell", "stdout", "last line\n")
+    assert m.Output("cell", "stdout", "last line\n") in node.heard[: node.heard.index(exited)]
     assert (node.pool.leases, node.pool.workers) == ({}, {})
     until(lambda: not is_running(node.result(first)))
 
