@@ -5,18 +5,26 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_innermost: Callable[[], None] | None = None
+"""Only the outermost block installs a signal handler, which costs more than most steps do."""
+
 
 @contextmanager
 def handled_by(handler: Callable[[], None]) -> Iterator[None]:
     """Only the main thread is ever interrupted, so on any other this does nothing."""
+    global _innermost
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGINT, lambda *_: handler())
+    outer = _innermost
+    previous = None if outer else signal.signal(signal.SIGINT, lambda *_: (_innermost or handler)())
     try:
+        _innermost = handler
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        _innermost = outer
+        if not outer:
+            signal.signal(signal.SIGINT, previous)
 
 
 @contextmanager

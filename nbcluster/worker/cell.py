@@ -4,13 +4,12 @@ import functools
 import gc
 import inspect
 import linecache
-import re
 import sys
 import threading
 from typing import Any
 
 from nbcluster.cells import pickled_variables, scope, syncing
-from nbcluster.cells.analysis.compiling import compile_cell
+from nbcluster.cells.analysis.compiling import compile_cell, parse_cell
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.inputs import InputCache
 from nbcluster.cells.messages import CellRequest, Export, Outcome, Retained
@@ -51,7 +50,7 @@ def run_once(request: CellRequest, *payloads: Pickled) -> Noted:
     # It is taken from the runner, and given back only with inputs that are known to be as they came.
     cache, runner.warm_inputs = runner.warm_inputs or InputCache(shell.user_ns), None
     try:
-        noted = _run(request, payloads, cache, in_workspace=False)
+        noted = _run(request, payloads, shell, cache, in_workspace=False)
         spoiled = {given.key for given in request.inputs if noted.value.error or not given.reusable}
         cache.retain(cache.by_key.keys() - spoiled - set(noted.value.changed))
         # Any other may have been changed through a module that holds it, and any at all by a thread.
@@ -75,7 +74,7 @@ class Workspace:
         process.runner.namespace = self._namespace
 
     def run(self, request: CellRequest, *payloads: Pickled) -> Noted:
-        return _run(request, payloads, self._cache, in_workspace=True)
+        return _run(request, payloads, self._shell, self._cache, in_workspace=True)
 
     def retain(self, retained: Retained, collect: bool) -> None:
         scope.retain(self._namespace, self._shell.own_names, retained.names)
@@ -105,15 +104,16 @@ class Workspace:
         return dumped
 
 
-def _run(request: CellRequest, payloads: tuple[Pickled, ...], cache: InputCache, in_workspace: bool) -> Noted:
-    runner, shell = process.runner, _shell()
+def _run(
+    request: CellRequest, payloads: tuple[Pickled, ...], shell: Any, cache: InputCache, in_workspace: bool
+) -> Noted:
     shell.show_widgets(request.widgets)
     for filename, source in request.sources.items():
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     cell_scope = scope.CellScope(request, shell.user_ns, shell.own_names, cache)
     with own_faults("loading the cell's inputs"):
         cell_scope.enter(payloads)
-    outcome = Outcome(runner.allocation.node)
+    outcome = Outcome(process.runner.allocation.node)
     note = _execute(request, shell, outcome)
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
     with shell.holding_displays(outcome.afterwards):
@@ -141,9 +141,8 @@ def _put(pickled: Pickled) -> Any:
 def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
     """Returns the text of the cell's traceback, if it has one."""
     runner, history = process.runner, shell.own_names["Out"]
-    history.update(
-        (int(name[1:]), value) for name, value in shell.user_ns.items() if re.fullmatch(r"_\d+", name)
-    )
+    numbered = [name for name in shell.user_ns if name[:1] == "_" and name[1:].isdecimal()]
+    history.update((int(name[1:]), shell.user_ns[name]) for name in numbered)
     try:
         try:
             _evaluate(request, shell, outcome)
@@ -161,7 +160,8 @@ def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
 def _evaluate(request: CellRequest, shell: Any, outcome: Outcome) -> None:
     shell.events.trigger("pre_execute")
     value = None
-    for part in compile_cell(request.code, request.filename, request.flags):
+    tree = parse_cell(request.code, request.filename, request.flags)
+    for part in compile_cell(tree, request.filename, request.flags):
         value = eval(part, shell.user_ns)
         if part.co_flags & inspect.CO_COROUTINE:
             value = process.runner.run_coroutine(value)

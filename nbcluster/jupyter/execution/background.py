@@ -36,7 +36,7 @@ class BackgroundRuns:
                 run.plan()
                 self.adopt(run)
         finally:
-            if not run.is_detached:
+            if not run.cell.is_detached:
                 run.close()
 
     def adopt(self, run: CellRun) -> None:

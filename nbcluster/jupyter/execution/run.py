@@ -80,7 +80,7 @@ class CellRun:
         """Called from any thread when it may be able to advance."""
         self.adopts = False
         """Whether the workspace is to report every variable that it has."""
-        self.is_detached = self.is_cancelled = self._has_retried = False
+        self.is_cancelled = self._has_retried = False
         self._plans: dict[Key, Plan] = {}
         self._began, self._where = time.monotonic(), ""
 
@@ -99,7 +99,6 @@ class CellRun:
         """The notebook goes on, and its readers wait for what this cell assigns or changes."""
         variables, cell = self._variables, self.cell
         with variables.atomically():
-            self.is_detached = True
             if not self.options.background:
                 variables.foresee(cell)
                 variables.handle(e.CellForeseen(cell, cell.inputs, cell.changes | cell.inputs))
@@ -160,7 +159,7 @@ class CellRun:
             Planner(variables, client, plan, resources).fill(
                 self.cell, gathering.view_for(view, key, requests)
             )
-            if self.options.background or self.is_detached or len(variables.table.cells) > 1:
+            if self.options.background or self.cell.is_detached or len(variables.table.cells) > 1:
                 plan.expect_other_writers()
         return plans
 
@@ -183,12 +182,12 @@ class CellRun:
         tasks, frontend = self.tasks, self._variables.frontend
         if not tasks.reserve(self._wake):
             return
-        tasks.client.runtime_env()  # It may take long, so it is sent while an interrupt can still end that.
+        runtime_env = tasks.client.runtime_env()  # It may take long, so an interrupt must be able to end it.
         with interrupts.deferred():
             self._move(Phase.RUNNING)
             for key, plan in self._plans.items():
                 origin = Origin(frontend.tag_for(tasks.client.id, self._output_of(key)), self.label)
-                tasks.submit(key, plan, origin, self._wake)
+                tasks.submit(key, plan, origin, runtime_env, self._wake)
         if self.is_cancelled:
             tasks.interrupt()
 
@@ -264,11 +263,11 @@ class CellRun:
         elapsed, refs = time.monotonic() - self._began, self.tasks.awaited()
         if self.need:
             self.line.say(str(self.need))
-        elif refs and (elapsed >= EXPLAIN_AFTER or self.is_detached):
+        elif refs and (elapsed >= EXPLAIN_AFTER or self.cell.is_detached):
             story = self.tasks.client.glance(refs[0].id)
             if story and story.state == "running":
                 self._where = story.place + (f" and {len(refs) - 1} more" if len(refs) > 1 else "")
-                running = "Running in the background" if self.is_detached else "Running"
+                running = "Running in the background" if self.cell.is_detached else "Running"
                 state = "Stopping" if self.tasks.stopped else running
                 self.line.say(f"{state} on {self._where} · {show_duration(int(elapsed))}")
             elif story:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcluster.cells.analysis import reads
-from nbcluster.cells.analysis.compiling import compile_cell
+from nbcluster.cells.analysis.compiling import compile_cell, parse_cell
 from nbcluster.cells.analysis.reads import Reads
 
 
@@ -25,8 +25,9 @@ def prepare(shell: Any, line: str, body: str, count: int) -> Source:
     code = f"# %%remote {line}".strip() + "\n" * (1 + blank) + shell.transform_cell(body)
     filename = shell.compile.cache(code, count, raw_code=code)
     flags = shell.compile.flags & ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    compile_cell(code, filename, flags)
-    found = reads.find(ast.parse(code, filename), shell.transform_cell)
+    tree = parse_cell(code, filename, flags)
+    compile_cell(tree, filename, flags)
+    found = reads.find(tree, shell.transform_cell)
     return Source(
         code, filename, flags, found, ";" in code and shell.displayhook.semicolon_at_end_of_expression(code)
     )

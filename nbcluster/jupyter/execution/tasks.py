@@ -56,14 +56,16 @@ class CellTasks:
             self._gang = None
         return True
 
-    def submit(self, key: Key, plan: Plan, origin: Origin, wake: Callable[[], None]) -> None:
+    def submit(
+        self, key: Key, plan: Plan, origin: Origin, runtime_env: Ref[Any], wake: Callable[[], None]
+    ) -> None:
         client, name, process = self.client, self._name, plan.process
         request = replace(Request() if process else self.requests[key], name=self._options.name)
         actor, function = (process.actor, None) if process else (None, cell.run_once)
-        task_spec = calls.define(
-            client, "cell", name, request, origin, client.runtime_env(), actor=actor, method="run"
-        )
         arguments = calls.arguments(name, (plan.request, *plan.payloads), {}, function)
+        task_spec = calls.define(
+            client, "cell", name, request, origin, runtime_env, actor=actor, method="run"
+        )
         self.refs[key] = client.submit(task_spec, name, *arguments)
         when_settled(self.refs[key], wake)
 

@@ -21,6 +21,8 @@ class Fetcher(ast.NodeTransformer):
         self._variables = variables
 
     def visit(self, node: ast.AST) -> ast.AST:
+        if self._variables.table.is_empty:
+            return node
         try:
             with own_faults("finding what the cell reads"):
                 self._prepare(node)

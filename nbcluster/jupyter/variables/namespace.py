@@ -109,6 +109,8 @@ class Variables:
         self.handle(foresight.foresee(cell, self.view(cell), self.namespace))
 
     def tidy(self) -> None:
+        if self.table.is_empty:
+            return
         with self.lock:
             copies = self.table.stored_copies
             if gone := [each for each in copies if each.payload and client_of(each.payload).ended]:

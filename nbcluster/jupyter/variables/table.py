@@ -47,9 +47,15 @@ class VariableTable:
         self._clock = 0
         self._times: dict[str, int] = {}
         self._ids: dict[str, int] = {}
-        """While a cell runs, the bindings as last seen. Ids keep no old value alive."""
+        """While a background cell runs, the bindings as last seen. Ids keep no old value alive."""
+        self._binds: list[e.Instruction] = []
 
     # Questions.
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether every variable is in the notebook, and only there."""
+        return not (self.cells or self._versions or self.stored_copies or self._workspaces)
 
     def stand_in(self, version: Version) -> RemoteVariable:
         return RemoteVariable(version, self._fetch)
@@ -125,17 +131,29 @@ class VariableTable:
     # Events.
 
     def handle(self, event: e.Event, namespace: Names) -> list[e.Instruction]:
-        before = dict(namespace)
-        if self.cells:
-            self._notice_rebinding(before)
-        after = dict(before)
-        instructions = self._dispatch(event, after)
-        self._ids = _ids_of(after) if self.cells else {}
+        namespace = dict(namespace)
+        if self._has_detached_cells():
+            self._notice_rebinding(namespace)
+        instructions = self._dispatch(event, namespace)
+        self._ids = _ids_of(namespace) if self._has_detached_cells() else {}
         if not self.cells:
             self._times = {}
-        changed = {name for name, _ in _ids_of(before).items() ^ _ids_of(after).items()}
-        binds = (e.Bind(name, after.get(name, UNBOUND), before.get(name, UNBOUND)) for name in changed)
+        binds, self._binds = self._binds, []
         return [*binds, *instructions]
+
+    def _has_detached_cells(self) -> bool:
+        """Only then can local code run while a remote cell does."""
+        return any(cell.is_detached for cell in self.cells)
+
+    def _bind(self, namespace: dict[str, Any], name: str, value: Any) -> None:
+        old = namespace.get(name, UNBOUND)
+        if value is old:
+            return
+        self._binds.append(e.Bind(name, value, old))
+        if value is UNBOUND:
+            del namespace[name]
+        else:
+            namespace[name] = value
 
     def _notice_rebinding(self, namespace: Names) -> None:
         self._clock += 1
@@ -143,7 +161,7 @@ class VariableTable:
             self._times[name] = self._clock
 
     def _dispatch(self, event: e.Event, namespace: dict[str, Any]) -> list[e.Instruction]:
-        """`namespace` is a copy, in which handlers make the bindings that they want."""
+        """`namespace` is a copy, which `_bind` keeps up to date."""
         match event:
             case e.CellStarted(cell):
                 cell.time = self._clock = self._clock + 1
@@ -179,9 +197,11 @@ class VariableTable:
 
     def _detach(self, cell: Cell, assigns: Collection[str], namespace: dict[str, Any]) -> None:
         self._capture(cell, assigns, namespace)
+        cell.is_detached = True
         for name in assigns:
             cell.pending[name] = Version(name, "a result", State.PENDING, producer=cell)
-            namespace[name], self._times[name] = self.stand_in(cell.pending[name]), cell.time
+            self._bind(namespace, name, self.stand_in(cell.pending[name]))
+            self._times[name] = cell.time
 
     def _end(self, event: e.CellEnded, namespace: dict[str, Any]) -> list[e.Instruction]:
         cell = event.cell
@@ -215,9 +235,8 @@ class VariableTable:
             return old.time <= cell.time if name in updates else _producer(old.value) is cell
 
         if gives_way(Binding(namespace.get(name, UNBOUND), self._times.get(name, 0))):
-            namespace[name], self._times[name] = new
-            if new.value is UNBOUND:
-                del namespace[name]
+            self._bind(namespace, name, new.value)
+            self._times[name] = new.time
         for later in self.cells:
             if later.time > cell.time and name in later.view and gives_way(later.view[name]):
                 later.view[name] = new
@@ -241,8 +260,8 @@ class VariableTable:
             if version.state not in (State.LOCAL, State.SUPERSEDED):  # Else a fetch or a cell was quicker.
                 version.move(State.SUPERSEDED if version_of(successor) else State.LOCAL, successor)
         if successors:
-            for name, value in namespace.items():
-                namespace[name] = _follow(value)
+            for name, _ in versions_in(namespace):
+                self._bind(namespace, name, _follow(namespace[name]))
             for cell in self.cells:
                 cell.view = {name: Binding(_follow(value), time) for name, (value, time) in cell.view.items()}
         return e.Replace(list(successors))

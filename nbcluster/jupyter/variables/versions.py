@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 from nbcluster.cells.analysis.reads import Reads
@@ -18,6 +19,7 @@ from nbcluster.jupyter.variables.locations import Location, WorkspaceProcess
 
 UNBOUND: Any = object()
 """In place of a value, for a name that has none."""
+_STAND_IN_TYPES = frozenset(map(id, (RemoteVariable, Gathered)))
 
 
 class State(enum.Enum):
@@ -66,6 +68,8 @@ class Cell:
     """The names in its view that an earlier cell failed to assign, each with that cell's label."""
     is_planned: bool = False
     """Whether it has taken its inputs."""
+    is_detached: bool = False
+    """Whether the notebook has gone on without it."""
     has_ended: bool = False
     failed_to_assign: set[str] = field(default_factory=set)
 
@@ -134,6 +138,6 @@ def entries(value: Any) -> list[Any]:
 
 
 def versions_in(holder: Mapping[Any, Any]) -> Iterator[tuple[Any, Version]]:
-    for key, value in list(holder.items()):
-        if type(value) is RemoteVariable or type(value) is Gathered:
-            yield from ((key, version) for version in map(version_of, entries(value)) if version)
+    holder = dict(holder)
+    for key in compress(holder, map(_STAND_IN_TYPES.__contains__, map(id, map(type, holder.values())))):
+        yield from ((key, version) for version in map(version_of, entries(holder[key])) if version)
