@@ -63,8 +63,8 @@ class ResultPacker:
                 returned.append(pickled)
         outcome.results += (self._unpicklable(self._describe([each]), each) for each in unpicklable)
         if self._in_workspace:
-            self._note_what_is_held([*groups, *([each] for each in unpicklable)])
-            keeps_any = len(returned) < len(outcome.results)
+            if keeps_any := len(returned) < len(outcome.results):
+                self._note_what_is_held([*groups, *([each] for each in unpicklable)])
             outcome.replicas = syncing.after_cell(
                 self._scope, self._changes, returned, self._lenders, keeps_any
             )

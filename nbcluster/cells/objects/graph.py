@@ -216,11 +216,10 @@ class ObjectGraph:
                 found[id(obj)][rows.reader.role] = row
         return found
 
-    def has_lost_parts(self, changed: Collection[Any]) -> bool:
-        """Whether any of these objects has let go of another, which may so have left the variables."""
-        keys = set(map(id, changed))
-        for rows in self.rows:
-            for obj, row in rows.rows_of(keys):
+    def has_lost_parts(self, changed: Mapping[Rows, list[int]]) -> bool:
+        """Whether any of these rows has let go of an object, which may so have left the variables."""
+        for rows, numbers in changed.items():
+            for obj, row in rows.rows_at(numbers):
                 if not all_atoms(row):
                     (now,) = rows.reader.rows([obj])
                     gone = set(map(id, row)).difference(map(id, now))

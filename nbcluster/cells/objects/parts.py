@@ -32,11 +32,11 @@ class Role(enum.Enum):
 
 class Reader(NamedTuple):
     role: Role
-    rows: Callable[[list[Any]], Iterable[Collection[Any]]]
+    rows: Callable[[Iterable[Any]], Iterable[Collection[Any]]]
     can_change: bool = True
 
 
-def _each(row: Callable[[Any], Collection[Any]]) -> Callable[[list[Any]], Iterable[Collection[Any]]]:
+def _each(row: Callable[[Any], Collection[Any]]) -> Callable[[Iterable[Any]], Iterable[Collection[Any]]]:
     return functools.partial(map, row)
 
 

@@ -17,6 +17,7 @@ from nbcluster.cells.objects.graph import Listing, ObjectGraph
 from nbcluster.cells.objects.hashing import Hasher, hash_array
 from nbcluster.cells.objects.kinds import PATCHABLE, Kind, kind_of
 from nbcluster.cells.objects.patches import Patch
+from nbcluster.cells.objects.rows import Rows
 from nbcluster.cells.pickler import Namespace
 
 
@@ -27,6 +28,8 @@ class Diff:
     patched: dict[int, Any] = field(default_factory=dict)
     replaced: dict[int, Any] = field(default_factory=dict)
     """They cannot be written into, so they travel as new objects, and their holders are patched."""
+    rows: dict[Rows, list[int]] = field(default_factory=dict)
+    """The numbers of the rows that differ."""
 
     def __bool__(self) -> bool:
         return bool(self.patched or self.replaced)
@@ -83,8 +86,8 @@ class Replica:
 
     def diff(self, numbered: Container[int], everything: bool = False) -> Diff:
         """Only the `numbered` objects can be patched. With `everything`, all that could have changed has."""
-        diff = Diff()
-        changed = [obj for rows in self.graph.rows if rows.reader.can_change for obj in rows.changed()]
+        diff = Diff(rows={rows: rows.changed() for rows in self.graph.rows if rows.reader.can_change})
+        changed = [rows.objects[number] for rows, numbers in diff.rows.items() for number in numbers]
         reformed = set()
         for old, new in self._rehashed():
             changed += old.objects
@@ -107,7 +110,7 @@ class Replica:
 
     def has_only_grown(self, diff: Diff) -> bool:
         """Whether all its objects are surely still part of the variables, if their names are."""
-        return not (diff.replaced or self.graph.has_lost_parts(diff.patched.values()))
+        return not (diff.replaced or self.graph.has_lost_parts(diff.rows))
 
     def _holders_of(self, keys: dict[int, Any]) -> list[Any]:
         holders = [obj for rows in self.graph.rows for obj in rows.holders_of(keys)]
