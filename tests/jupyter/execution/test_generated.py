@@ -1,7 +1,8 @@
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.differential import check
+from tests.support.fuzzing import seeded
 
 STATEMENTS = (
     "{a} = {n}",
@@ -56,9 +57,7 @@ generated = st.lists(
 )
 
 
-@settings(
-    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
+@seeded(40)
 @given(generated)
 def test_generated_cells_give_the_same_outputs_and_variables_wherever_they_run(kernel, cells):
     places = ["", *(header for header, _ in cells)]
