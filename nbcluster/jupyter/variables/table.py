@@ -88,8 +88,8 @@ class VariableTable:
     def users_of(self, processes: Collection[WorkspaceProcess]) -> Iterator[Cell]:
         """The cells that run there, or have yet to take an input from there."""
         for cell in self.cells:
-            inputs = {} if cell.is_planned else {name: cell.view[name].value for name in cell.inputs}
-            sources = (version.process for _, version in versions_in(inputs))
+            inputs = (each for name in cell.inputs if not cell.is_planned for each in _candidates(cell, name))
+            sources = (version.process for _, version in versions_in(dict(enumerate(inputs))))
             if any(process in processes for process in (*cell.processes, *sources)):
                 yield cell
 
@@ -340,6 +340,14 @@ def _ids_of(namespace: Names) -> dict[str, int]:
 def _producer(value: Any) -> Cell | None:
     version = version_of(value)
     return version.producer if version else None
+
+
+def _candidates(cell: Cell, name: str) -> Iterator[Any]:
+    """What it may get under this name: a pending result falls back to the old value if it is not assigned."""
+    source: Cell | None = cell
+    while source and name in source.view:
+        yield source.view[name].value
+        source = _producer(source.view[name].value)
 
 
 def _follow(value: Any) -> Any:
