@@ -36,10 +36,11 @@ class CellScope:
         self.cache.retain(request.retained.keys if request.retained else ())
         pickler.import_quietly(request.modules)
         values = {name: namespace[theirs] for name, theirs in request.residents.items()}
-        for given in request.inputs:
+        namespace.update(values)
+        for given in request.inputs:  # Each is bound at once, as loading the next may run code that uses it.
             loaded = self.inputs[given.key] = self.cache.get(given, payloads, values.get(given.borrowed, ()))
             values |= {name: loaded.values[theirs] for name, theirs in given.names.items()}
-        namespace.update((name, value) for name, value in values.items() if is_variable(name))
+            namespace.update((name, values[name]) for name in filter(is_variable, given.names))
         namespace.update((name, stand_ins.unusable(name, why)) for name, why in request.unusable.items())
         namespace.update((name, object()) for name in request.only_deleted if name not in namespace)
         self.before = dict(namespace if request.retained else self._shells_own)

@@ -7,30 +7,31 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbcluster.values.capture import global_names
+from nbcluster.values.introspection import attributes
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        yield from ((f"{path}[{key!r:.40}]", item) for key, item in value.items())
-        yield from ((f"a key of {path}", key) for key in value)
-    elif isinstance(value, list | tuple | set | frozenset | deque):
+    kind = type(value)
+    if issubclass(kind, dict):
+        yield from ((f"{path}[{key!r:.40}]", item) for key, item in dict.items(value))
+        yield from ((f"a key of {path}", key) for key in dict.keys(value))
+    elif issubclass(kind, list | tuple | set | frozenset | deque):
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
-    elif isinstance(value, types.FunctionType):
+    elif kind is types.FunctionType:
         names = value.__globals__
         yield from ((name, names[name]) for name in global_names(value.__code__) if name in names)
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if cell != types.CellType():
                 yield name, cell.cell_contents
         yield f"{path}.__defaults__", value.__defaults__
-    elif isinstance(value, types.MethodType):
+    elif kind is types.MethodType:
         yield f"{path}.__self__", value.__self__
-    elif not isinstance(value, types.ModuleType):
-        attributes = dict(getattr(value, "__dict__", {}))
-        attributes |= {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    elif not issubclass(kind, types.ModuleType):
+        own = vars(value) if issubclass(kind, type) else attributes(value)
         hidden = ("__dict__", "__weakref__", "_abc_impl")
-        yield from ((f"{path}.{name}", item) for name, item in attributes.items() if name not in hidden)
-        if not isinstance(value, type):
-            yield type(value).__name__, type(value)
+        yield from ((f"{path}.{name}", item) for name, item in own.items() if name not in hidden)
+        if not issubclass(kind, type):
+            yield kind.__name__, kind
 
 
 def find(roots: dict[str, Any], dump: Callable[[Any], None]) -> tuple[str, str]:

@@ -1,5 +1,6 @@
-"""Reading a class without running any code of its own or of its metaclass."""
+"""Reading a class or an instance without running any code of the class or of its metaclass."""
 
+import copyreg
 from typing import Any
 
 _own_attributes = vars(type)["__dict__"].__get__
@@ -15,6 +16,17 @@ def class_attribute(cls: type, name: str) -> Any:
         if name in attributes:
             return attributes[name]
     return None
+
+
+def attributes(obj: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots."""
+    found = dict(object.__getattribute__(obj, "__dict__")) if class_attribute(type(obj), "__dict__") else {}
+    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
+        try:
+            found[name] = object.__getattribute__(obj, name)
+        except AttributeError:
+            continue
+    return found
 
 
 def module_name(cls: type) -> str:

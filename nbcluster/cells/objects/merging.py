@@ -15,7 +15,7 @@ from nbcluster.cells.objects.hashing import Hasher
 from nbcluster.cells.objects.kinds import Kind
 from nbcluster.cells.objects.parts import Role
 from nbcluster.cells.objects.patches import Patch
-from nbcluster.values.introspection import class_attribute
+from nbcluster.values.introspection import attributes, class_attribute
 from nbcluster.values.pickling import ATOMS
 
 _LARGEST_ARRAY = 1_000_000
@@ -149,7 +149,7 @@ def _merge_sequence(obj: Any, base: list[Any], theirs: list[Any]) -> bool:
 
 
 def _merge_attributes(obj: Any, rows: dict[Role, list[Any]], theirs: Any) -> bool:
-    base, ours = dict(zip(rows[Role.NAMES], rows[Role.ATTRIBUTES], strict=True)), parts.attributes(obj)
+    base, ours = dict(zip(rows[Role.NAMES], rows[Role.ATTRIBUTES], strict=True)), attributes(obj)
     state = patches.instance_state(obj)
     if not all(type(each) in (dict, type(None)) for each in (state, theirs)):
         patches.set_instance_state(obj, theirs)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from nbcluster.cells.objects.kinds import Kind, kind_of_type
 from nbcluster.cells.pickler import cell_state
 from nbcluster.values import decorated
-from nbcluster.values.introspection import class_attribute
+from nbcluster.values.introspection import attributes, class_attribute
 
 
 class Role(enum.Enum):
@@ -49,17 +49,6 @@ def items(obj: Any) -> list[Any]:
 
 def _values_in_order(mapping: Any) -> list[Any]:
     return [dict.__getitem__(mapping, key) for key in items(mapping)]
-
-
-def attributes(obj: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots."""
-    found = dict(vars(obj)) if class_attribute(type(obj), "__dict__") else {}
-    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
-        try:
-            found[name] = object.__getattribute__(obj, name)
-        except AttributeError:
-            continue
-    return found
 
 
 def class_attributes(cls: type) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbcluster.cells.inputs import quoted
 from nbcluster.cells.messages import SMALL, CellRequest, Input
+from nbcluster.cells.objects.kinds import is_code
 from nbcluster.cells.objects.merging import MergeBase
 from nbcluster.cells.objects.replica import Replica
 from nbcluster.cells.pickler import Mentions
@@ -60,7 +61,7 @@ class Planner:
         """After this, changes to the notebook's variables do not reach the cell. Raises `NotReady`."""
         plan, request, variables = self._plan, self._plan.request, self._variables
         collector = self._collect(cell, view)
-        for bundle in sorted(collector.packer.bundles, key=lambda each: not each.has_classes):
+        for bundle in sorted(reversed(collector.packer.bundles), key=_loading_order):
             if not _origin_of(bundle):
                 self._add_bundle(bundle)
         for bundle in collector.packer.bundles:
@@ -160,6 +161,18 @@ class Planner:
         given.reusable = not (location.process or location.borrowed) and self._may_stay_warm(location.gpu)
         plan.request.inputs.append(given)
         plan.payloads.append(location.payload(list(dict.fromkeys(names.values()))))
+
+
+def _loading_order(bundle: Bundle) -> int:
+    """A `__setstate__` may use the notebook's globals, so plain data and code load before instances.
+
+    Bundles of one rank load from the last found to the first, as what code needs is found after that code.
+    """
+    if not (bundle.classes or bundle.mentions.files):
+        return 0
+    if bundle.has_classes:  # Before any other pickle that has a copy of a class.
+        return 1
+    return 2 if all(map(is_code, bundle.values.values())) else 3
 
 
 def _origin_of(bundle: Bundle) -> Location | None:

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 GATE = "import os, time\ndef gate(name):\n    while not os.path.exists(name): time.sleep(0.02)"
@@ -173,3 +174,47 @@ def test_a_queued_cell_gets_a_workspaces_value_as_it_was(kernel, release):
     kernel.until(lambda: later.status_lines)
     release("go")
     assert (kernel.finish(later).error, kernel.value("both")) == (None, "[1, 2]")
+
+
+def test_a_write_back_keeps_what_a_running_local_cell_writes_to_the_same_dict(kernel, release):
+    kernel.run("results = {'old': 0}\nsame = results")
+    kernel.run("%%remote -b\ngate('go')\nresults['remote'] = 1")
+    writer = kernel.start(
+        "count = 0\nprint('writing')\n"
+        "while 'remote' not in same:\n    same[count] = count\n    count += 1\n    time.sleep(0)"
+    )
+    kernel.until(lambda: writer.stdout)
+    release("go")
+    assert kernel.finish(writer).error is None
+    assert kernel.value("results == {'old': 0, 'remote': 1, **{n: n for n in range(count)}}") == "True"
+
+
+@pytest.mark.parametrize("header", ["%%remote\n", "%%remote -b\n", "%%remote -w w\n"])
+def test_a_container_that_holds_a_pending_result_waits_for_it(kernel, release, header):
+    kernel.run("%%remote -b\ngate('go')\nx = 1")
+    kernel.run("box = [globals()['x']]")
+    reader = kernel.start(f"{header}y = box[0] + 1")
+    kernel.until(lambda: any("computing `x`" in line for line in reader.status_lines))
+    release("go")
+    assert (kernel.finish(reader).error, kernel.value("y")) == (None, "2")
+
+
+def test_a_background_cell_keeps_only_its_own_inputs_alive(kernel, release):
+    kernel.run("import weakref\nclass Big: pass\nbig = Big()\nalive = weakref.ref(big)")
+    kernel.run("%%remote -b\ngate('go')\nx = 1")
+    kernel.run("%%remote -b\ny = x")
+    kernel.run("del big")
+    assert kernel.value("alive() is None") == "True"
+    release("go")
+    assert kernel.value("y") == "1"
+
+
+def test_queued_cells_hold_no_descriptor_and_no_thread(kernel, release):
+    kernel.run("%%remote -b\ngate('go')\nn = 0")
+    process = psutil.Process(kernel.pid)
+    descriptors, threads = process.num_fds(), process.num_threads()
+    for _ in range(300):
+        kernel.run("%%remote -b\nn += 1")
+    assert process.num_fds() < descriptors + 10 and process.num_threads() < threads + 10
+    release("go")
+    assert kernel.value("n") == "300"

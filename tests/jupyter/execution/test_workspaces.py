@@ -153,3 +153,37 @@ def test_a_detached_workspace_outlives_its_kernel_and_replays_what_it_printed(st
     assert second.value("%%remote -w w\nnext(steps)") == "0"
     second.run("%cluster close w --discard")
     assert second.value("%cluster workspaces") == "No workspaces."
+
+
+TRAINER = """%%remote -w w
+import threading, numpy as np
+class Model:
+    def __init__(self): self.weights, self.training = np.zeros(9_000_000), True
+class Trainer:
+    def __init__(self, model): self.model, self.lock = model, threading.Lock()
+    def train(self): self.model.weights[0] += 1
+model = Model()
+trainer = Trainer(model)
+"""
+
+
+@pytest.mark.parametrize("edit", ["model.training = False", "model.weights[1] = 5; model.training = False"])
+def test_a_local_edit_does_not_part_a_large_value_from_its_unpicklable_holder(kernel, edit):
+    kernel.run(TRAINER)
+    for step in (1, 2):
+        kernel.run(edit)
+        kernel.run("%%remote -w w\ntrainer.train()")
+        assert kernel.value("int(model.weights[0]), model.training") == f"({step}, False)"
+        assert (
+            kernel.value("%%remote -w w\ntrainer.model is model, trainer.model.training") == "(True, False)"
+        )
+
+
+def test_close_fetches_a_value_that_only_the_history_holds(kernel):
+    kernel.run("%%remote -w w\nimport numpy as np\nnp.ones(9_000_000)")
+    number = kernel.value("max(Out)")
+    kernel.run(f"del globals()['_{number}']")
+    for other in range(4):  # `_`, `__` and `___` move on.
+        kernel.run(str(other))
+    kernel.run("%cluster close w")
+    assert kernel.value(f"int(Out[{number}].sum())") == "9000000"

@@ -213,7 +213,7 @@ class Notebook(RuleBasedStateMachine):
     @precondition(lambda self: self.those(planned=True))
     @rule(pick=picks, skipped=few_names, unseen=few_names, stay=name_sets, failed=st.booleans())
     def finish(self, pick, skipped, unseen, stay, failed):
-        """An error or an interrupt, or an `if`, skips assignments. `exec` makes some that were not foreseen."""
+        """An error, an interrupt or an `if` skips assignments. `exec` makes some that were not foreseen."""
         entry = _pick(self.those(planned=True), pick)
         if entry.process and entry.process.ending:
             return self.end(entry, failed=True)

@@ -267,3 +267,22 @@ def test_a_lost_node_loses_its_values_by_name_and_inputs_are_sent_again(new_kern
         error = kernel.attempt(use).error
         assert error.startswith("ObjectLostError: `big` is lost")
         assert kernel.value("doomed.name").strip("'") in error
+
+
+@pytest.mark.parametrize("header", ["%%remote\n", "%%remote -w w\n"])
+def test_the_last_value_moves_on_after_a_large_one_was_fetched(kernel, header):
+    kernel.run(f"{header}import numpy as np\nnp.ones(9_000_000)")
+    assert kernel.run("print(int(_.sum()))").stdout == "9000000\n"
+    kernel.run("2 + 2")
+    assert kernel.run("print(_, len(__))").stdout == "4 9000000\n"
+
+
+@pytest.mark.parametrize("header", ["%%remote\n", "%%remote -w w\n"])
+def test_code_that_runs_while_an_input_loads_finds_the_notebooks_globals(kernel, header):
+    kernel.run(
+        "import math\nscale = 10\n"
+        "def restore(x): return math.floor(x) * scale\n"
+        "class Cached:\n    def __setstate__(self, state): self.x, self.y = state['x'], restore(state['x'])\n"
+        "a = Cached()\na.x = 1.5"
+    )
+    assert kernel.value(f"{header}a.y, restore(2)") == "(10, 20)"
