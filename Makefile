@@ -36,7 +36,7 @@ chaos: $(VENV)/has-test
 screenshot: $(VENV)/has-test $(VENV)/has-browser
 	$(BIN)/python -m tests.jupyter.panel.screenshot
 
-notebooks: $(VENV)/has-demo
+notebooks: $(VENV)/has-demo $(VENV)/has-models
 	$(BIN)/python -m tests.support.run_notebook --save $(or $(ARGS),notebooks/*.ipynb)
 
 $(VENV)/bin/pip:

@@ -14,10 +14,10 @@ import tempfile
 
 import psutil
 
-from benchmarks import report, scale, table, variables
+from benchmarks import fine_tuning, report, scale, table, variables
 from benchmarks.workloads import WORKERS
 
-PARTS = ("table", "variables", "scale", "panel")
+PARTS = ("table", "variables", "fine_tuning", "scale", "panel")
 ROWS = {"table": table.ROWS, "variables": variables.VALUES, "scale": scale.MEASUREMENTS}
 PEERS = ("ray", "distributed", "ipyparallel")
 
@@ -75,6 +75,12 @@ def run_variables(arguments):
     return f"{report.costs(rows)}\n\n{report.findings(found)}\n\n{machine}", all(holds)
 
 
+def run_fine_tuning(arguments):
+    found = list(fine_tuning.measure())
+    machine = report.machine(("torch", "transformers"))
+    return f"{report.findings(found)}\n\n{machine}", all(each.holds for each in found)
+
+
 def run_scale(arguments):
     found = []
     for name, measurement in scale.MEASUREMENTS.items():
@@ -93,7 +99,8 @@ def main():
     arguments, missed = parse_arguments(), False
     with tempfile.TemporaryDirectory() as home:
         level_the_field(home)
-        for part, run in zip(PARTS, (run_table, run_variables, run_scale, run_panel), strict=True):
+        runs = (run_table, run_variables, run_fine_tuning, run_scale, run_panel)
+        for part, run in zip(PARTS, runs, strict=True):
             if part in arguments.parts:
                 busy = psutil.cpu_percent(1)
                 text, holds = run(arguments)

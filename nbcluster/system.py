@@ -147,6 +147,17 @@ def use_huge_pages(fd: int, size: int) -> None:
             _libc().madvise(start, whole, _MADV_COLLAPSE)
 
 
+def has_loaded_cuda() -> bool:
+    """Whether this process has loaded NVIDIA's driver, without which it can hold no GPU memory."""
+    import ctypes
+
+    try:
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
 def seal(fd: int) -> None:
     if hasattr(os, "memfd_create"):
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)

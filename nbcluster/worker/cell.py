@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import Any
 
+from nbcluster import system
 from nbcluster.cells import pickled_variables, scope, syncing
 from nbcluster.cells.analysis.compiling import compile_cell, parse_cell
 from nbcluster.cells.faults import own_faults
@@ -62,7 +63,7 @@ def run_once(request: CellRequest, *payloads: Pickled) -> Noted:
         scope.retain(shell.user_ns, shell.own_names, [])
         for filename in request.sources:
             linecache.cache.pop(filename, None)
-        if runner.allocation.gpus:
+        if runner.allocation.gpus and system.has_loaded_cuda():
             gc.collect()  # The next cell on this GPU needs the memory that cycles hold.
 
 

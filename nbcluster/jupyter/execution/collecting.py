@@ -21,7 +21,12 @@ _MOST_LOOKED_AT = 20_000
 
 class Collector:
     def __init__(
-        self, variables: Variables, cell: Cell, view: dict[str, Any], process: WorkspaceProcess | None
+        self,
+        variables: Variables,
+        cell: Cell,
+        view: dict[str, Any],
+        process: WorkspaceProcess | None,
+        for_gpu: bool,
     ) -> None:
         """`view` is the namespace as one copy of the cell sees it."""
         self._variables, self._cell, self._view, self._process = variables, cell, view, process
@@ -29,7 +34,8 @@ class Collector:
         own = table.copies_in(process)
         originals = [each for each in table.all_copies() if each.origin and not (process and each in own)]
         stored = originals if process else [*originals, *(each for each in own if each.payload)]
-        self.packer = Packer(variables.namespace, view, stored, own if process else [])
+        self.packer = Packer(variables.namespace, view, stored, own if process else [], for_gpu)
+        self._for_gpu = for_gpu
         self.absent: dict[Location, dict[str, Version]] = {}
         """The names whose values are in the cluster."""
         self.unusable: dict[str, ClusterError] = {}
@@ -38,12 +44,12 @@ class Collector:
         self._extras: set[str] = set()
         """Names that are sent if they can be, although the cell may do without them."""
 
-    def collect(self, for_gpu: bool) -> None:
+    def collect(self) -> None:
         """Raises `NotReady` if an earlier cell has yet to produce something."""
         self._follow(self._cell.reads.names, required=True)
         self._extras.update(self._cell.reads.quoted)
         self._follow_extras()
-        self._extras.update(self._sharers(for_gpu))
+        self._extras.update(self._sharers())
         self._follow_extras()
 
     def _follow_extras(self) -> None:
@@ -120,14 +126,14 @@ class Collector:
             self._view[location.borrowed_name] = location.borrowed
             self._extras.add(location.borrowed_name)
 
-    def _sharers(self, for_gpu: bool) -> list[str]:
+    def _sharers(self) -> list[str]:
         """Names that the cell does not read, but that must change with those it does.
 
         They are the objects that cannot be written back, such as the figure around an axes. On a GPU they
         are also the holders of tensors that may move there, such as a model's optimizer.
         """
         graphs = [each.graph for each in self.packer.bundles if each.graph.count]
-        tensors = {id(obj) for each in graphs for obj in each.by_content[Kind.TENSOR]} if for_gpu else set()
+        tensors = {id(obj) for each in graphs if self._for_gpu for obj in each.by_content[Kind.TENSOR]}
         found = []
         for name, value in self._view.items() if graphs else ():
             if name in self._seen or name.startswith(("_", "<")) or name == "Out":

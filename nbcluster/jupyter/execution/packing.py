@@ -10,7 +10,7 @@ from nbcluster.cells import pickled_variables
 from nbcluster.cells.messages import PATCHES, is_variable
 from nbcluster.cells.objects import sharing
 from nbcluster.cells.objects.graph import Earlier, ObjectGraph
-from nbcluster.cells.objects.kinds import is_notebook_class
+from nbcluster.cells.objects.kinds import Kind, is_notebook_class
 from nbcluster.cells.objects.patches import Patch
 from nbcluster.cells.objects.replica import Diff, Lenders, Selection
 from nbcluster.cells.pickled_variables import PickledVariables
@@ -72,9 +72,10 @@ class Packer:
         view: Mapping[str, Any],
         stored: list[Copy],
         in_workspace: list[Copy],
+        for_gpu: bool,
     ) -> None:
         """Copies in a workspace can be patched. The `stored` ones serve only as they are."""
-        self._namespace, self._view = namespace, view
+        self._namespace, self._view, self._for_gpu = namespace, view, for_gpu
         self._stored, self._in_workspace = stored, in_workspace
         self.bundles: list[Bundle] = []
         self.problems: dict[str, ClusterError] = {}
@@ -136,10 +137,14 @@ class Packer:
         return bundle
 
     def _suits(self, copy: Copy, wanted: Collection[str]) -> bool:
-        """One with more than the cell needs could cost far more than a new pickle."""
+        """One with more than the cell needs could cost far more than a new pickle.
+
+        A cell on a GPU needs every holder of its tensors, so there the extra names would be sent anyway.
+        """
         extra = (name for name in copy.values if is_variable(name) and name not in copy.mentions.names)
         is_whole = len(self._bound(copy)) == len(copy.values)
-        return bool(copy.origin) or (is_whole and all(name in wanted for name in extra))
+        needs_holders = self._for_gpu and bool(copy.replica.graph.by_content[Kind.TENSOR])
+        return bool(copy.origin) or (is_whole and (needs_holders or all(name in wanted for name in extra)))
 
     def _bound(self, copy: Copy) -> dict[str, Any]:
         return {
@@ -151,6 +156,9 @@ class Packer:
 
     def _join(self, group: list[Bundle]) -> Bundle:
         values = {name: value for each in group for name, value in each.values.items()}
+        for each in group:
+            if each.same_as and not each.updates and len(each.values) == len(values):
+                return each
         return self._walk(values, list(dict.fromkeys(copy for each in group for copy in each.updates)))
 
     def _walk(self, values: dict[str, Any], updates: list[Copy], earlier: Earlier | None = None) -> Bundle:

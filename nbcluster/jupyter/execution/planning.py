@@ -81,8 +81,8 @@ class Planner:
     def _collect(self, cell: Cell, view: dict[str, Any]) -> Collector:
         variables, table = self._variables, self._variables.table
         while True:
-            collector = Collector(variables, cell, dict(view), self._plan.process)
-            collector.collect(self._resources.wants_gpu)
+            collector = Collector(variables, cell, dict(view), self._plan.process, self._resources.wants_gpu)
+            collector.collect()
             bundles = collector.packer.bundles
             originals = [each.same_as for each in bundles if each.same_as and _origin_of(each)]
             lost = [each for each in originals if each.origin and variables.is_lost(each.origin)]

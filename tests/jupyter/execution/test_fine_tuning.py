@@ -1,0 +1,30 @@
+"""The main job, on real input: a pretrained transformer, loaded locally and fine-tuned in remote cells."""
+
+import pytest
+
+from tests.support.fine_tuning import EDIT, EVALUATE, LOAD, START, TRAIN
+from tests.support.needs import need
+
+pytestmark = pytest.mark.slow
+USE = "with torch.no_grad(): logits = model.eval()(**batch).logits.tolist()\nlosses, accuracy, logits"
+
+
+def fine_tune(kernel, header):
+    kernel.run(LOAD, timeout=170)
+    cells = [kernel.run(code) for code in (header + START, header + TRAIN, EDIT, header + TRAIN)]
+    cells += [kernel.run(header + EVALUATE), kernel.run(header + TRAIN), kernel.run(header + EVALUATE)]
+    assert [cell.stderr for cell in cells] == [""] * len(cells)
+    assert kernel.value("optimizer.param_groups[0]['params'][0] is next(model.parameters())") == "True"
+    return kernel.value(USE)
+
+
+@pytest.mark.timeout(600)
+def test_fine_tuning_in_remote_cells_gives_the_local_losses_and_the_local_model(new_kernel):
+    need(modules=["torch", "transformers"])
+    # The order of a sum, and so its last digits, depends on the number of threads.
+    kernel = new_kernel(env={"OMP_NUM_THREADS": "1"})
+    kernel.run("nbc.init(cpus=1, simulate_gpus=1, gpu_ids=[])")
+    expected = fine_tune(kernel, "")
+    assert kernel.value("len(losses), losses[-1] < losses[0]") == "(9, True)"
+    assert fine_tune(kernel, "%%remote --gpus 1\n") == expected
+    assert fine_tune(kernel, "%%remote -w fit --gpus 1\n") == expected
