@@ -1,40 +1,14 @@
 """Deciding whether a function can be pickled once, or must be pickled with each call."""
 
-import dis
 import types
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
-from nbcluster.values import classes, pickling
+from nbcluster.values import bytecode, classes, pickling
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, types.ModuleType})
 _MISSING = object()
 _GENERATORS = ("random.Random", "numpy.random.", "torch._C.Generator", "torch.Generator")
-
-
-@lru_cache(maxsize=4096)
-def _uses(code: types.CodeType) -> tuple[tuple[str, ...], bool]:
-    """The globals that code and the code inside it read, and whether it rebinds any outer name."""
-    names: dict[str, None] = {}
-    rebinds = False
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
-            names[step.argval] = None
-        if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            rebinds = True
-        elif step.opname in ("STORE_DEREF", "DELETE_DEREF"):
-            rebinds = rebinds or step.argval in code.co_freevars
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            inner_names, inner_rebinds = _uses(inner)
-            names.update(dict.fromkeys(inner_names))
-            rebinds = rebinds or inner_rebinds
-    return tuple(names), rebinds or "globals" in names or "exec" in names
-
-
-def global_names(code: types.CodeType) -> tuple[str, ...]:
-    return _uses(code)[0]
 
 
 @dataclass
@@ -84,7 +58,7 @@ class Capture:
                 self.generator = name
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        names, rebinds = _uses(function.__code__)
+        names, rebinds = bytecode.outer_names(function.__code__)
         if rebinds or vars(function):
             self.constant = False
         self._attributes += [

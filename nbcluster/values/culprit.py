@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbcluster.values.capture import global_names
+from nbcluster.values.bytecode import global_names
 from nbcluster.values.introspection import attributes
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from nbcluster.values.capture import global_names
+from nbcluster.values.bytecode import global_names
 
 _WORD = re.compile(r"[^\W\d]\w*")
 _AT_NAME = re.compile(r"(?<!\w)@([^\W\d]\w*)")
