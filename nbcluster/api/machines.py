@@ -9,7 +9,7 @@ from nbcluster.api import config, session
 from nbcluster.api.results import seconds
 from nbcluster.client.client import EXPLAIN_AFTER, Client
 from nbcluster.errors import ClusterError
-from nbcluster.launch.pool import AT_ONCE, POOL_REMOVED, REMOVED
+from nbcluster.launch.pool import AT_ONCE, POOL_REMOVED
 from nbcluster.launch.pool_options import PoolPlan, plan_pool
 from nbcluster.launch.pool_process import Brief, PoolProcess
 from nbcluster.protocol import messages as m
@@ -180,8 +180,9 @@ def remove(name: str, force: bool = False, spell: Callable[[str], str] = as_keyw
     if whole := name in _pools(client):
         client.ask(m.RemovePool(name))
     leaving = [node for node in _nodes(client) if name == (node.pool if whole else node.name)]
+    reason = POOL_REMOVED if whole else "it was removed"
     for node in leaving:
-        client.send(m.Drain(node.name, POOL_REMOVED if whole else REMOVED, AT_ONCE if force else 0))
+        client.send(m.Drain(node.name, reason, AT_ONCE if force else 0, shrinks_pool=not whole))
     processes = {(node.name, node.pid) for node in leaving}
     for say in _poll(client):
         left = [node.name for node in _nodes(client) if (node.name, node.pid) in processes]

@@ -19,7 +19,6 @@ from nbcluster.protocol.amounts import UNIT, listed, plural, show_duration
 from nbcluster.protocol.views import Demand
 from nbcluster.transport.cluster_file import ClusterFile
 
-REMOVED = "it was removed"
 POOL_REMOVED = "its pool was removed"
 AT_ONCE = 0.001
 """The deadline of a drain that waits for values to move, but not for work to finish."""
@@ -109,11 +108,11 @@ class Pool:
             failure=self.failure,
         )
 
-    def released(self, job_id: str, reason: str) -> None:
+    def released(self, job_id: str, shrinks_pool: bool) -> None:
         """The head has begun to drain one of a job's nodes."""
         if job := self.jobs.get(job_id):
             job.node_released()
-            if reason == REMOVED:
+            if shrinks_pool:
                 self._max_nodes = max(0, self._max_nodes - 1)
                 self._min_nodes = min(self._min_nodes, self._max_nodes)
                 self._engine.retire(job_id)

@@ -149,7 +149,7 @@ class _PoolClient:
                 if isinstance(message, m.Join) and self._pool:
                     self._pool.joined(time.monotonic(), message.spec)
                 if isinstance(message, m.Drain) and self._pool:
-                    self._pool.released(message.node, message.reason)
+                    self._pool.released(message.node, message.shrinks_pool)
             self._leave_if_due()
             if time.monotonic() >= self._last_heartbeat + 1:
                 self._last_heartbeat = time.monotonic()

@@ -226,6 +226,8 @@ class Drain(Message):
     deadline: float = 0.0
     """Seconds until the node ends whatever happens; 0 if it can wait."""
     only_if_idle: bool = False
+    shrinks_pool: bool = False
+    """The user removed this one node, so its pool must not replace it."""
 
 
 class Write(Message):

@@ -8,7 +8,7 @@ import pytest
 import nbcluster as nbc
 from nbcluster.api import machines, session
 from nbcluster.launch.engine import Engine, Report
-from nbcluster.launch.pool import REMOVED, Pool
+from nbcluster.launch.pool import Pool
 from nbcluster.launch.pool_options import plan_pool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
@@ -119,7 +119,7 @@ class World:
                 elif isinstance(message, m.Join):
                     self.pool.joined(self.now, message.spec)
                 elif isinstance(message, m.Drain):
-                    self.pool.released(message.node, message.reason)
+                    self.pool.released(message.node, message.shrinks_pool)
                 elif isinstance(message, m.Stop):
                     self.send(receiver, PeerLeft("it stopped"))
 
@@ -230,9 +230,18 @@ def test_a_node_that_the_user_removes_is_not_replaced():
     world = World(min_nodes=2)
     world.join("p-1", "a")
     world.join("p-2", "b")
-    world.send("user", [m.Drain("a", REMOVED)])
+    world.send("user", [m.Drain("a", "it is not wanted", shrinks_pool=True)])
     world.wait(600)
     assert (world.nodes, list(world.engine.orders)) == (["b"], ["p-2"])
+
+
+def test_a_node_that_drains_for_another_cause_is_replaced_whatever_the_reason_says():
+    world = World(min_nodes=2)
+    world.join("p-1", "a")
+    world.join("p-2", "b")
+    world.send("user", [m.Drain("a", "it was removed")])
+    world.wait(10)
+    assert list(world.engine.orders) == ["p-2", "p-3"]
 
 
 def test_the_nodes_of_a_pool_whose_process_died_are_stopped():

@@ -61,7 +61,7 @@ def drain(state: SchedulerState, message: m.Drain) -> None:
     node.leave_reason = message.reason
     state.draining[node] = None
     if pool := state.pools.get(node.spec.pool):
-        state.send(pool.process, m.Drain(node.spec.job, message.reason))
+        state.send(pool.process, m.Drain(node.spec.job, message.reason, shrinks_pool=message.shrinks_pool))
     for lease in node.leases:
         leases.recall(state, lease)
     if message.deadline >= 1 and (at_risk := occupants(node)):
