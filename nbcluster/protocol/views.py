@@ -120,6 +120,8 @@ class Story:
     """It waits, and no running task's end will change that."""
     handles: dict[str, str] = field(default_factory=dict)
     """The actors in `text` that the asker's own handles keep alive: what each is called, by id."""
+    subject_length: int = 0
+    """In a snapshot, how many characters at the start of `text` only repeat the row's kind and name."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,8 @@ class NodeView:
     """Percent really used in each of the last 60 seconds, for `cpu`, `memory`, `store` and `gpu<index>`."""
     holdings: list[Holding]
     more_holdings: int
+    loss_reason: str
+    """How it was lost; empty while it is alive."""
 
 
 @dataclass(frozen=True)

@@ -101,11 +101,11 @@ class Board:
         finished: list[Row] = []
         for view in snapshot.work:
             key = key_of(client, view)
-            row = Row(key, work.work(view, colours), *buttons.words(key), traceback(view.failure))
+            row = Row(key, work.work(view, colours), *buttons.describe(key), traceback(view.failure))
             (unfinished if row.button else finished).append(row)
         for resident in snapshot.residents:
             key = key_of(client, resident)
-            unfinished.append(Row(key, work.resident(resident, colours), *buttons.words(key)))
+            unfinished.append(Row(key, work.resident(resident, colours), *buttons.describe(key)))
         self._work.show(unfinished + finished)
         self._footnote.value = work.footnote(snapshot)
 

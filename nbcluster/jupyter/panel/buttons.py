@@ -8,7 +8,6 @@ from ipykernel.kernelbase import Kernel
 from nbcluster.api import session
 from nbcluster.client.client import Client
 from nbcluster.jupyter.panel import ticker
-from nbcluster.jupyter.panel.widgets import CONFIRM
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Resident, Snapshot, WorkView
 
@@ -40,13 +39,14 @@ class Buttons:
     def update(self, client: Client, snapshot: Snapshot) -> None:
         self._targets = {key_of(client, each): (client, each) for each in _targets(snapshot)}
 
-    def words(self, key: str) -> tuple[str, str]:
-        """A row's label and tooltip; empty if it has no button."""
+    def describe(self, key: str) -> tuple[str, str, bool]:
+        """A row's label and tooltip, empty if it has no button, and whether it waits for a second click."""
         if key not in self._targets:
-            return "", ""
+            return "", "", False
         target = self._targets[key][1]
         label, tooltip = _WORDS[target.kind] if isinstance(target, Resident) else _CANCEL
-        return CONFIRM if self._is_asking(key) else label, tooltip
+        is_asking = self._is_asking(key)
+        return "Confirm" if is_asking else label, tooltip, is_asking
 
     @property
     def notice(self) -> str:

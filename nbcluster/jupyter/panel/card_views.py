@@ -88,7 +88,7 @@ def _actor(client: Client, actor_id: str) -> Look:
         "Place": dotted(
             info.node, _gpus(info.gpu_ids, info.simulated), cores, f"pid {info.pid}" * bool(info.pid)
         ),
-        "Resources": info.request.replace("no resources", "none reserved"),
+        "Resources": info.request,
         "Queued calls": f"{info.queued:,}",
         "Restarts": f"{info.restarts:,}",
     }

@@ -51,7 +51,7 @@ def node(view: NodeView, colours: Colours) -> Html:
     info = view.info
     name = tag("b", info.name, title=f"{info.host}, pid {info.pid}")
     if not info.alive:
-        reason = info.state.removeprefix("lost: ")
+        reason = view.loss_reason
         return tag(
             ".node.gone", tag(".nameplate", name, badge("lost"), tag("span.dim", reason, title=reason))
         )

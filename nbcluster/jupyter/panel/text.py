@@ -52,7 +52,7 @@ def _node(view: NodeView) -> Iterator[str]:
 def _work(snapshot: Snapshot) -> Iterator[str]:
     for view in snapshot.work:
         single = view.progress.total == 1
-        state = work.state_of(view.progress) if single else work.counts(view.progress).replace(" ·", ",")
+        state = work.state_of(view.progress) if single else ", ".join(work.counts(view.progress))
         yield f"  {view.kind} {view.name}: {state}" + f" on {view.place}" * (state == "running")
         if view.why:
             yield f"    {session.frontend.tell(view.why)}"

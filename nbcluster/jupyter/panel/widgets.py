@@ -9,7 +9,6 @@ import ipywidgets
 
 from nbcluster.jupyter.panel.markup import Html
 
-CONFIRM = "Confirm"
 _STYLES = {
     ipywidgets.HTML: ipywidgets.widgets.widget_string.HTMLStyle,
     ipywidgets.Button: ipywidgets.ButtonStyle,
@@ -85,6 +84,8 @@ class Row:
     html: Html
     button: str = ""
     tooltip: str = ""
+    is_asking: bool = False
+    """Its button waits for a second click."""
     failure: Html = Html()  # noqa: RUF009
 
 
@@ -145,7 +146,7 @@ class Rows:
             slot.box.children += (slot.button,)
         elif row:
             slot.button.description = row.button
-            set_class(slot.button, "asking", row.button == CONFIRM)
+            set_class(slot.button, "asking", row.is_asking)
         elif slot.button is not None:
             slot.box.children = slot.box.children[:-1]
             self._factory.drop(slot.button)

@@ -12,10 +12,10 @@ def state_of(progress: Progress) -> str:
     return next((state for state in states if getattr(progress, state)), "done")
 
 
-def counts(progress: Progress) -> str:
+def counts(progress: Progress) -> list[str]:
     states = ("running", "waiting", "failed", "cancelled")
     rest = (f"{count:,} {state}" for state in states if (count := getattr(progress, state)))
-    return dotted(f"{progress.done:,} of {progress.total:,} done", *rest)
+    return [f"{progress.done:,} of {progress.total:,} done", *rest]
 
 
 def standing(resident: Resident) -> str:
@@ -43,7 +43,7 @@ def work(view: WorkView, colours: Colours) -> Html:
         )
         detail = (
             tag(".progress", parts),
-            tag("span", counts(progress), title=dotted(counts(progress), view.place)),
+            tag("span", dotted(*counts(progress)), title=dotted(*counts(progress), view.place)),
         )
     else:
         seconds = view.seconds
@@ -70,10 +70,8 @@ def _why(view: WorkView | Resident, state: str) -> Html | None:
         return None
     text = whole = session.frontend.tell(view.why)
     moving = state == "running"
-    for name in (repr(view.name), view.name):
-        if text.startswith(subject := f"{view.kind.capitalize()} {name} "):
-            text = f"{'The next' if moving else 'It'} {text.removeprefix(subject)}"
-            break
+    if view.why.subject_length:
+        text = ("The next" if moving else "It") + whole[view.why.subject_length :]
     return tag(".why.brief" if moving and not view.why.stalled else ".why", sentences(text), title=whole)
 
 

@@ -28,6 +28,7 @@ from nbcluster.scheduler.state.transitions import (
     ENDED,
     SENT,
 )
+from nbcluster.scheduler.state.wording import label
 from nbcluster.scheduler.views import listings
 from nbcluster.scheduler.views.why import Explainer, is_running, place_of
 
@@ -181,6 +182,7 @@ def _node(node: Node, asker: Process) -> views.NodeView:
             _holding(node, holder, grants[holder], list(inside[holder])[:4])
             for holder in heapq.nsmallest(HOLDINGS, grants, key=rank)
         ],
+        loss_reason="" if node.alive else _cut(node.leave_reason, SENTENCE),
         more_holdings=max(0, len(grants) - HOLDINGS),
     )
 
@@ -279,7 +281,7 @@ def _work(state: SchedulerState, asker: Process, summary: TaskSummary, running: 
         progress=progress,
         place=_cut(place_of(leases[0])) if len(leases) == 1 else _spread(lease.node for lease in leases),
         seconds=seconds,
-        why=_story(state, asker, waiter.id) if waiter else None,
+        why=_story(state, asker, waiter) if waiter else None,
         failure=failure if len(failure) <= TRACEBACK else _without_middle(failure),
     )
 
@@ -296,10 +298,14 @@ def _spread(nodes: Iterable[Node]) -> str:
     return listed(_cut(node.name) for node in sorted(distinct, key=_by_name))
 
 
-def _story(state: SchedulerState, asker: Process, subject: str) -> views.Story:
-    story = Explainer(state, asker).story(subject)
+def _story(state: SchedulerState, asker: Process, waiter: Task | Actor | Group) -> views.Story:
+    story = Explainer(state, asker).story(waiter.id)
     handles = {actor: _cut(who) for actor, who in islice(story.handles.items(), 4)}
-    return replace(story, text=_cut(story.text, SENTENCE), place="", handles=handles)
+    # The story of whatever waits begins with its label. A row may show only part of a long name.
+    name_fits = len(waiter.definition.task_spec.name) <= NAME
+    subject_length = len(label(waiter.definition)) if name_fits else 0
+    text = _cut(story.text, SENTENCE)
+    return replace(story, text=text, place="", handles=handles, subject_length=subject_length)
 
 
 def _first_waiter(state: SchedulerState, summary: TaskSummary, leases: list[Lease]) -> Task | None:
@@ -337,7 +343,7 @@ def _resident(state: SchedulerState, asker: Process, thing: Actor | Group) -> vi
         queued=queued,
         restarts=restarts,
         mine=_is_mine(thing, asker),
-        why=_story(state, asker, thing.id) if waits else None,
+        why=_story(state, asker, thing) if waits else None,
     )
 
 

@@ -183,6 +183,10 @@ def test_whatever_random_users_and_faults_lead_to_can_be_drawn(seed, look, monke
             monkeypatch.setattr(reading, "read", lambda *_: now)
             seen.add(look().text + repr(Panel()))
             assert all(row.why for row in view.work if row.progress.waiting)
+            for row in (*view.work, *view.residents):
+                if row.why:
+                    subjects = [f"{row.kind.capitalize()} {name}" for name in (row.name, repr(row.name))]
+                    assert row.why.text[: row.why.subject_length] in subjects
 
     for number in range(30):
         simulation.world.after(number**2 / 100, draw)
