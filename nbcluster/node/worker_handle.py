@@ -17,6 +17,7 @@ from nbcluster.node.output_reader import OutputReader
 from nbcluster.node.transitions import checked_transition
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
+from nbcluster.protocol.states import WorkerStatus
 from nbcluster.transport import pair
 from nbcluster.transport.loop import Loop
 
@@ -50,11 +51,11 @@ WORKER_TRANSITIONS: dict[WorkerState, set[WorkerState]] = {
 }
 
 _STATES_IN_LISTINGS = {
-    WorkerState.SPARE: "spare",
-    WorkerState.BUSY: "busy",
-    WorkerState.IDLE: "idle",
-    WorkerState.EXITING: "stopping",
-    WorkerState.KILLED: "stopping",
+    WorkerState.SPARE: WorkerStatus.SPARE,
+    WorkerState.BUSY: WorkerStatus.BUSY,
+    WorkerState.IDLE: WorkerStatus.IDLE,
+    WorkerState.EXITING: WorkerStatus.STOPPING,
+    WorkerState.KILLED: WorkerStatus.STOPPING,
 }
 
 

@@ -37,6 +37,15 @@ class NodeState(StrEnum):
     LOST = "lost"
 
 
+class WorkerStatus(StrEnum):
+    """How a worker process stands, as `workers` lists it."""
+
+    SPARE = "spare"
+    BUSY = "busy"
+    IDLE = "idle"
+    STOPPING = "stopping"
+
+
 class Status(StrEnum):
     """How a task, an actor or a group stands, as `why` reports it."""
 

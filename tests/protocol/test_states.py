@@ -1,9 +1,9 @@
 import pytest
 
-from nbcluster.protocol.states import ActorState, GroupState, NodeState, Status
+from nbcluster.protocol.states import ActorState, GroupState, NodeState, Status, WorkerStatus
 
 
-@pytest.mark.parametrize("states", [ActorState, GroupState, NodeState, Status])
+@pytest.mark.parametrize("states", [ActorState, GroupState, NodeState, Status, WorkerStatus])
 def test_a_state_equals_its_word_and_prints_as_it(states):
     for state in states:
         word = state.name.lower()

@@ -32,6 +32,7 @@ from nbcluster.jupyter.variables import foresight
 from nbcluster.jupyter.variables.namespace import NotReady, Variables
 from nbcluster.jupyter.variables.versions import Cell, versions_in
 from nbcluster.protocol.amounts import show_duration
+from nbcluster.protocol.states import Status
 
 
 class Phase(enum.Enum):
@@ -265,7 +266,7 @@ class CellRun:
             self.line.say(str(self.need))
         elif refs and (elapsed >= EXPLAIN_AFTER or self.cell.is_detached):
             story = self.tasks.client.glance(refs[0].id)
-            if story and story.state == "running":
+            if story and story.state is Status.RUNNING:
                 self._where = story.place + (f" and {len(refs) - 1} more" if len(refs) > 1 else "")
                 running = "Running in the background" if self.cell.is_detached else "Running"
                 state = "Stopping" if self.tasks.stopped else running

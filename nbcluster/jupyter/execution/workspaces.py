@@ -18,6 +18,7 @@ from nbcluster.jupyter.variables.versions import versions_in
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.request import Request, describe
+from nbcluster.protocol.states import ActorState
 from nbcluster.worker import cell
 
 _NOTHING_ASKED = Layout(Request())
@@ -133,7 +134,9 @@ class Workspaces:
     def _detached(self) -> list[str]:
         known = session.client().ask(m.ListActors())
         return [
-            each.name for each in known if each.kind == "workspace" and each.detached and each.state != "dead"
+            each.name
+            for each in known
+            if each.kind == "workspace" and each.detached and each.state != ActorState.DEAD
         ]
 
     def adopt(self, name: str) -> Workspace:
@@ -205,6 +208,6 @@ class Workspaces:
                 listed(keeps.get(it.id, ())),
             )
             for it in session.client().ask(m.ListActors())
-            if it.id in own or (it.kind == "workspace" and it.detached and it.state != "dead")
+            if it.id in own or (it.kind == "workspace" and it.detached and it.state != ActorState.DEAD)
         ]  # fmt: skip
         return Listing(rows, "workspaces")

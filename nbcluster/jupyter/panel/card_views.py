@@ -17,6 +17,7 @@ from nbcluster.client.refs import Ref, client_of, name_of, value_of
 from nbcluster.jupyter.panel.markup import Html, badge, dotted, join, sentences, style, tag, traceback
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_ids
+from nbcluster.protocol.states import ActorState, GroupState, Status
 
 _PATIENCE = 1.0
 _MOST_METHODS, _MOST_BUNDLES = 24, 8
@@ -61,7 +62,7 @@ def draw(view: CardView, look: Look) -> Html:
 
 def _why(client: Client, subject: str) -> tuple[str, str]:
     story = client.ask(m.Why(subject), _PATIENCE)
-    if story.state == "unknown":
+    if story.state is Status.UNKNOWN:
         return "gone", "The cluster no longer remembers it."
     return story.state, client.frontend.tell(story)
 
@@ -81,7 +82,7 @@ def _actor(client: Client, actor_id: str) -> Look:
         info = client.ask(m.DescribeActor(actor_id), _PATIENCE)
     except LookupError:
         info = None
-    if info is None or info.state == "dead":
+    if info is None or info.state == ActorState.DEAD:
         return Look(*_why(client, actor_id), final=True)
     cores = f"core{'s' * (len(info.cpu_ids) > 1)} {show_ids(info.cpu_ids)}" * bool(info.cpu_ids)
     facts = {
@@ -106,7 +107,7 @@ def _group(client: Client, group_id: str) -> Look:
         info = client.ask(m.DescribeGroup(group_id), _PATIENCE)
     except LookupError:
         info = None
-    if info is None or info.state == "removed":
+    if info is None or info.state == GroupState.REMOVED:
         return Look(*_why(client, group_id), final=True)
     facts = {"Strategy": info.strategy}
     for number, asked in enumerate(info.bundles[:_MOST_BUNDLES]):
@@ -126,9 +127,9 @@ def _ref(client: Client, ref_id: str, handle: Callable[[], Ref[Any] | None]) -> 
     state, text = _why(client, ref_id)
     # The head answers in order, so an outcome that it has just spoken of is here by now.
     value = value_of(held) if (held := handle()) else None
-    if state == "failed" and value and value.error == m.RAISED:
+    if state == Status.FAILED and value and value.error == m.RAISED:
         return Look(state, failure=value.note, final=True)
-    return Look(state, text, final=state not in ("waiting", "running"))
+    return Look(state, text, final=state not in (Status.WAITING, Status.RUNNING))
 
 
 def variable(stand_in: RemoteVariable) -> CardView:

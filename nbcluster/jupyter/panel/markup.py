@@ -7,12 +7,15 @@ from html import escape
 from importlib import resources
 from typing import Union
 
+from nbcluster.protocol.states import NodeState, Status, WorkerStatus
+
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
-_MARKS = {
-    **dict.fromkeys(("running", "live", "alive", "ready", "busy"), "on"),
-    **dict.fromkeys(("waiting", "starting", "restarting", "preparing", "draining", "slow"), "wait"),
-    **dict.fromkeys(("failed", "dead", "lost", "disconnected"), "bad"),
-    "done": "done",
+_MARKS: dict[str, str] = {
+    **dict.fromkeys((Status.RUNNING, Status.ALIVE, Status.READY, WorkerStatus.BUSY, "live"), "on"),
+    **dict.fromkeys((Status.WAITING, Status.STARTING, Status.RESTARTING, "slow"), "wait"),
+    **dict.fromkeys((NodeState.PREPARING, NodeState.DRAINING), "wait"),
+    **dict.fromkeys((Status.FAILED, Status.DEAD, NodeState.LOST, "disconnected"), "bad"),
+    Status.DONE: "done",
 }
 
 

@@ -7,6 +7,7 @@ from nbcluster.jupyter.panel.colours import Colours
 from nbcluster.jupyter.panel.header import bar, number, size
 from nbcluster.jupyter.panel.markup import Html, badge, dotted, join, percent, sentences, tag
 from nbcluster.protocol.amounts import plural, show_size
+from nbcluster.protocol.states import NodeState
 from nbcluster.protocol.views import GpuInfo, Holding, NodeView, Snapshot
 
 _FRACTIONS = {0.5: "½", 0.25: "¼", 0.75: "¾", 0.333: "⅓", 0.667: "⅔", 0.125: "⅛"}
@@ -53,7 +54,8 @@ def node(view: NodeView, colours: Colours) -> Html:
     if not info.alive:
         reason = view.loss_reason
         return tag(
-            ".node.gone", tag(".nameplate", name, badge("lost"), tag("span.dim", reason, title=reason))
+            ".node.gone",
+            tag(".nameplate", name, badge(NodeState.LOST), tag("span.dim", reason, title=reason)),
         )
     models = [gpu.name.removeprefix("NVIDIA ") for gpu in info.gpus]
     about = dotted(
@@ -62,7 +64,7 @@ def node(view: NodeView, colours: Colours) -> Html:
         *(f"{key}={value}" for key, value in info.labels.items()),
         info.pool and f"pool {info.pool}",
     )
-    state = None if info.state == "ready" else badge(info.state)
+    state = None if info.state == NodeState.READY else badge(info.state)
     gpus = [_gpu(gpu, view, colours) for gpu in info.gpus]
     return tag(
         ".node",

@@ -11,6 +11,7 @@ from nbcluster.jupyter.panel.header import number
 from nbcluster.jupyter.panel.markup import error_line, printable
 from nbcluster.jupyter.panel.reading import Reading
 from nbcluster.protocol.amounts import plural, show_ids
+from nbcluster.protocol.states import NodeState, Status
 from nbcluster.protocol.views import NodeView, Snapshot
 
 
@@ -37,7 +38,7 @@ def _node(view: NodeView) -> Iterator[str]:
     if not info.alive:
         yield f"  {info.name}: {info.state}"
         return
-    state = "" if info.state == "ready" else f" ({info.state})"
+    state = "" if info.state == NodeState.READY else f" ({info.state})"
     yield f"  {info.name}{state}: {number(view.reserved['cpus'])} of {number(info.cpus)} CPUs reserved"
     pretend = "simulated " * any(gpu.simulated for gpu in info.gpus)
     for gpu in info.gpus:
@@ -51,9 +52,13 @@ def _node(view: NodeView) -> Iterator[str]:
 
 def _work(snapshot: Snapshot) -> Iterator[str]:
     for view in snapshot.work:
-        single = view.progress.total == 1
-        state = work.state_of(view.progress) if single else ", ".join(work.counts(view.progress))
-        yield f"  {view.kind} {view.name}: {state}" + f" on {view.place}" * (state == "running")
+        if view.progress.total != 1:
+            standing = ", ".join(work.counts(view.progress))
+        elif (state := work.state_of(view.progress)) is Status.RUNNING:
+            standing = f"{state} on {view.place}"
+        else:
+            standing = state
+        yield f"  {view.kind} {view.name}: {standing}"
         if view.why:
             yield f"    {session.frontend.tell(view.why)}"
         if view.failure:

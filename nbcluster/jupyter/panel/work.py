@@ -4,17 +4,27 @@ from nbcluster.api import session
 from nbcluster.jupyter.panel.colours import Colours
 from nbcluster.jupyter.panel.markup import Content, Html, badge, dotted, join, percent, sentences, tag
 from nbcluster.protocol.amounts import plural, show_duration
+from nbcluster.protocol.states import Status
 from nbcluster.protocol.views import Progress, Resident, Snapshot, WorkView
 
 
-def state_of(progress: Progress) -> str:
-    states = ("running", "waiting", "failed", "cancelled")
-    return next((state for state in states if getattr(progress, state)), "done")
+def _not_done(progress: Progress) -> dict[Status, int]:
+    """The counts that are not zero. The first gives the row its state."""
+    by_state = {
+        Status.RUNNING: progress.running,
+        Status.WAITING: progress.waiting,
+        Status.FAILED: progress.failed,
+        Status.CANCELLED: progress.cancelled,
+    }
+    return {state: count for state, count in by_state.items() if count}
+
+
+def state_of(progress: Progress) -> Status:
+    return next(iter(_not_done(progress)), Status.DONE)
 
 
 def counts(progress: Progress) -> list[str]:
-    states = ("running", "waiting", "failed", "cancelled")
-    rest = (f"{count:,} {state}" for state in states if (count := getattr(progress, state)))
+    rest = (f"{count:,} {state}" for state, count in _not_done(progress).items())
     return [f"{progress.done:,} of {progress.total:,} done", *rest]
 
 
@@ -56,7 +66,7 @@ def resident(view: Resident, colours: Colours) -> Html:
     return _row(view, view.state, tag("span", standing(view), title=view.request), colours)
 
 
-def _row(view: WorkView | Resident, state: str, detail: Content, colours: Colours) -> Html:
+def _row(view: WorkView | Resident, state: Status, detail: Content, colours: Colours) -> Html:
     theirs = isinstance(view, Resident) and not view.mine
     about = dotted(view.kind, "not yours" if theirs else view.origin * (view.origin != view.name))
     name = tag(".name", tag("i.swatch"), tag("b", view.name, title=view.name), tag("span.dim", about))
@@ -64,12 +74,12 @@ def _row(view: WorkView | Resident, state: str, detail: Content, colours: Colour
     return tag(f".entry.{colours.of(view.name, view.kind)}", cells)
 
 
-def _why(view: WorkView | Resident, state: str) -> Html | None:
+def _why(view: WorkView | Resident, state: Status) -> Html | None:
     """Without the name that the row has already. A queue that is moving gets only a line."""
     if view.why is None:
         return None
     text = whole = session.frontend.tell(view.why)
-    moving = state == "running"
+    moving = state is Status.RUNNING
     if view.why.subject_length:
         text = ("The next" if moving else "It") + whole[view.why.subject_length :]
     return tag(".why.brief" if moving and not view.why.stalled else ".why", sentences(text), title=whole)

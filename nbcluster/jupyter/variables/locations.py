@@ -10,6 +10,7 @@ from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import ClusterError, ClusterLostError, ObjectLostError, SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
+from nbcluster.protocol.states import Status
 from nbcluster.values.pickling import Pickled
 
 
@@ -29,7 +30,7 @@ class WorkspaceProcess:
             client = client_of(self.actor)
             if client.ended:
                 self.ending = "Its cluster has been shut down or lost."
-            elif (story := client.why(self.actor.id)).state in ("dead", "unknown"):
+            elif (story := client.why(self.actor.id)).state in (Status.DEAD, Status.UNKNOWN):
                 self.ending = story.text
         return bool(self.ending)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nbcluster.protocol import views
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_ids
 from nbcluster.protocol.request import describe
-from nbcluster.protocol.states import ActorState, GroupState, Status
+from nbcluster.protocol.states import ActorState, GroupState, Status, WorkerStatus
 from nbcluster.scheduler.state.records import (
     SUMMARY_PREFIX,
     Actor,
@@ -61,6 +61,7 @@ def snapshot(state: SchedulerState, asker: Process, node_filter: str) -> views.S
     first = heapq.nsmallest(RESIDENTS, own, key=lambda each: Status(each.state) is not Status.WAITING)
     first += islice((each for each in residents if not _is_mine(each, asker)), STRANGERS)
     processes = [(node, process) for node in shown for process in node.usage.processes]
+    busy_first = heapq.nsmallest(WORKERS, processes, key=lambda pair: pair[1].state != WorkerStatus.BUSY)
     timeline, lanes_cut = _timeline(state, shown)
     resources = listings.resources(state)
     kept = list(resources.total)[: 3 + DECLARED]
@@ -91,7 +92,7 @@ def snapshot(state: SchedulerState, asker: Process, node_filter: str) -> views.S
         timeline=timeline,
         workers=[
             views.WorkerInfo(each.pid, node.name, each.state, _cut(each.reason, 300), each.cpu, each.memory)
-            for node, each in heapq.nsmallest(WORKERS, processes, key=lambda pair: pair[1].state != "busy")
+            for node, each in busy_first
         ],
         more={name: count for name, count in cut.items() if count > 0},
     )
