@@ -96,14 +96,28 @@ def _key(function: Any, details: object) -> str:
 
 def _naming(error: Exception, where: str) -> Exception:
     """The error itself if its message can carry the nodes' names; else one that has it as its cause."""
-    before = error.args
-    if isinstance(error, OSError) and error.strerror:
-        error.strerror += f" ({where})"
-    elif len(before) <= 1 and not isinstance(error, KeyError) and all(isinstance(arg, str) for arg in before):
-        error.args = (f"{before[0]} ({where})" if before else where,)
-    if where in str(error):
+    if _extend_message(error, where):
         return error
-    error.args = before
     wrapper = ClusterError(f"{where}: {error!r}")
     wrapper.__cause__ = error
     return wrapper
+
+
+def _extend_message(error: Exception, where: str) -> bool:
+    """False, with the error as it was, if it has no attribute that its message is made from."""
+    args = error.args
+    if isinstance(error, OSError) and error.strerror:
+        return _set_if_shown(error, "strerror", f"{error.strerror} ({where})")
+    if len(args) > 1 or isinstance(error, KeyError) or not all(isinstance(arg, str) for arg in args):
+        return False
+    return _set_if_shown(error, "args", (f"{args[0]} ({where})" if args else where,))
+
+
+def _set_if_shown(error: Exception, attribute: str, value: object) -> bool:
+    """A class with its own `__str__` may or may not show an attribute, and only trying it tells which."""
+    old_value, old_message = getattr(error, attribute), str(error)
+    setattr(error, attribute, value)
+    if str(error) != old_message:
+        return True
+    setattr(error, attribute, old_value)
+    return False

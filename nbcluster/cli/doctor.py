@@ -22,6 +22,10 @@ from nbcluster.transport import cluster_file, keys
 Lines = Iterator[tuple[str, str]]
 
 
+class _Problem(str):
+    """The text of a line that makes the command fail."""
+
+
 def _version(package: str) -> str:
     try:
         return f"{package} {importlib.metadata.version(package)}"
@@ -78,18 +82,18 @@ def _settings() -> Lines:
         else:
             yield "First use", "starts a private cluster"
     except ClusterError as error:
-        yield "Problem", str(error)
+        yield "Problem", _Problem(error)
     for path in sorted(cluster_file.path_of("any").parent.glob("*.json")):
         try:
             yield "Cluster", f"{path.stem} at {cluster_file.read(path).address}"
             if warning := cluster_file.exposure(path):
-                yield "Problem", warning
+                yield "Problem", _Problem(warning)
         except ClusterError as error:
-            yield "Problem", str(error)
+            yield "Problem", _Problem(error)
 
 
 def doctor(_: Namespace) -> None:
     sections = [list(section()) for section in (_software, _hardware, _enforcement, _settings)]
     print("\n\n".join("\n".join(f"{label:<15}{text}" for label, text in lines) for lines in sections))
-    if any(label == "Problem" for label, _ in sections[-1]):
+    if any(isinstance(text, _Problem) for lines in sections for _, text in lines):
         sys.exit(1)

@@ -57,6 +57,33 @@ def test_failures_name_their_nodes_and_are_not_retried(gate):
     )
 
 
+def test_an_error_that_shows_its_arguments_in_its_own_way_keeps_its_class():
+    class Decorated(Exception):
+        def __str__(self):
+            return f"[{self.args[0]}]"
+
+    def fail():
+        raise Decorated("bad")
+
+    with pytest.raises(Decorated, match=r"\[bad \(.*fail failed on local-0"):
+        nbc.on_each_node(fail)
+
+
+@pytest.mark.parametrize("args", [("bad",), (5, "bad")])
+def test_an_error_with_a_fixed_message_is_left_as_it_was_and_becomes_the_cause(args):
+    class Fixed(OSError):
+        def __str__(self):
+            return "always the same"
+
+    def fail():
+        raise Fixed(*args)
+
+    with pytest.raises(nbc.ClusterError, match="fail failed on local-0") as caught:
+        nbc.on_each_node(fail)
+    cause = caught.value.__cause__
+    assert (cause.args, cause.strerror) == (args, Fixed(*args).strerror)
+
+
 def test_labels_narrow_it():
     assert list(nbc.on_each_node(int, labels={"zone": "a"})) == NAMES
     with pytest.raises(nbc.UnschedulableError, match="no live node has those labels"):
