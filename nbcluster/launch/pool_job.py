@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from nbcluster.launch.engine import Report
-from nbcluster.node.transitions import checked_transition
+from nbcluster.protocol.states import checked_transition
 
 
 class JobState(Enum):

@@ -18,11 +18,11 @@ from nbcluster.node import hardware, journal, reaper
 from nbcluster.node.gpus import Devices
 from nbcluster.node.monitor import Monitor
 from nbcluster.node.storage import Storage
-from nbcluster.node.transitions import checked_transition
 from nbcluster.node.worker_pool import WorkerPool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_amount, show_ids
 from nbcluster.protocol.settings import NodeSettings
+from nbcluster.protocol.states import checked_transition
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
 from nbcluster.transport.uplink import HEAD_SILENCE, Uplink

@@ -2,10 +2,10 @@
 
 from enum import Enum, auto
 
-from nbcluster.node.transitions import checked_transition
 from nbcluster.node.worker_handle import StopReason, WorkerHandle, WorkerKey
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_duration
+from nbcluster.protocol.states import checked_transition
 
 INTERRUPT_GRACE = 5.0
 """Seconds that an interrupted task has to stop by itself."""

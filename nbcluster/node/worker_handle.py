@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 from nbcluster import system
 from nbcluster.node.output_reader import OutputReader
-from nbcluster.node.transitions import checked_transition
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
-from nbcluster.protocol.states import WorkerStatus
+from nbcluster.protocol.states import WorkerStatus, checked_transition
 from nbcluster.transport import pair
 from nbcluster.transport.loop import Loop
 

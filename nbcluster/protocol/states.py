@@ -1,10 +1,30 @@
-"""The states that the head tells its clients about. Their values are the words that users see.
+"""The states that the head tells its clients about, and the check of any change of state against its table.
 
-The rows of listings carry these words as plain strings, so that a row which a user has stored or put in a
-DataFrame holds nothing of ours. A member equals its word, so our code compares a row's state with a member.
+The states' values are the words that users see. The rows of listings carry them as plain strings, so that a
+row which a user has stored or put in a DataFrame holds nothing of ours. A member equals its word, so our code
+compares a row's state with a member.
 """
 
+from collections.abc import Mapping, Set
 from enum import Enum
+from typing import TypeVar
+
+State = TypeVar("State", bound=Enum)
+
+
+class IllegalTransition(AssertionError):
+    """Raised with the old and the new state. It is a fault in nbcluster, never a user's or a peer's."""
+
+    def __str__(self) -> str:
+        old, new = (f"{type(state).__name__}.{state.name}" for state in self.args)
+        return f"{old} cannot change to {new}"
+
+
+def checked_transition(table: Mapping[State, Set[State]], old: State, new: State) -> State:
+    """Return `new`, if the table lets `old` change to it."""
+    if new not in table[old]:
+        raise IllegalTransition(old, new)
+    return new
 
 
 class StrEnum(str, Enum):

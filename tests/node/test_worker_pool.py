@@ -13,12 +13,12 @@ import pytest
 from nbcluster import system
 from nbcluster.node.gpus import Devices
 from nbcluster.node.lease import INTERRUPT_GRACE, LeaseState
-from nbcluster.node.transitions import IllegalTransition
 from nbcluster.node.worker_handle import EXIT_GRACE, MEMORY_LIMIT_ERROR, StopReason, WorkerState
 from nbcluster.node.worker_pool import GPU_IDLE_TIMEOUT, SURPLUS_IDLE_TIMEOUT, WorkerPool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
+from nbcluster.protocol.states import IllegalTransition
 from nbcluster.transport.loop import Loop
 from tests.support.waiting import is_running, until
 from tests.support.workers import FakeHead, arguments, open_descriptors

@@ -32,7 +32,7 @@ from nbcluster.jupyter.variables import foresight
 from nbcluster.jupyter.variables.namespace import NotReady, Variables
 from nbcluster.jupyter.variables.versions import Cell, versions_in
 from nbcluster.protocol.amounts import show_duration
-from nbcluster.protocol.states import Status
+from nbcluster.protocol.states import Status, checked_transition
 
 
 class Phase(enum.Enum):
@@ -86,9 +86,7 @@ class CellRun:
         self._began, self._where = time.monotonic(), ""
 
     def _move(self, phase: Phase) -> None:
-        if phase not in TRANSITIONS[self.phase]:
-            raise AssertionError(f"a cell cannot go from {self.phase.name} to {phase.name}")
-        self.phase = phase
+        self.phase = checked_transition(TRANSITIONS, self.phase, phase)
 
     def start(self) -> None:
         with self._variables.lock, own_faults("finding what the cell reads"):

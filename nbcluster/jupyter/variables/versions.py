@@ -16,6 +16,7 @@ from nbcluster.cells.analysis.reads import Reads
 from nbcluster.cells.stand_ins import Gathered, RemoteVariable, entries_of
 from nbcluster.errors import ClusterError
 from nbcluster.jupyter.variables.locations import Location, WorkspaceProcess
+from nbcluster.protocol.states import checked_transition
 
 UNBOUND: Any = object()
 """In place of a value, for a name that has none."""
@@ -114,8 +115,7 @@ class Version:
         return None
 
     def move(self, state: State, successor: Any = UNBOUND, error: ClusterError | None = None) -> None:
-        if state not in TRANSITIONS[self.state]:
-            raise AssertionError(f"`{self.name}` cannot go from {self.state.name} to {state.name}")
+        checked_transition(TRANSITIONS, self.state, state)
         self.state, self.successor, self.error = state, successor, error
         self.location = self.producer = None
 

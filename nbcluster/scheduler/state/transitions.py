@@ -7,7 +7,7 @@ Each kind of record has one enum and one table, which gives the states that may 
 from collections.abc import Mapping, Set
 from typing import Any, Protocol, TypeVar
 
-from nbcluster.protocol.states import ActorState, GroupState, NodeState, StrEnum
+from nbcluster.protocol.states import ActorState, GroupState, IllegalTransition, NodeState, StrEnum
 
 
 class TaskState(StrEnum):
@@ -102,11 +102,8 @@ class HasState(Protocol[S]):
     state: S
 
 
-class InvalidTransitionError(Exception):
-    """The scheduler tried a change of state that no table allows. The fault is ours, not a peer's."""
-
-
 def transition(record: HasState[S], new: S) -> None:
+    # This runs several times for each task, so it saves the call to `checked_transition`.
     if new not in TABLES[type(new)][record.state]:
-        raise InvalidTransitionError(f"{type(record).__name__} cannot go from {record.state} to {new}.")
+        raise IllegalTransition(record.state, new)
     record.state = new

@@ -8,16 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 import nbcluster
-from nbcluster.protocol.states import ActorState, GroupState, Status
+from nbcluster.protocol.states import ActorState, GroupState, IllegalTransition, Status
 from nbcluster.scheduler.state import transitions
-from nbcluster.scheduler.state.transitions import (
-    ENDED,
-    TABLES,
-    TASK_TRANSITIONS,
-    InvalidTransitionError,
-    TaskState,
-    transition,
-)
+from nbcluster.scheduler.state.transitions import ENDED, TABLES, TASK_TRANSITIONS, TaskState, transition
 
 PACKAGE = Path(nbcluster.__file__).parent
 
@@ -37,9 +30,7 @@ def test_a_transition_is_made_if_its_table_has_it_and_refused_if_not(states):
                 transition(record, new)
                 assert record.state is new
             else:
-                with pytest.raises(
-                    InvalidTransitionError, match=f"cannot go from {old.value} to {new.value}"
-                ):
+                with pytest.raises(IllegalTransition, match=f"{old.name} cannot change to .*{new.name}"):
                     transition(record, new)
                 assert record.state is old
 
