@@ -189,10 +189,10 @@ def raise_descriptor_limit() -> int:
 
 def python_command(module: str, *arguments: str) -> list[str]:
     """Run `module.main()` with this interpreter and this nbcluster, whatever the working directory holds."""
-    home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    import_root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     boot = (
         "import sys; sys.path[:] = filter(None, sys.path); "
-        f"sys.path += {{{home!r}}} - {{*sys.path}}; from {module} import main; main()"
+        f"sys.path += {{{import_root!r}}} - {{*sys.path}}; from {module} import main; main()"
     )
     return [sys.executable, "-c", boot, *arguments]
 

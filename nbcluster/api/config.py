@@ -57,8 +57,8 @@ class Config:
 def path() -> Path | None:
     if named := os.environ.get("NBCLUSTER_CONFIG"):
         return Path(named).expanduser()
-    home = os.environ.get("JUPYTER_CONFIG_DIR") or os.path.expanduser("~/.jupyter")
-    folders = (home, os.path.join(sys.prefix, "etc", "jupyter"), "/etc/jupyter")
+    user_folder = os.environ.get("JUPYTER_CONFIG_DIR") or os.path.expanduser("~/.jupyter")
+    folders = (user_folder, os.path.join(sys.prefix, "etc", "jupyter"), "/etc/jupyter")
     return next(
         (Path(folder, FILE) for folder in folders if os.path.isfile(os.path.join(folder, FILE))), None
     )

@@ -137,7 +137,7 @@ class RemoteFunction(Generic[R]):
                 refs.append(client.submit(task_spec, self._name, *calls.arguments(self._name, args, {})))
             if len(refs) > 1:
                 self._warn_of_generator(capture, stacklevel=4)
-            _wait_showing_progress(client, refs, self._name if progress and not client.home else "")
+            _wait_showing_progress(client, refs, self._name if progress and not client.in_worker else "")
         except BaseException:
             cancel_all(client, refs)
             raise

@@ -11,7 +11,7 @@ from nbcluster.client.client import EXPLAIN_AFTER, Client
 from nbcluster.errors import ClusterError
 from nbcluster.launch.pool import AT_ONCE, POOL_REMOVED
 from nbcluster.launch.pool_options import PoolPlan, plan_pool
-from nbcluster.launch.pool_process import Brief, PoolProcess
+from nbcluster.launch.pool_process import PoolProcess, PoolSettings
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, parse_count, parse_text, plural
 from nbcluster.protocol.request import as_keyword, parse_switch
@@ -78,9 +78,9 @@ def _spawn(current: session.Session, plan: PoolPlan) -> PoolProcess:
         raise ClusterError("Work that runs in a cluster cannot add nodes to it. Do that from the notebook.")
     own = Parent.of(current.client.pid)
     if isinstance(current.head, tuple):
-        process = PoolProcess(Brief(plan, current.head[0], (own, current.head[1])))
+        process = PoolProcess(PoolSettings(plan, current.head[0], (own, current.head[1])))
     else:
-        process = PoolProcess(Brief(plan, current.head, (own,)))
+        process = PoolProcess(PoolSettings(plan, current.head, (own,)))
     # It ends last, when this process holds no values that would have to be moved off its nodes.
     current.endings.insert(0, process.stop)
     return process

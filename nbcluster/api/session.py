@@ -132,7 +132,7 @@ def start(options: Mapping[str, Any], spell: Callable[[str], str] = as_keyword) 
             _end()
         if active is None:
             _start(settings) if settings else current()
-        elif settings and (active.cluster_file or active.client.home or _effective(active, settings)):
+        elif settings and (active.cluster_file or active.client.in_worker or _effective(active, settings)):
             raise ClusterError(
                 "A cluster is running already, with other settings. To restart it, run nbc.shutdown() "
                 "(or %cluster stop) first; that ends its actors and Refs."
@@ -231,7 +231,7 @@ def shutdown(*, discard: bool = False) -> None:
     In a notebook, variables that live only in the cluster are fetched first. If one cannot be, nothing
     is shut down unless `discard=True`.
     """
-    if active and active.client.home:
+    if active and active.client.in_worker:
         raise ClusterError("Work that runs in a cluster cannot shut it down. Do that from the notebook.")
     if active and not active.client.lost:
         frontend.before_shutdown(discard)

@@ -71,9 +71,9 @@ def head(arguments: Namespace) -> None:
         log_path = journal.path_for(f"head-{file.name}")
         journal.start(log_path, logging.INFO)
         for plan in plans:
-            from nbcluster.launch.pool_process import Brief, PoolProcess
+            from nbcluster.launch.pool_process import PoolProcess, PoolSettings
 
-            pool = PoolProcess(Brief(plan, file, (Parent.of(os.getpid()),)))
+            pool = PoolProcess(PoolSettings(plan, file, (Parent.of(os.getpid()),)))
             pools.callback(pool.stop)
             threading.Thread(target=_log_failure, args=(pool.started,), daemon=True).start()
         how = str(path) if arguments.cluster_file else file.name

@@ -50,8 +50,8 @@ def _show(method: Callable[..., None], *what: object) -> None:
 class Client:
     """Subclasses give it a channel: ZeroMQ to the head, or a worker's socket pair to its node."""
 
-    home: m.Source | None = None
-    """A worker's own node, through whose store all its large values pass."""
+    node_store: m.Source | None = None
+    """In a worker, the store of its own node, through which all its large values pass."""
 
     def __init__(self, process: str, frontend: Frontend) -> None:
         self.id = process
@@ -66,6 +66,10 @@ class Client:
         self._numbers = itertools.count(1)
         self._awaiter: object = None
         """The one `await` that says why it waits, as thousands may wait together."""
+
+    @property
+    def in_worker(self) -> bool:
+        return self.node_store is not None
 
     def send(self, message: m.Message) -> None:
         raise NotImplementedError
@@ -186,7 +190,7 @@ class Client:
         waiter = _Waiter(count, stop_at_error)
         try:
             self.holds.subscribe(slots, waiter)
-            if self.home and lend and waiter.missing:
+            if self.in_worker and lend and waiter.missing:
                 with self.lending([slot.id for slot in slots], count, timeout is None):
                     self._pass(waiter, slots, timeout, lend)
             elif not waiter.gate.acquire(timeout=0.5 if timeout is None else min(timeout, 0.5)):
@@ -213,7 +217,7 @@ class Client:
 
         def explain(subject: str) -> None:
             nonlocal say
-            if not self.home and time.monotonic() - began > EXPLAIN_AFTER:
+            if not self.in_worker and time.monotonic() - began > EXPLAIN_AFTER:
                 story = self.glance(subject)
                 if story and (say or story.stalled):
                     say = say or stack.enter_context(self.frontend.waiting_line())

@@ -24,7 +24,7 @@ def _yield_settled(left: dict[Slot, Ref[T]], deadline: float) -> Iterator[Ref[T]
     client.holds.subscribe(list(left), finished.put)
     try:
         while left:
-            awaited = [slot.id for slot in left] if client.home and finished.empty() else []
+            awaited = [slot.id for slot in left] if client.in_worker and finished.empty() else []
             try:
                 with client.lending(awaited, 1, False):
                     slot = finished.get(timeout=max(0, min(1, deadline - time.monotonic())))

@@ -49,16 +49,16 @@ class Frontend:
 
         yield say
 
-    def keepers(self, actor_id: str) -> list[str]:
+    def referrers(self, actor_id: str) -> list[str]:
         """What the user can type to reach each handle to an actor."""
         return []
 
     def tell(self, story: Story) -> str:
         sentences = [story.text]
         for actor_id, who in story.handles.items():
-            keepers = " and ".join(f"`{name}`" for name in self.keepers(actor_id)[:4])
+            referrers = " and ".join(f"`{name}`" for name in self.referrers(actor_id)[:4])
             sentences.append(
-                f"{who} is kept alive by {keepers or 'a handle in this program'}; drop that, or use "
+                f"{who} is kept alive by {referrers or 'a handle in this program'}; drop that, or use "
                 "nbc.kill()."
             )
         return " ".join(sentences)

@@ -45,7 +45,7 @@ def _announce(client: Client, size: int, store: str) -> Ref[Any]:
 def _store(client: Client, pickled: Pickled) -> str:
     parts = layout.pieces(pickled)
     size = sum(map(len, parts))
-    stores = [client.home] if client.home else client.ask(m.ListStores(system.machine_id()))
+    stores = [client.node_store] if client.node_store else client.ask(m.ListStores(system.machine_id()))
     fd = None
     try:
         for store in stores:
@@ -53,7 +53,11 @@ def _store(client: Client, pickled: Pickled) -> str:
             try:
                 fd = layout.write_segment(parts) if fd is None else fd
                 store_server.put(
-                    store.path, store.name, ref.id, fd, None if client.home else _STORE_PATIENCE + size / 2e7
+                    store.path,
+                    store.name,
+                    ref.id,
+                    fd,
+                    None if client.in_worker else _STORE_PATIENCE + size / 2e7,
                 )
             except OSError:
                 continue
@@ -85,8 +89,8 @@ def unpack(client: Client, value: m.Value, progress: transfer.Progress | None = 
     segment = value.segment
     if not segment:
         return layout.from_inline(value.data)
-    if client.home:
-        return layout.from_segment(store_server.get(client.home.path, segment))
+    if client.node_store:
+        return layout.from_segment(store_server.get(client.node_store.path, segment))
 
     def ways(source: m.Source, size: int) -> Iterator[Callable[[], int]]:
         if source.machine == system.machine_id():

@@ -70,7 +70,7 @@ class NotebookFrontend(Frontend):
         with StatusLine(self.here) as line:
             yield line.say
 
-    def keepers(self, actor_id: str) -> list[str]:
+    def referrers(self, actor_id: str) -> list[str]:
         return referrers.find(self.shell.user_ns, actor_id)
 
     def close_workspace(self, name: str, discard: bool = False) -> None:
@@ -83,7 +83,7 @@ class NotebookFrontend(Frontend):
 def attach(shell: Any = None) -> NotebookFrontend | None:
     """Put the notebook in front of this process's client. It does nothing in a script or a worker."""
     shell = shell or getattr(sys.modules["IPython"], "get_ipython", lambda: None)()
-    if shell is None or (session.active and session.active.client.home):
+    if shell is None or (session.active and session.active.client.in_worker):
         return None
     if isinstance(session.frontend, NotebookFrontend) and session.frontend.shell is shell:
         return session.frontend

@@ -1,8 +1,8 @@
 """A pool's own process, which is a client of the cluster.
 
 It is apart from the kernel so that it scales while the kernel holds the GIL, and so that it can end its
-jobs after the kernel has been killed. It gets its `Brief` on standard input, and answers with one message
-on standard output: nothing if its first jobs were accepted, or else why not.
+jobs after the kernel has been killed. It gets its `PoolSettings` on standard input, and answers with one
+message on standard output: nothing if its first jobs were accepted, or else why not.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ _STARTED = b"+"
 
 
 @dataclass(frozen=True)
-class Brief:
+class PoolSettings:
     """What a pool's process is started with."""
 
     plan: PoolPlan
@@ -56,8 +56,8 @@ class Brief:
 class PoolProcess:
     """A pool's process, as the notebook or head that started it sees it."""
 
-    def __init__(self, brief: Brief) -> None:
-        self.name = brief.plan.name
+    def __init__(self, settings: PoolSettings) -> None:
+        self.name = settings.plan.name
         self._owner = os.getpid()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -71,7 +71,7 @@ class PoolProcess:
         threading.Thread(target=self._process.wait, name="nbcluster-pool", daemon=True).start()
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            pickle.dump(brief, pipe)
+            pickle.dump(settings, pipe)
 
     def started(self, timeout: float | None) -> bool:
         """Whether its first jobs have been accepted. Raises ClusterError if they never will be."""
@@ -102,10 +102,10 @@ class _Leave(Exception):
 class _PoolClient:
     """The pool's side of its connection to the head."""
 
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
+    def __init__(self, settings: PoolSettings) -> None:
+        self._settings = settings
         self._id = new_process_id()
-        cluster = brief.cluster
+        cluster = settings.cluster
         address, keys = (cluster, None) if isinstance(cluster, str) else (cluster.address, cluster.keys)
         self._uplink = Uplink(address, keys, "client", self._id)
         self._inbox: deque[m.Message] = deque()
@@ -122,9 +122,9 @@ class _PoolClient:
 
     def _watch_parents(self) -> None:
         """Set the deadline for leaving, then enforce it. This runs on a thread, as an engine can hang."""
-        while not self._asked_to_leave and all(parent.lives() for parent in self._brief.parents):
+        while not self._asked_to_leave and all(parent.lives() for parent in self._settings.parents):
             time.sleep(0.2)
-        private = isinstance(self._brief.cluster, str)
+        private = isinstance(self._settings.cluster, str)
         self._leave_at = time.monotonic() + (0 if private else _HANDOVER_TIMEOUT)
         time.sleep(_EXIT_TIMEOUT if self._pool else 5)
         os._exit(1)
@@ -183,7 +183,7 @@ class _PoolClient:
                 answer.write((str(error) or "its cluster has ended").encode())
 
     def _begin(self, cleanup: contextlib.ExitStack) -> Pool:
-        plan, cluster = self._brief.plan, self._brief.cluster
+        plan, cluster = self._settings.plan, self._settings.cluster
         cleanup.callback(plan.engine.close)
         default_address = plan.engine.open()
         self._listen_for_signals()  # Ray puts its own handlers in their place.
@@ -202,7 +202,7 @@ class _PoolClient:
         return pool
 
     def _step(self, pool: Pool) -> bool:
-        name = self._brief.plan.name
+        name = self._settings.plan.name
         pool.poll()
         demand = self._ask(m.GetDemand(name))
         if self._leave_at < float("inf"):

@@ -241,7 +241,9 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Lane:
+class TimelineRow:
+    """The work of one worker."""
+
     node: str
     pid: int
     spans: list[Span]
@@ -253,7 +255,7 @@ class Timeline:
 
     start: float
     end: float
-    lanes: list[Lane]
+    rows: list[TimelineRow]
 
 
 @dataclass(frozen=True)

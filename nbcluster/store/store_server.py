@@ -12,7 +12,7 @@ _PUT, _GET, _OK, _FAILED = b"P", b"G", b"+", b"-"
 
 
 class StoreServer:
-    """Each visit has a thread, as it may wait for a disk or for another node."""
+    """Each connection has a thread, as it may wait for a disk or for another node."""
 
     def __init__(self, path: str, admit: Callable[[str, int], None], fetch: Callable[[str], int]) -> None:
         self._admit, self._fetch = admit, fetch

@@ -49,10 +49,12 @@ class WorkerFrontend(Frontend):
 
 
 class WorkerClient(Client):
-    def __init__(self, process: str, stream: socket.socket, home: m.Source, interrupts: Interrupts) -> None:
+    def __init__(
+        self, process: str, stream: socket.socket, node_store: m.Source, interrupts: Interrupts
+    ) -> None:
         self.work = WorkerFrontend()
         super().__init__(process, self.work)
-        self.home = home
+        self.node_store = node_store
         self.around: Ref[Any] | None = None
         """The runtime environment that this process is in, which the work that it submits inherits."""
         self.sequential = True

@@ -21,7 +21,7 @@ class Panel:
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         ipython = sys.modules.get("IPython")
         in_kernel = ipython and getattr(ipython.get_ipython(), "kernel", None)
-        if not in_kernel or (session.active and session.active.client.home):
+        if not in_kernel or (session.active and session.active.client.in_worker):
             return {}
         from nbcluster.jupyter.panel import board
 

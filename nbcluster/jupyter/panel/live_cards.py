@@ -50,7 +50,7 @@ _factory: WidgetFactory | None = None
 
 def show(kind: str, thing: Any) -> dict[str, Any]:
     global _factory
-    if session.active and session.active.client.home:
+    if session.active and session.active.client.in_worker:
         return {}
     view: CardView = getattr(card_views, kind)(thing)
     with _lock:

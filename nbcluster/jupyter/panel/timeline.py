@@ -14,7 +14,7 @@ _LENGTHS = (1, 2, 4, 8, 20, 40, 60)
 
 def timeline(snapshot: Snapshot, colours: Colours) -> Html:
     view = snapshot.timeline
-    spans = [span for lane in view.lanes for span in lane.spans]
+    spans = [span for row in view.rows for span in row.spans]
     if not spans:
         return tag(".empty", "Work appears here as it runs, one row for each worker.")
     needed = view.end - min(span.start for span in spans)
@@ -23,16 +23,16 @@ def timeline(snapshot: Snapshot, colours: Colours) -> Html:
     length = max(length, 0.001)
     start = view.end - length
     rows, above = [], ""
-    for lane in view.lanes:
-        label = tag(".worker", tag("span", lane.node * (lane.node != above)), tag("span.dim", str(lane.pid)))
-        seen = [span for span in reversed(lane.spans) if span.end > start]
+    for row in view.rows:
+        label = tag(".worker", tag("span", row.node * (row.node != above)), tag("span.dim", str(row.pid)))
+        seen = [span for span in reversed(row.spans) if span.end > start]
         blocks = [_block(span, start, length, colours) for span in seen]
-        rows.append(tag(".lane", label, tag(".track", blocks, _names(seen, start, length))))
-        above = lane.node
+        rows.append(tag(".timeline-row", label, tag(".track", blocks, _names(seen, start, length))))
+        above = row.node
     marks = [f"\N{MINUS SIGN}{length * quarter / 4:.3g} s" for quarter in (4, 3, 2, 1)]
     marks.append("now" if any(span.running for span in spans) else "last activity")
-    axis = tag(".lane", tag(".worker"), tag(".axis", (tag("span", mark) for mark in marks)))
-    more = snapshot.more.get("lanes")
+    axis = tag(".timeline-row", tag(".worker"), tag(".axis", (tag("span", mark) for mark in marks)))
+    more = snapshot.more.get("timeline_rows")
     return join([rows, axis, tag(".note", f"Not shown: {plural(more, 'more worker')}.") if more else None])
 
 

@@ -86,8 +86,8 @@ class _WaitGraph:
         holders: list[Lease] = []
         later = [capacity for pool in pools for capacity in placement.promised(state, sched_class, pool)]
         for capacity in placement.places(state, sched_class.request):
-            left, keepers = self._left_of(capacity, sched_class)
-            holders += keepers
+            left, holders_here = self._left_of(capacity, sched_class)
+            holders += holders_here
             node, limit = capacity.node, capacity.node.spec.max_workers
             workers = [lease for lease in node.leases if lease in self.stuck] if limit else []
             counted = sum(not lease.sched_class.request.reserve_nothing for lease in workers)
@@ -104,7 +104,7 @@ class _WaitGraph:
 
     def _left_of(self, capacity: Capacity, sched_class: SchedulingClass) -> tuple[Capacity, list[Lease]]:
         left = capacity.emptied()
-        keepers = []
+        holders = []
         for lease in capacity.node.leases:
             if lease.capacity is not capacity:
                 continue
@@ -112,20 +112,20 @@ class _WaitGraph:
                 left.adjust(lease.grant, -1)
                 left.adjust(lease.lendable, +1)
                 if lease.grant.gpus or lease.grant.amounts.keys() - {"cpus"}:
-                    keepers.append(lease)
-            elif (lease.grant.gpus or lease.grant.amounts) and (keeper := self._keeper_of(lease.actor)):
+                    holders.append(lease)
+            elif (lease.grant.gpus or lease.grant.amounts) and (referrer := self._referrer_of(lease.actor)):
                 left.adjust(lease.grant, -1)
-                keepers.append(keeper)
+                holders.append(referrer)
         for group in () if capacity.is_bundle else capacity.node.groups:
             creator = self.state.actors.get(group.creator) or self.state.tasks.get(group.creator)
             if creator and creator.lease and creator.lease in self.stuck:
-                keepers.append(creator.lease)
+                holders.append(creator.lease)
                 for bundle, grant in group.bundles:
                     if bundle.node is capacity.node:
                         left.adjust(grant, -1)
-        return left, keepers
+        return left, holders
 
-    def _keeper_of(self, actor: Actor | None) -> Lease | None:
+    def _referrer_of(self, actor: Actor | None) -> Lease | None:
         """A stuck lease whose handle keeps this actor alive, if no one who could kill it has another."""
         if actor is None or actor.state is ActorState.DEAD or actor.definition.task_spec.request.name:
             return None
@@ -178,18 +178,18 @@ def _one_cycle(traps: dict[Lease, tuple[Task, list[Lease]]]) -> Deadlock:
 
     for lease in cycle:
         wanted, (holder, *_) = traps[lease]
-        running, keeper = lease.current, holder.actor or holder.current
-        assert running and keeper
+        running, occupant = lease.current, holder.actor or holder.current
+        assert running and occupant
         awaited = name(wanted, holder) if holder.current is wanted else label(wanted.definition)
         step = f"{name(running, lease)} waits for {awaited}"
         if wanted.definition.task_spec.actor and holder.current is not wanted:
-            step += f", which is queued on the busy {name(keeper, holder)}"
+            step += f", which is queued on the busy {name(occupant, holder)}"
             advice.append("Or give the actor concurrency=2, so that it answers while it waits.")
         elif wanted.state is QUEUED and wanted.definition.sched_class:
             need = describe(wanted.definition.request, wanted.definition.sched_class.default_cpus)
             if limit := holder.node.spec.max_workers:
                 need += f" and a worker (max_workers is {limit})"
-            step += f", which needs {need}, held by {name(keeper, holder)}"
+            step += f", which needs {need}, held by {name(occupant, holder)}"
             advice.append("Or ask for less in the work that waits: only its CPUs are lent meanwhile.")
         steps.append(step)
     text = f"Deadlock: {'; '.join(steps)}. {' '.join(dict.fromkeys(advice))}"

@@ -35,7 +35,7 @@ from nbcluster.scheduler.views.why import Explainer, is_running, place_of
 NODES, LOST_NODES, LOADS, POOLS, DECLARED = 8, 3, 500, 8, 8
 HOLDINGS, SLOTS = 24, 256
 WORK, FINISHED, RESIDENTS, STRANGERS, WORKERS = 16, 5, 12, 3, 60
-LANES, SPANS, WINDOW = 16, 400, 60.0
+TIMELINE_ROWS, SPANS, WINDOW = 16, 400, 60.0
 NAME, SENTENCE, TRACEBACK = 80, 1200, 6000
 
 
@@ -62,7 +62,7 @@ def snapshot(state: SchedulerState, asker: Process, node_filter: str) -> views.S
     first += islice((each for each in residents if not _is_mine(each, asker)), STRANGERS)
     processes = [(node, process) for node in shown for process in node.usage.processes]
     busy_first = heapq.nsmallest(WORKERS, processes, key=lambda pair: pair[1].state != WorkerStatus.BUSY)
-    timeline, lanes_cut = _timeline(state, shown)
+    timeline, rows_cut = _timeline(state, shown)
     resources = listings.resources(state)
     kept = list(resources.total)[: 3 + DECLARED]
     cut = {
@@ -70,7 +70,7 @@ def snapshot(state: SchedulerState, asker: Process, node_filter: str) -> views.S
         "work": len(summaries) - len(chosen),
         "residents": len(residents) - len(first),
         "workers": len(processes) - WORKERS,
-        "lanes": lanes_cut,
+        "timeline_rows": rows_cut,
     }
     return views.Snapshot(
         resources=views.Resources(
@@ -350,30 +350,30 @@ def _resident(state: SchedulerState, asker: Process, thing: Actor | Group) -> vi
 
 def _timeline(state: SchedulerState, nodes: list[Node]) -> tuple[views.Timeline, int]:
     """Also says how many workers were left out."""
-    lanes: dict[tuple[str, int], list[views.Span]] = {}
+    rows: dict[tuple[str, int], list[views.Span]] = {}
     for node in nodes:
         for lease in node.leases:
             if lease.pid and (task := lease.current):
                 name, kind = _cut(task.definition.task_spec.name), task.definition.task_spec.kind
-                lanes[node.name, lease.pid] = [
+                rows[node.name, lease.pid] = [
                     views.Span(name, kind, lease.progressed, state.now, 1, False, True)
                 ]
     names = {node.name for node in nodes}
     past = [each for each in state.busy_spans if each.node in names and each.pid]
     past.sort(key=lambda each: -each.end)
-    end = state.now if lanes or not past else past[0].end
+    end = state.now if rows or not past else past[0].end
     start = end - WINDOW
     past = [each for each in past if each.end > start]
     for each in past:
-        lanes.setdefault((each.node, each.pid), [])
+        rows.setdefault((each.node, each.pid), [])
 
     # A few workers of every node say more than all of the first.
     turns: Counter[str] = Counter()
     ranks = {}
-    for worker, spans in lanes.items():
+    for worker, spans in rows.items():
         ranks[worker] = not spans, turns[worker[0]]
         turns[worker[0]] += 1
-    kept = {worker: lanes[worker] for worker in heapq.nsmallest(LANES, ranks, key=ranks.__getitem__)}
+    kept = {worker: rows[worker] for worker in heapq.nsmallest(TIMELINE_ROWS, ranks, key=ranks.__getitem__)}
 
     # Where records run out, the axis does too: a gap must mean that the worker was idle.
     if len(state.busy_spans) == state.busy_spans.maxlen:
@@ -387,8 +387,8 @@ def _timeline(state: SchedulerState, nodes: list[Node]) -> tuple[views.Timeline,
                 break
     order = {node.name: number for number, node in enumerate(nodes)}
     workers = sorted(kept, key=lambda worker: (order[worker[0]], worker[1]))
-    shown = [views.Lane(_cut(node), pid, kept[node, pid]) for node, pid in workers]
-    return views.Timeline(start, end, shown), len(lanes) - len(kept)
+    shown = [views.TimelineRow(_cut(node), pid, kept[node, pid]) for node, pid in workers]
+    return views.Timeline(start, end, shown), len(rows) - len(kept)
 
 
 def _add_earlier(spans: list[views.Span], busy_span: BusySpan) -> bool:

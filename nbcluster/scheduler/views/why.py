@@ -150,8 +150,8 @@ class Explainer:
         if actor.state is ActorState.STARTING:
             return f"{who} is running its constructor on {place_of(lease)}."
         calls = plural(len(lease.tasks) + len(actor.ready), "call")
-        keeper = self._what_keeps_alive(actor)
-        return f"{who} is alive on {place_of(lease)}, with {calls} to answer. {keeper}".strip()
+        kept_alive_by = self._what_keeps_alive(actor)
+        return f"{who} is alive on {place_of(lease)}, with {calls} to answer. {kept_alive_by}".strip()
 
     def group(self, group: Group) -> str:
         if group.state is GroupState.REMOVED:

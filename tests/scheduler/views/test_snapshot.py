@@ -92,8 +92,8 @@ def test_a_cell_of_ranks_has_a_row_apart_from_its_group_of_the_same_name(scripte
 def test_the_timeline_follows_work_and_then_stands_still(scripted):
     scripted.submit("fit", 2, seconds=3, cpus=4)
     scripted.advance(4)
-    (lane,) = scripted.snapshot().timeline.lanes
-    assert [(span.start, span.end, span.running) for span in lane.spans] == [
+    (row,) = scripted.snapshot().timeline.rows
+    assert [(span.start, span.end, span.running) for span in row.spans] == [
         (1003, 1004, True),
         (1000, 1003, False),
     ]
@@ -110,7 +110,7 @@ def test_a_timeline_that_is_cut_short_does_not_pass_the_rest_off_as_idle():
     cluster.advance(50)
     timeline = cluster.snapshot().timeline
     assert timeline.start > 1030
-    assert all(lane.spans[-1].start <= timeline.start for lane in timeline.lanes)
+    assert all(row.spans[-1].start <= timeline.start for row in timeline.rows)
 
 
 def test_200_nodes_and_100_000_tasks_make_a_small_snapshot():
