@@ -2,22 +2,18 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbcluster.api import config, session
+from nbcluster.api import config, pooling, session
 from nbcluster.api.results import seconds
-from nbcluster.client.client import EXPLAIN_AFTER, Client
 from nbcluster.errors import ClusterError
 from nbcluster.launch.pool import AT_ONCE, POOL_REMOVED
-from nbcluster.launch.pool_options import PoolPlan, plan_pool
-from nbcluster.launch.pool_process import PoolProcess, PoolSettings
+from nbcluster.launch.pool_options import plan_pool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, parse_count, parse_text, plural
 from nbcluster.protocol.request import as_keyword, parse_switch
-from nbcluster.protocol.settings import Parent
 from nbcluster.protocol.states import NodeState
-from nbcluster.protocol.views import NodeInfo
 
 _SINGULAR_FLAGS = {"label": "labels", "resource": "resources"}
 
@@ -52,82 +48,15 @@ def add(kind: str, options: Mapping[str, Any], spell: Callable[[str], str] = as_
         kind = options.pop("kind")
     plan_pool(kind, options, spell, kind)  # A mistake starts no cluster.
     current = session.current()
-    taken = _pools(current.client)
+    taken = pooling.by_name(current.client)
     names = (kind.lower() + f"-{n}" * (n > 1) for n in itertools.count(1))
     plan = plan_pool(kind, options, spell, next(name for name in names if name not in taken))
     if plan.name in taken:
         raise ClusterError(
             f"A pool called {plan.name!r} is in the cluster already. Remove it, or use another name."
         )
-    _await_start(current, plan, _spawn(current, plan))
+    pooling.await_start(current, plan, pooling.spawn(current, plan))
     return plan.name
-
-
-def start_configured(plans: Sequence[PoolPlan]) -> None:
-    """One configuration may serve a laptop and a login node, so a pool that fails stops nothing else."""
-    current = session.current()
-    for plan, process in [(plan, _spawn(current, plan)) for plan in plans]:
-        try:
-            _await_start(current, plan, process)
-        except ClusterError as error:
-            current.client.frontend.notice(str(error))
-
-
-def _spawn(current: session.Session, plan: PoolPlan) -> PoolProcess:
-    if current.head is None:
-        raise ClusterError("Work that runs in a cluster cannot add nodes to it. Do that from the notebook.")
-    own = Parent.of(current.client.pid)
-    if isinstance(current.head, tuple):
-        process = PoolProcess(PoolSettings(plan, current.head[0], (own, current.head[1])))
-    else:
-        process = PoolProcess(PoolSettings(plan, current.head, (own,)))
-    # It ends last, when this process holds no values that would have to be moved off its nodes.
-    current.endings.insert(0, process.stop)
-    return process
-
-
-def _await_start(current: session.Session, plan: PoolPlan, process: PoolProcess) -> None:
-    client = current.client
-    try:
-        for say in _poll(client):
-            if process.started(0.05):
-                break
-            say(f"Pool {plan.name} is starting.")
-        if not plan.engine.ALLOCATES:
-            for say in _poll(client):
-                pool = _pools(client).get(plan.name)
-                if pool is None or not pool.coming:
-                    break
-                say(_statuses([pool]))
-            if plan.first and not any(node.pool == plan.name for node in _nodes(client)):
-                raise ClusterError(
-                    f"Pool {plan.name} got no node: {pool.failure if pool else 'it has ended'}"
-                )
-    except BaseException:
-        process.stop()
-        raise
-
-
-def _poll(client: Client) -> Iterator[Callable[[str], None]]:
-    """The turns of a polling loop, each with a way to say what it waits for once that takes long."""
-    began = time.monotonic()
-    with client.frontend.waiting_line() as say:
-        while True:
-            waited = time.monotonic() - began
-            yield say if waited > EXPLAIN_AFTER else lambda text: None
-            time.sleep(min(0.5, 0.02 + waited / 20))
-
-
-def _pools(client: Client) -> dict[str, m.Promise]:
-    return {pool.pool: pool for pool in client.ask(m.ListPools())}
-
-
-def _nodes(client: Client) -> list[NodeInfo]:
-    return [node for node in client.ask(m.ListNodes()) if node.alive]
-
-
-def _statuses(pools: Sequence[m.Promise]) -> str:
-    return " ".join(f"Pool {pool.pool}: {pool.status}." for pool in pools)
 
 
 def wait_for_nodes(count: int, timeout: float | str | None = None) -> None:
@@ -140,10 +69,10 @@ def wait_for_nodes(count: int, timeout: float | str | None = None) -> None:
     count, limit = parse_count("count", count), seconds(timeout)
     client = session.client()
     deadline = float("inf") if limit is None else time.monotonic() + limit
-    for say in _poll(client):
+    for say in pooling.poll(client):
         # In this order, a node that joins meanwhile is counted twice rather than missed.
-        pools = list(_pools(client).values())
-        states = [node.state for node in _nodes(client)]
+        pools = list(pooling.by_name(client).values())
+        states = [node.state for node in pooling.live_nodes(client)]
         ready = states.count(NodeState.READY)
         if ready >= count:
             return
@@ -151,7 +80,7 @@ def wait_for_nodes(count: int, timeout: float | str | None = None) -> None:
         have = f"The cluster has {ready} of {plural(count, 'node')}."
         if expected < count and (failed := [pool for pool in pools if pool.failure]):
             raise ClusterError(" ".join([have, *(f"Pool {pool.pool}: {pool.failure}" for pool in failed)]))
-        news = f"{have} {_statuses(pools) or 'No pool is adding any; `nbcluster node` or add_nodes would.'}"
+        news = f"{have} {pooling.statuses(pools) or 'No pool is adding any; `nbcluster node` or add_nodes would.'}"
         if time.monotonic() >= deadline:
             raise TimeoutError(f"Waited for {limit:g} s. {news}")
         say(news)
@@ -177,15 +106,15 @@ def remove(name: str, force: bool = False, spell: Callable[[str], str] = as_keyw
     if (work := [each for node in occupants.values() for each in node]) and not force:
         flag = "force=True" if spell is as_keyword else spell("force")
         raise ClusterError(f"{name} still has {listed(work)}. End that work, or lose it with {flag}.")
-    if whole := name in _pools(client):
+    if whole := name in pooling.by_name(client):
         client.ask(m.RemovePool(name))
-    leaving = [node for node in _nodes(client) if name == (node.pool if whole else node.name)]
+    leaving = [node for node in pooling.live_nodes(client) if name == (node.pool if whole else node.name)]
     reason = POOL_REMOVED if whole else "it was removed"
     for node in leaving:
         client.send(m.Drain(node.name, reason, AT_ONCE if force else 0, shrinks_pool=not whole))
     processes = {(node.name, node.pid) for node in leaving}
-    for say in _poll(client):
-        left = [node.name for node in _nodes(client) if (node.name, node.pid) in processes]
-        if not left and not (whole and name in _pools(client)):
+    for say in pooling.poll(client):
+        left = [node.name for node in pooling.live_nodes(client) if (node.name, node.pid) in processes]
+        if not left and not (whole and name in pooling.by_name(client)):
             return
         say(f"Moving values off {listed(left)}." if left else f"Pool {name} is ending its jobs.")

@@ -186,11 +186,12 @@ def _start(settings: dict[str, Any]) -> None:
         before = system.allowed_cores()
         system.pin(os.getpid(), local.cores)
         endings.append(lambda: system.pin(os.getpid(), before))
-    adopt(Session(connection, loaded, settings, endings=endings, head=(local.address, local.head)))
+    session = Session(connection, loaded, settings, endings=endings, head=(local.address, local.head))
+    adopt(session)
     if plans:
-        from nbcluster.api import machines
+        from nbcluster.api import pooling
 
-        machines.start_configured(plans)
+        pooling.start_configured(session, plans)
 
 
 def connect(cluster: str | os.PathLike[str]) -> None:

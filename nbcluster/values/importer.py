@@ -20,7 +20,7 @@ class Importer:
 
     def __init__(self) -> None:
         self._here = RuntimeEnv()
-        self._home = os.getcwd()
+        self._first_directory = os.getcwd()
         self._added: list[str] = []
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
@@ -55,7 +55,7 @@ class Importer:
             os.chdir(self._here.directory)
         except OSError:
             with contextlib.suppress(OSError):
-                os.chdir(self._home)
+                os.chdir(self._first_directory)
 
     def apply(self, new: RuntimeEnv, namespace: dict[str, Any] | None) -> None:
         """`namespace` is a workspace's: what it holds of an edited module is brought up to date."""

@@ -57,7 +57,7 @@ class CellTasks:
         return True
 
     def submit(
-        self, key: Key, plan: Plan, origin: Origin, runtime_env: Ref[Any], wake: Callable[[], None]
+        self, key: Key, plan: Plan, origin: Origin, runtime_env: Ref[Any] | None, wake: Callable[[], None]
     ) -> None:
         client, name, process = self.client, self._name, plan.process
         request = replace(Request() if process else self.requests[key], name=self._options.name)
