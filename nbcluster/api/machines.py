@@ -80,7 +80,8 @@ def wait_for_nodes(count: int, timeout: float | str | None = None) -> None:
         have = f"The cluster has {ready} of {plural(count, 'node')}."
         if expected < count and (failed := [pool for pool in pools if pool.failure]):
             raise ClusterError(" ".join([have, *(f"Pool {pool.pool}: {pool.failure}" for pool in failed)]))
-        news = f"{have} {pooling.statuses(pools) or 'No pool is adding any; `nbcluster node` or add_nodes would.'}"
+        coming = pooling.statuses(pools) or "No pool is adding any; `nbcluster node` or add_nodes would."
+        news = f"{have} {coming}"
         if time.monotonic() >= deadline:
             raise TimeoutError(f"Waited for {limit:g} s. {news}")
         say(news)

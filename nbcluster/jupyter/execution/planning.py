@@ -61,7 +61,8 @@ class Planner:
         """After this, changes to the notebook's variables do not reach the cell. Raises `NotReady`."""
         plan, request, variables = self._plan, self._plan.request, self._variables
         collector = self._collect(cell, view)
-        for bundle in sorted(collector.packer.bundles[::-1], key=_loading_order):
+        latest_first = collector.packer.bundles[::-1]
+        for bundle in sorted(latest_first, key=_loading_order):
             if not _origin_of(bundle):
                 self._add_bundle(bundle)
         for bundle in collector.packer.bundles:
