@@ -256,9 +256,7 @@ def endings(request):
             finally:
                 ready()
 
-    chosen = [
-        item.callspec.params["story"] for item in request.session.items if item.module is request.module
-    ]
+    chosen = [item.callspec.params["story"] for item in request.session.items if item.path == request.path]
     with ThreadPoolExecutor(len(chosen)) as threads:
         yield {story: threads.submit(tell, story) for story in chosen}
 
