@@ -151,6 +151,8 @@ class Outcome:
     replicas: list[NewReplica] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     error: Raised | None = None
+    was_interrupted: bool = False
+    """Whether an interrupt came in time to reach the cell's code, which may have caught it."""
     shown: tuple[dict[str, Any], dict[str, Any]] | None = None
     """The last expression's value, formatted where it is."""
     afterwards: list[tuple[str, dict[str, Any]]] = field(default_factory=list)

@@ -43,14 +43,14 @@ class Notebook:
         """The cell's last value."""
         if run.options.background:
             return self.background.start(run)
-        ending, was_interrupted = ForegroundRun(run, self.variables, self.background).to_the_end()
+        ending = ForegroundRun(run, self.variables, self.background).to_the_end()
         self._afterwards += ending.afterwards
-        if not was_interrupted:
+        if not ending.missed_interrupt:
             run.fetch_wanted(ending)
         if ending.error:
             raise ending.error
         value = self._value_to_show(run, ending)
-        if was_interrupted:  # The cells that are queued in the kernel must not run.
+        if ending.missed_interrupt:  # The cells that are queued in the kernel must not run.
             self.shell.displayhook(value)
             raise KeyboardInterrupt("The cell had already ended, and its results are in place.")
         return value

@@ -14,6 +14,7 @@ import cloudpickle
 
 from nbcluster.errors import ClusterError, SerializationError
 from nbcluster.values import classes, decorated, tensors
+from nbcluster.values.introspection import class_attribute
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _APART = 4096
@@ -84,6 +85,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return tensors.reduce(obj)
         if (reduced := decorated.reduce(obj)) is not NotImplemented:
             return reduced
+        if _is_its_own_attributes(obj):
+            return _make_own_attributes, (type(obj),), None, None, iter(dict.items(obj))
         return super().reducer_override(obj)
 
     def add(self, value: Any) -> None:
@@ -95,6 +98,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def result(self) -> Pickled:
         return Pickled(self._file.getvalue(), self.buffers, self.refs)
+
+
+def _is_its_own_attributes(obj: Any) -> bool:
+    """After `self.__dict__ = self`. The default pickle would part the items from the attributes."""
+    kind = type(obj)
+    if not (issubclass(kind, dict) and kind.__dictoffset__ and vars(obj) is obj):
+        return False
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+    return all(class_attribute(kind, name) is class_attribute(object, name) for name in hooks)
+
+
+def _make_own_attributes(kind: Any) -> Any:
+    obj = dict.__new__(kind)
+    object.__setattr__(obj, "__dict__", obj)
+    return obj
 
 
 def exporter_of(obj: Any) -> str:

@@ -148,7 +148,9 @@ def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
         try:
             _evaluate(request, shell, outcome)
         finally:
-            runner.interrupts.running = ""  # What it has assigned is worth more than a quick stop.
+            # What it has assigned is worth more than a quick stop.
+            task, runner.interrupts.running = runner.interrupts.running, ""
+            outcome.was_interrupted = task in runner.interrupts.wanted
     except BaseException as error:
         runner.name_missing_module(error)
         outcome.error = exceptions.pack(error)

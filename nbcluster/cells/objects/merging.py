@@ -39,7 +39,8 @@ class MergeBase:
 
     def apply(self, patch: Patch) -> bool:
         """True if it overwrote a change that was made meanwhile."""
-        obj, kind, state = patch
+        obj, kind, state, _ = patch
+        patches.set_class(patch)
         base = self._parts[id(obj)]
         if kind is Kind.CONTAINER and base:
             return _merge_contents(obj, base, state)

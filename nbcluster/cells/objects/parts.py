@@ -78,7 +78,7 @@ _ITEMS = Reader(Role.ITEMS, iter)
 _DICT = [Reader(Role.KEYS, iter), Reader(Role.VALUES, _each(dict.values))]
 _DICT_SUBCLASS = [Reader(Role.KEYS, _each(items)), Reader(Role.VALUES, _each(_values_in_order))]
 _FACTORY = Reader(Role.TRAITS, _each(lambda obj: [obj.default_factory]))
-_TYPE = Reader(Role.TRAITS, lambda objects: zip(map(type, objects)))
+TYPE = Reader(Role.TRAITS, lambda objects: zip(map(type, objects)))
 _FUNCTION = [Reader(Role.ITEMS, _each(_function_parts)), Reader(Role.TRAITS, _each(_function_traits))]
 ELEMENTS = Reader(Role.ITEMS, _each(lambda array: array.ravel().tolist()), can_change=False)
 """For arrays of objects. Their hash shows whether they have changed."""
@@ -107,7 +107,7 @@ def readers_for(cls: type) -> list[Reader]:
         return _content_readers(cls)
     if kind is Kind.INSTANCE:
         has_only_a_dict = class_attribute(cls, "__dict__") and not copyreg._slotnames(cls)  # type: ignore[attr-defined]
-        return [*_content_readers(cls), *_attribute_readers(vars if has_only_a_dict else attributes), _TYPE]
+        return [*_content_readers(cls), *_attribute_readers(vars if has_only_a_dict else attributes), TYPE]
     if kind is Kind.WRAPPER and issubclass(cls, tuple | frozenset):
         return [Reader(Role.ITEMS, iter, can_change=False)]
     if kind is Kind.WRAPPER:

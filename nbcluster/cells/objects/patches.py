@@ -16,6 +16,8 @@ class Patch(NamedTuple):
     """It is pickled by its number, so it loads as the other side's own object."""
     kind: Kind
     state: Any
+    new_class: type | None = None
+    """Given if its `__class__` was assigned, as a lazy torch module's is."""
 
 
 def contents(obj: Any) -> Any:
@@ -58,9 +60,9 @@ def of_class(cls: type, before: dict[str, Any], replaced: Container[int]) -> Pat
     return Patch(cls, Kind.CLASS, (assigned, [name for name in before if name not in now]))
 
 
-def make(obj: Any) -> Patch:
+def make(obj: Any, has_new_class: bool) -> Patch:
     kind = kind_of(obj)
-    return Patch(obj, kind, _state(obj, kind))
+    return Patch(obj, kind, _state(obj, kind), type(obj) if has_new_class else None)
 
 
 def _state(obj: Any, kind: Kind) -> Any:
@@ -77,8 +79,14 @@ def _state(obj: Any, kind: Kind) -> Any:
     return pickler.cell_state(obj)
 
 
+def set_class(patch: Patch) -> None:
+    if patch.new_class:
+        object.__setattr__(patch.target, "__class__", patch.new_class)
+
+
 def apply(patch: Patch) -> None:
-    obj, kind, state = patch
+    obj, kind, state, _ = patch
+    set_class(patch)
     if kind_of(obj) is not kind:
         raise TypeError(f"a {type(obj).__name__} is unpickled as an object of another kind")
     if kind is Kind.CONTAINER:

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import accumulate, chain, count
 from typing import Any, NamedTuple
 
-from nbcluster.cells.objects import patches
+from nbcluster.cells.objects import parts, patches
 from nbcluster.cells.objects.graph import Listing, ObjectGraph
 from nbcluster.cells.objects.hashing import Hasher, hash_array
 from nbcluster.cells.objects.kinds import PATCHABLE, Kind, kind_of
@@ -121,12 +121,15 @@ class Replica:
         keys = list(diff.patched)
         if len(keys) > 1:
             keys = list(filter(set(keys).__contains__, reversed(self.graph.objects)))
-        return [self._patch(diff.patched[key], diff.replaced) for key in keys]
+        retyped = {
+            id(rows.objects[n]) for rows in diff.rows if rows.reader is parts.TYPE for n in diff.rows[rows]
+        }
+        return [self._patch(diff.patched[key], diff.replaced, key in retyped) for key in keys]
 
-    def _patch(self, obj: Any, replaced: Container[int]) -> Patch:
+    def _patch(self, obj: Any, replaced: Container[int], has_new_class: bool) -> Patch:
         if kind_of(obj) is Kind.CLASS:
             return patches.of_class(obj, self.graph.earlier_attributes(obj), replaced)
-        return patches.make(obj)
+        return patches.make(obj, has_new_class)
 
 
 def _is_patchable(obj: Any) -> bool:

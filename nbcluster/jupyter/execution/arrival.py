@@ -103,6 +103,12 @@ class Arrival:
         found = {version: self.assigned[name] for name, version in versions.items()}
         found |= {version: self.assigned[name] for name, version in versions.items() if version.name == name}
         self.assigned |= {name: found[version] for name, version in versions.items()}  # Aliases stay aliases.
+        self.warnings += (
+            f"This cell changed a copy of `{each.name}`. The values that hold it in {each.process.title} "
+            f"keep the old one. To keep them together, change it in a cell with `-w {each.process.workspace}`."
+            for each in self.plan.held_elsewhere
+            if each in found and each.process
+        )
         return found
 
     def write_back(self, key: str) -> dict[str, Any]:

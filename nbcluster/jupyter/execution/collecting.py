@@ -1,12 +1,13 @@
 """Following what a cell reads to all that must go with it: functions' globals, classes, absent values."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 from nbcluster.cells.analysis import reads
 from nbcluster.cells.messages import class_name
 from nbcluster.cells.objects import referents
-from nbcluster.cells.objects.kinds import Kind, kind_of
+from nbcluster.cells.objects.kinds import MUTABLE, Kind, kind_of
 from nbcluster.cells.pickler import Mentions
 from nbcluster.errors import ClusterError
 from nbcluster.jupyter.execution.packing import Bundle, Packer
@@ -34,10 +35,14 @@ class Collector:
         own = table.copies_in(process)
         originals = [each for each in table.all_copies() if each.origin and not (process and each in own)]
         stored = originals if process else [*originals, *(each for each in own if each.payload)]
-        self.packer = Packer(variables.namespace, view, stored, own if process else [], for_gpu)
+        self._locations = table.locations(variables.namespace.copy())
+        self._held = table.held_copies(process, self._locations) if process else []
+        self.packer = Packer(variables.namespace, view, stored, own if process else [], self._held, for_gpu)
         self._for_gpu = for_gpu
         self.absent: dict[Location, dict[str, Version]] = {}
         """The names whose values are in the cluster."""
+        self.held_elsewhere: list[Version] = []
+        """Those of them whose holders in another workspace would not see a change."""
         self.unusable: dict[str, ClusterError] = {}
         self.mentions = Mentions(words=set(cell.reads.attributes))
         self._seen: set[str] = set()
@@ -49,8 +54,16 @@ class Collector:
         self._follow(self._cell.reads.names, required=True)
         self._extras.update(self._cell.reads.quoted)
         self._follow_extras()
+        self._add_held_copies()
         self._extras.update(self._sharers())
         self._follow_extras()
+
+    def _add_held_copies(self) -> None:
+        """A value in the workspace holds objects, whether or not the notebook's names still do."""
+        if self._process:
+            for copy in self._variables.table.held_copies(self._process, self.absent):
+                for bundle in self.packer.add_copy(copy, self._seen):
+                    self._extras.update(self._needed_by(bundle))
 
     def _follow_extras(self) -> None:
         while names := self._extras - self._seen:
@@ -73,6 +86,7 @@ class Collector:
             raise NotReady(earlier, name)
         if required and name in self._cell.missing:
             raise not_assigned(name, self._cell.missing[name])
+        self._fetch_if_held(latest(value))
         if (value := latest(value)) is UNBOUND:
             return False
         self._view[name] = value
@@ -80,6 +94,24 @@ class Collector:
             self._take_absent(name, version)
             return False
         return not (name in _THE_SHELLS and value is self._variables.frontend.shell.user_ns_hidden.get(name))
+
+    def _fetch_if_held(self, value: Any) -> None:
+        """A change reaches the value's holders in another workspace only through the notebook."""
+        version = version_of(value)
+        location = version and version.location
+        if not (version and location and location.process) or location.process is self._process:
+            return
+        others = (
+            each for each in self._locations if each.process is location.process and each is not location
+        )
+        if not version.problem() and any(version.name in each.needs for each in others):
+            if not location.gpu:
+                with contextlib.suppress(
+                    ClusterError
+                ):  # It is past `fetch_limit`, or only nodes can load it.
+                    self._variables.fetch(version)
+            if version.location:
+                self.held_elsewhere.append(version)
 
     def _needed_by(self, bundle: Bundle) -> list[str]:
         self.mentions.add(bundle.mentions)
@@ -130,19 +162,26 @@ class Collector:
         """Names that the cell does not read, but that must change with those it does.
 
         They are the objects that cannot be written back, such as the figure around an axes. On a GPU they
-        are also the holders of tensors that may move there, such as a model's optimizer.
+        are also the holders of tensors that may move there, such as a model's optimizer. In a workspace they
+        are the holders of objects that live on there, whatever becomes of the names that the cell reads.
         """
         graphs = [each.graph for each in self.packer.bundles if each.graph.count]
-        tensors = {id(obj) for each in graphs if self._for_gpu for obj in each.by_content[Kind.TENSOR]}
+        tensors = {id(obj): obj for each in graphs if self._for_gpu for obj in each.by_content[Kind.TENSOR]}
+        copies = (copy for each in self.packer.bundles for copy in each.updates)
+        lasting = [each.replica.graph.objects for each in copies if each.stay or each in self._held]
+        watched = [*lasting, tensors] if tensors else lasting
         found = []
-        for name, value in self._view.items() if graphs else ():
+        for name, value in self._view.items() if graphs or watched else ():
             if name in self._seen or name.startswith(("_", "<")) or name == "Out":
                 continue
             is_inside = kind_of(value) in _REPLACED_WHOLE and any(
                 id(value) in each.objects or id(value) in each.inside for each in graphs
             )
-            if is_inside or (
-                tensors and not tensors.isdisjoint(referents.reachable([value], _MOST_LOOKED_AT))
-            ):
+            if is_inside or (watched and _holds_any(value, watched)):
                 found.append(name)
         return found
+
+
+def _holds_any(value: Any, watched: list[dict[int, Any]]) -> bool:
+    held = referents.reachable([value], _MOST_LOOKED_AT)
+    return any(kind_of(held[key]) in MUTABLE for each in watched for key in held.keys() & each.keys())

@@ -20,8 +20,7 @@ class ForegroundRun:
         """Interrupts that have not been passed on to the cell's code."""
         run.wake = lambda: self._wakes.put(None)
 
-    def to_the_end(self) -> tuple[Ending, bool]:
-        """Also tells whether an interrupt came too late to stop the cell."""
+    def to_the_end(self) -> Ending:
         run = self._run
         with interrupts.handled_by(self._on_interrupt):
             try:
@@ -33,7 +32,8 @@ class ForegroundRun:
                 raise
             ending = run.close()
             run.line.say("")
-        return ending, bool(self._unanswered)
+        ending.missed_interrupt |= bool(self._unanswered)
+        return ending
 
     def _on_interrupt(self) -> None:
         phase = self._run.phase

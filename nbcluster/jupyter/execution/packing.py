@@ -72,17 +72,27 @@ class Packer:
         view: Mapping[str, Any],
         stored: list[Copy],
         in_workspace: list[Copy],
+        held: list[Copy],
         for_gpu: bool,
     ) -> None:
-        """Copies in a workspace can be patched. The `stored` ones serve only as they are."""
+        """Copies in a workspace can be patched. The `stored` ones serve only as they are.
+
+        The objects of the `held` ones may live on in the workspace when no name has them any more.
+        """
         self._namespace, self._view, self._for_gpu = namespace, view, for_gpu
-        self._stored, self._in_workspace = stored, in_workspace
+        self._stored, self._in_workspace, self._held = stored, in_workspace, held
         self.bundles: list[Bundle] = []
         self.problems: dict[str, ClusterError] = {}
         """The names that cannot be sent."""
         self.outdated: list[Copy] = []
 
-    def add(self, values: dict[str, Any], wanted: Collection[str]) -> list[Bundle]:
+    def add_copy(self, copy: Copy, wanted: Collection[str]) -> list[Bundle]:
+        """Bring one of the workspace's copies up to date, even if it has lost all its names."""
+        if any(copy in each.updates for each in self.bundles):
+            return []
+        return self.add(self._bound(copy), wanted, copy)
+
+    def add(self, values: dict[str, Any], wanted: Collection[str], copy: Copy | None = None) -> list[Bundle]:
         """Returns the bundles that are new. `wanted` has all the names that the cell is known to need."""
         while True:
             old, values = (
@@ -90,14 +100,14 @@ class Packer:
                 {key: each for key, each in values.items() if key not in self.problems},
             )
             try:
-                self.bundles = self._regroup(values, wanted)
+                self.bundles = self._regroup(values, wanted, copy)
                 return [each for each in self.bundles if each not in old]
             except _Unpicklable as failure:
                 if not self._blame(failure.values):
                     raise failure.__cause__ or failure from None
 
-    def _regroup(self, values: dict[str, Any], wanted: Collection[str]) -> list[Bundle]:
-        bundles = list(self.bundles)
+    def _regroup(self, values: dict[str, Any], wanted: Collection[str], copy: Copy | None) -> list[Bundle]:
+        bundles = [*self.bundles, self._start_from(copy)] if copy else list(self.bundles)
         covered = {name for each in bundles for name in each.values}
         for name, value in values.items():
             if name not in covered:
@@ -179,7 +189,9 @@ class Packer:
 
     def _dump(self, bundle: Bundle) -> None:
         if bundle.updates:
-            dumped = self._dump_update(bundle)
+            dumped = self._dump_update(bundle, self._held)
+            if dumped.error and self._held:  # The fault may be in an object that the notebook has let go of.
+                dumped = self._dump_update(bundle, [])
         else:
             dumped = pickled_variables.dump(bundle.values, self._namespace, graph=bundle.graph)
             bundle.objects = dumped.listing.objects
@@ -189,7 +201,7 @@ class Packer:
         bundle.mentions = Mentions.union([dumped.mentions, *(copy.mentions for copy in bundle.updates)])
         bundle.classes = [*dumped.classes, *(cls for copy in bundle.updates for cls in copy.classes)]
 
-    def _dump_update(self, bundle: Bundle) -> PickledVariables:
+    def _dump_update(self, bundle: Bundle, held: list[Copy]) -> PickledVariables:
         copies = bundle.updates
         if bundle.growth:
             lenders, diffs = bundle.growth[0], [bundle.growth[1]]
@@ -199,7 +211,8 @@ class Packer:
         patches: dict[int, Patch] = {}
         for copy, diff in zip(copies, diffs, strict=True):
             lenders.withdraw(diff.replaced)
-            diff.keep_within(bundle.graph.objects)
+            if copy not in held:
+                diff.keep_within(bundle.graph.objects)
             try:
                 patches |= {id(patch.target): patch for patch in copy.replica.patches(diff)}
             except Exception as error:

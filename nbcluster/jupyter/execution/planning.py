@@ -47,6 +47,7 @@ class Plan:
     versions: dict[str, Version] = field(default_factory=dict)
     """The names that it reads whose values are in the cluster."""
     locations: list[Location] = field(default_factory=list)
+    held_elsewhere: list[Version] = field(default_factory=list)
 
     def expect_other_writers(self) -> None:
         for each in self.inputs.values():
@@ -71,7 +72,7 @@ class Planner:
         for location, versions in collector.absent.items():
             plan.versions |= versions
             self._add_location(location, {name: version.name for name, version in versions.items()})
-        request.unusable = collector.unusable
+        request.unusable, plan.held_elsewhere = collector.unusable, collector.held_elsewhere
         request.only_deleted = [name for name in cell.reads.deleted if name in view]
         request.modules = _submodules(collector.mentions)
         for filename in collector.mentions.files:

@@ -60,6 +60,8 @@ class Ending:
     shown: tuple[dict[str, Any], dict[str, Any]] | None = None
     error: BaseException | None = None
     afterwards: list[Callable[[], None]] = field(default_factory=list)
+    missed_interrupt: bool = False
+    """The user's interrupt came when the cell's code had ended."""
 
 
 class CellRun:
@@ -246,6 +248,8 @@ class CellRun:
         for line in dict.fromkeys(lines):
             self.destination.write("stderr", f"nbcluster: {line}\n")
         self.ending = Ending(updates.get(f"_{self.count}"), None if error else verdict.shown(outcomes), error)
+        reached_the_code = any(each.was_interrupted for each in outcomes.values())
+        self.ending.missed_interrupt = self.tasks.by_user and not reached_the_code
         for key, outcome in outcomes.items():
             show = self._output_of(key).show
             self.ending.afterwards += (partial(show, *message) for message in outcome.afterwards)

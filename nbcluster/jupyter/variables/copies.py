@@ -1,6 +1,6 @@
 """Variables that are in the notebook, and of which the cluster has a copy."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -34,6 +34,8 @@ class Copy:
     """For values that were fetched from a GPU, where the originals are."""
     stay: set[str] = field(default_factory=set)
     """Large values that were fetched from a workspace. If they change there, they stay there again."""
+    former_names: set[str] = field(default_factory=set)
+    """Those of the copies that it replaces. A value in the workspace may hold its objects by any of them."""
     has_drifted: bool = False
     """The two sides may differ in ways that the replica does not show."""
 
@@ -47,18 +49,23 @@ class Copy:
     def take_over(self, older: "list[Copy]") -> None:
         """From the workspace's copies that this one replaces."""
         self.stay.update(name for each in older for name in each.stay if name in self.values)
+        self.former_names.update(name for each in older for name in (*each.values, *each.former_names))
         self.gpu |= bool(self.stay) and any(each.gpu for each in older)
+
+    def is_held(self, needed: Set[str]) -> bool:
+        """Whether a workspace's values that need these names may hold any of its objects."""
+        return bool(self.replica.objects) and not needed.isdisjoint([*self.values, *self.former_names])
 
     def is_current(self) -> bool:
         return not self.has_drifted and self.replica.is_unchanged()
 
-    def is_worth_keeping(self, is_bound: IsBound, needed: Collection[str] = ()) -> bool:
-        """One that is partly bound keeps the other values alive, so it is kept only if it is `needed`."""
+    def is_worth_keeping(self, is_bound: IsBound) -> bool:
+        """One that is partly bound keeps the other values alive, so it needs a reason to be kept."""
         names = list(filter(is_variable, self.values))
         if not names:
             return any(map(is_bound, self.values, self.values.values()))
         bound = [name for name in names if is_bound(name, self.values[name])]
-        is_only_link = self.origin or any(name in needed or name in self.stay for name in bound)
+        is_only_link = self.origin or not self.stay.isdisjoint(bound)
         return len(bound) == len(names) or bool(bound and is_only_link)
 
 

@@ -102,6 +102,15 @@ class VariableTable:
             return self.stored_copies
         return self._workspaces[process].copies if process in self._workspaces else []
 
+    def locations(self, namespace: Names) -> set[Location]:
+        """Of all values that the notebook can reach and does not have."""
+        return {each.location for each in self._held(namespace) if each.location}
+
+    def held_copies(self, process: WorkspaceProcess, locations: Collection[Location]) -> list[Copy]:
+        """The workspace's copies whose objects its values at these locations may hold."""
+        needed = {name for each in locations if each.process is process for name in each.needs}
+        return [each for each in self.copies_in(process) if each.is_held(needed)]
+
     def all_copies(self) -> list[Copy]:
         return [each for process in (None, *self._workspaces) for each in self.copies_in(process)]
 
@@ -304,7 +313,7 @@ class VariableTable:
     def _tidy(self, fetching: Collection[WorkspaceProcess], namespace: Names) -> list[e.Instruction]:
         """Let go of what belongs to names that have been rebound."""
         self._note_losses(list(self._versions))
-        locations = {each.location for each in self._held(namespace) if each.location}
+        locations = self.locations(namespace)
         is_bound = partial(self._is_bound, namespace, {each.borrowed_name for each in locations})
         self.stored_copies = [each for each in self.stored_copies if each.is_worth_keeping(is_bound)]
         self._workspaces = {key: each for key, each in self._workspaces.items() if not key.ending}
@@ -312,8 +321,10 @@ class VariableTable:
         for process, contents in self._workspaces.items():
             if process in fetching or any(self.users_of([process])):
                 continue
-            needed = {name for each in locations if each.process is process for name in each.needs}
-            contents.copies = [each for each in contents.copies if each.is_worth_keeping(is_bound, needed)]
+            held = self.held_copies(process, locations)
+            contents.copies = [
+                each for each in contents.copies if each in held or each.is_worth_keeping(is_bound)
+            ]
             retained = self._retained(process, is_bound, namespace)
             names, keys = set(retained.names), set(retained.keys)
             frees_much = bool(contents.residents - names or contents.large_keys - keys)

@@ -62,3 +62,25 @@ generated = st.lists(
 def test_generated_cells_give_the_same_outputs_and_variables_wherever_they_run(kernel, cells):
     places = ["", *(header for header, _ in cells)]
     check(kernel, [PRELUDE, *(code for _, code in cells)], {"mixed": places.__getitem__})
+
+
+HOLDING = (
+    "kept.item = {a}",
+    "kept.item = first({a})",
+    "change(kept.item, {n})",
+    "change(kept.item, {a})",
+    "{a} = kept.item",
+    "print(kept.item is {a} if isinstance({a}, (list, dict, Box)) else None)",
+)
+holding = st.builds(str.format, st.sampled_from(HOLDING), a=names, n=st.integers(0, 3))
+
+
+@seeded(25)
+@given(st.lists(st.tuples(headers, statements, holding), min_size=2, max_size=5))
+def test_a_value_that_cannot_leave_its_workspace_shares_objects_as_it_would_locally(kernel, steps):
+    workspace = "%%remote -w w\n"
+    cells = [("", PRELUDE), (workspace, "import threading\nkept = Box(p)\nkept.lock = threading.Lock()")]
+    for header, statement, use in steps:
+        cells += [(header, statement), (workspace, use)]
+    cells.append((workspace, "held = kept.item\ndel kept"))
+    check(kernel, [code for _, code in cells], {"mixed": lambda number: cells[number][0]})

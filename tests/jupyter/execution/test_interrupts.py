@@ -89,3 +89,22 @@ def test_an_interrupt_while_inputs_are_pickled_changes_nothing(kernel, gate, hea
     gate.open()
     kernel.run(header + BODY)
     check_that_both_sides_have_everything(kernel, header)
+
+
+@everywhere
+def test_an_interrupt_while_the_worker_packs_results_stops_the_notebook_after_them(kernel, gate, header):
+    kernel.run("class SlowToPack:\n    def __reduce__(self): return str, (gate.pause(),)")
+    cell = kernel.start(f"{header}{BODY}made = SlowToPack()")
+    gate.reached()
+    kernel.interrupt()
+    gate.open()
+    assert "had already ended" in kernel.finish(cell).error
+    check_that_both_sides_have_everything(kernel, header)
+
+
+@everywhere
+def test_an_interrupt_that_the_cell_catches_is_over(kernel, gate, header):
+    cell = kernel.start(f"{header}try: gate.pause()\nexcept KeyboardInterrupt: print('caught')")
+    gate.reached()
+    kernel.interrupt()
+    assert (kernel.finish(cell).error, cell.stdout) == (None, "caught\n")

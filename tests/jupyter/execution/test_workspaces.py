@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -187,3 +188,60 @@ def test_close_fetches_a_value_that_only_the_history_holds(kernel):
         kernel.run(str(other))
     kernel.run("%cluster close w")
     assert kernel.value(f"int(Out[{number}].sum())") == "9000000"
+
+
+W = "%%remote -w w\n"
+HOLDER = W + "t = types.SimpleNamespace(c={}, lock=threading.Lock())"
+LARGE = W + "big = types.SimpleNamespace(weights=np.zeros(9_000_000), head=[0])"
+CHANGE = W + "big.head[0] += 1"
+STORIES = {
+    "alias": [LARGE, "best = big", CHANGE, "best.head, best is big", "best.head.append(2)", W + "big.head"],
+    "container": [LARGE, "all_ = {'a': big}", CHANGE, "all_['a'].head", CHANGE, "all_['a'] is big"],
+    "part": [LARGE, "head = big.head", CHANGE, "head", "head.append(2)", CHANGE, "head is big.head, head"],
+    "rebound": [
+        HOLDER.format("cfg"),
+        "old = cfg; cfg = {'lr': 9}; old['lr'] = 4",
+        W + "print(t.c); t.c['z'] = 1",
+        "old['y'] = 2; old",
+        W + "t.c, t.c is old",
+    ],
+    "rebound there": [HOLDER.format("cfg"), "old = cfg", W + "cfg = None", "old['lr'] = 4", W + "t.c"],
+    "deleted": [HOLDER.format("cfg"), "cfg['lr'] = 2; del cfg", W + "t.c", W + "t.c"],
+    "popped": [HOLDER.format("cfg['opt']"), "o = cfg.pop('opt')", W + "len(cfg)", "o['a'] = 2", W + "t.c"],
+    "in a list": [HOLDER.format("cfg"), "runs = [cfg]; cfg = {}", W + "t.c.clear()", "runs"],
+    **{
+        f"changed by {other}": [
+            LARGE + "\nt = types.SimpleNamespace(c=big, lock=threading.Lock())",
+            f"{other}\nbig.head[0] = 5",
+            W + "t.c.head.append(1); t.c is big",
+            "big.head",
+        ]
+        for other in ("%%remote", "%%remote -w other")
+    },
+}
+
+
+@pytest.mark.parametrize("cells", STORIES.values(), ids=STORIES)
+def test_a_value_that_stays_goes_on_sharing_objects_with_the_notebook(kernel, cells):
+    def play(cells):
+        kernel.run("%reset -f\nimport threading, types, numpy as np\ncfg = {'lr': 1, 'opt': {}}")
+        return [(cell.stdout, cell.stderr, cell.value) for cell in map(kernel.run, cells)]
+
+    expected = play(re.sub("^%%remote.*\n", "", code) for code in cells)
+    assert play(cells) == expected
+
+
+def test_an_object_that_lost_its_name_and_cannot_be_pickled_does_not_stop_the_workspace(kernel):
+    kernel.run("import threading, types\ncfg = {}")
+    kernel.run(HOLDER.format("cfg"))
+    kernel.run("cfg['lock'] = threading.Lock(); del cfg")
+    assert kernel.value(W + "t.c") == "{}"
+
+
+def test_changing_a_held_value_that_cannot_be_fetched_says_that_its_holders_keep_the_old_one(kernel):
+    kernel.run(
+        W + "import threading\nclass OnGpu:\n    __cuda_array_interface__ = {}\n"
+        "model = [OnGpu()]\ntrainer = (model, threading.Lock())"
+    )
+    assert kernel.run("%%remote\nlen(model)").stderr == ""
+    assert "change it in a cell with `-w w`" in kernel.run("%%remote\nmodel.append(1)").stderr
