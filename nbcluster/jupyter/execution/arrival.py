@@ -105,7 +105,7 @@ class Arrival:
         self.assigned |= {name: found[version] for name, version in versions.items()}  # Aliases stay aliases.
         self.warnings += (
             f"This cell changed a copy of `{each.name}`. The values that hold it in {each.process.title} "
-            f"keep the old one. To keep them together, change it in a cell with `-w {each.process.workspace}`."
+            f"keep the old one. To avoid that, change it in a cell with `-w {each.process.workspace}`."
             for each in self.plan.held_elsewhere
             if each in found and each.process
         )
