@@ -4,15 +4,20 @@ import io
 import pickle
 import types
 from collections.abc import Container
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import xxhash
 
+from nbcluster import system
 from nbcluster.cells.pickler import CellPickler, Namespace
 from nbcluster.cells.stand_ins import RemoteVariable
 from nbcluster.values import tensors
 from nbcluster.values.introspection import full_name
 from nbcluster.values.pickling import all_atoms
+
+_CHUNK = 16_000_000
+_MOST_THREADS = 8
 
 
 class _HashingFile(io.BytesIO):
@@ -89,4 +94,15 @@ def _hash_atoms(items: list[Any]) -> bytes:
 
 
 def hash_array(array: Any) -> bytes:
-    return xxhash.xxh3_128_digest(array.ravel("K").view("u1") if array.itemsize else b"")
+    data = array.ravel("K").view("u1") if array.itemsize else b""
+    if len(data) <= _CHUNK:
+        return xxhash.xxh3_128_digest(data)
+    chunks = [data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK)]
+    with ThreadPoolExecutor(min(len(system.allowed_cores()), _MOST_THREADS)) as pool:
+        return b"".join(pool.map(_hash_chunk, chunks))
+
+
+def _hash_chunk(chunk: Any) -> bytes:
+    summary = xxhash.xxh3_128()
+    summary.update(chunk)  # This releases the GIL.
+    return summary.digest()
