@@ -13,6 +13,7 @@ from typing import Any
 from nbcluster.cells import pickler
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.messages import LARGE, CellRequest, Outcome, Retained
+from nbcluster.cells.pickled_variables import collector_paused
 from nbcluster.client.client import EXPLAIN_AFTER
 from nbcluster.client.connection import Connection
 from nbcluster.client.frontend import Origin
@@ -218,7 +219,8 @@ class CellRun:
             imports = self.source.reads.imports
             pickler.import_quietly(name for name in imports if name.partition(".")[0] in sys.modules)
             error, remarks = verdict.error_of(outcomes, failures, tasks.stopped, tasks.by_user)
-            with variables.atomically():
+            # A collection runs Python code, which lets a local cell write to a dict while it is being read.
+            with variables.atomically(), collector_paused():
                 remarks += verdict.unnamed_variable(error, variables.view(self.cell), self.source.reads)
                 self._move(Phase.DONE)
                 committed = commit(variables, self.cell, self._plans, arrivals, failed=error is not None)

@@ -180,8 +180,9 @@ def test_a_write_back_keeps_what_a_running_local_cell_writes_to_the_same_dict(ke
     kernel.run("results = {'old': 0}\nsame = results")
     kernel.run("%%remote -b\ngate('go')\nresults['remote'] = 1")
     writer = kernel.start(
-        "count = 0\nprint('writing')\n"
-        "while 'remote' not in same:\n    same[count] = count\n    count += 1\n    time.sleep(0)"
+        "count, end = 0, time.time() + 60\nprint('writing')\n"
+        "while 'remote' not in same and time.time() < end:\n"
+        "    same[count] = count\n    count += 1\n    time.sleep(0)"
     )
     kernel.until(lambda: writer.stdout)
     release("go")
