@@ -210,6 +210,7 @@ def test_a_background_cell_keeps_only_its_own_inputs_alive(kernel, release):
     assert kernel.value("y") == "1"
 
 
+@pytest.mark.slow
 def test_queued_cells_hold_no_descriptor_and_no_thread(kernel, release):
     kernel.run("%%remote -b\ngate('go')\nn = 0")
     process = psutil.Process(kernel.pid)

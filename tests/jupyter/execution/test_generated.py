@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.differential import check
 from tests.support.fuzzing import seeded
+
+pytestmark = pytest.mark.slow
 
 STATEMENTS = (
     "{a} = {n}",
