@@ -43,6 +43,7 @@ def test_more_seeds():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_two_thousand_nodes():
     assert Simulation(2, nodes=2000, notebooks=40).run()["a result"] > 500
 
