@@ -19,12 +19,14 @@ The names in `__all__` are the whole public API. Every submodule is private.
 
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if sys.platform == "win32":
     raise ImportError("nbcluster does not run on Windows itself. Use it inside WSL.")
 
-from nbcluster._imports import when_imported
+from nbcluster._imports import Around, finder, is_local, when_imported
 from nbcluster.errors import (
     ActorDiedError,
     AuthenticationError,
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from nbcluster.api.executor import Executor
     from nbcluster.api.groups import PlacementGroup, placement_group
     from nbcluster.api.machines import add_nodes, remove_nodes, wait_for_nodes
+    from nbcluster.api.own_state import add_state
     from nbcluster.api.results import as_completed, get, put, wait
     from nbcluster.api.session import connect, init, shutdown
     from nbcluster.api.state import actors, context, groups, nodes, resources, tasks, why, workers
@@ -74,6 +77,7 @@ __all__ = [
     "WorkerLostError",
     "actors",
     "add_nodes",
+    "add_state",
     "as_completed",
     "connect",
     "context",
@@ -106,6 +110,7 @@ _MODULES = {
     "api.groups": ("PlacementGroup", "placement_group"),
     "api.state": ("actors", "context", "groups", "nodes", "resources", "tasks", "why", "workers"),
     "api.machines": ("add_nodes", "remove_nodes", "wait_for_nodes"),
+    "api.own_state": ("add_state",),
     "api.results": ("as_completed", "get", "put", "wait"),
     "api.session": ("connect", "init", "shutdown"),
     "cells.stand_ins": ("Gathered", "RemoteVariable"),
@@ -153,4 +158,15 @@ def _joblib_backend(**options: Any) -> Any:
     return importlib.import_module("nbcluster.api.joblib_backend").Backend(**options)
 
 
+@contextmanager
+def _noting_globals(module: Any) -> Iterator[None]:
+    yield
+    importlib.import_module("nbcluster.process_state.local_modules").track(module)
+
+
+def _watch_local_modules(spec: Any) -> Around | None:
+    return _noting_globals if is_local(spec.name, spec.origin) else None
+
+
+finder.watchers.append(_watch_local_modules)
 when_imported("joblib", lambda joblib: joblib.register_parallel_backend("nbcluster", _joblib_backend))

@@ -15,6 +15,8 @@ from typing import Any
 LINUX = sys.platform == "linux"
 CAN_PIN = hasattr(os, "sched_setaffinity")
 DATAGRAMS = socket.SOCK_SEQPACKET if LINUX else socket.SOCK_DGRAM
+_THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")
+THREAD_VARIABLES = (*(f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS), "VECLIB_MAXIMUM_THREADS")
 _PR_SET_CHILD_SUBREAPER = 36
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 _HUGE_PAGE = 2 * 1024 * 1024

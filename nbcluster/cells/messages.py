@@ -7,6 +7,8 @@ from nbcluster.cells.objects.patches import Patch
 from nbcluster.cells.objects.replica import Selection
 from nbcluster.cells.pickler import Mentions
 from nbcluster.errors import ClusterError
+from nbcluster.process_state import encoding
+from nbcluster.process_state.encoding import State
 from nbcluster.values.exceptions import Raised
 from nbcluster.values.pickling import Pickled
 
@@ -88,6 +90,11 @@ class CellRequest:
     retained: Retained | None = None
     """None makes a workspace keep every variable, and report each as new."""
     widgets: bool = False
+    generators: State | None = None
+    """The notebook's generators of random numbers, or seeds for them. None leaves a workspace's alone."""
+    returns_generators: bool = False
+    own_settings: list[tuple[str, str]] = field(default_factory=list)
+    """The entries and keys whose values a workspace keeps, as the notebook could not take them."""
 
 
 class Changes(NamedTuple):
@@ -150,6 +157,8 @@ class Outcome:
     """The keys of the inputs that may have changed."""
     replicas: list[NewReplica] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    settings: encoding.Changes = field(default_factory=dict)
+    generators: encoding.Changes = field(default_factory=dict)
     error: Raised | None = None
     was_interrupted: bool = False
     """Whether an interrupt came in time to reach the cell's code, which may have caught it."""

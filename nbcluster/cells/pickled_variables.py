@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from nbcluster._imports import is_installed
 from nbcluster.cells import pickler
 from nbcluster.cells.messages import is_variable
 from nbcluster.cells.objects import referents
@@ -18,10 +19,10 @@ from nbcluster.cells.objects.kinds import Kind, is_notebook_class, kind_of
 from nbcluster.cells.objects.replica import Lenders, Replica, Selection
 from nbcluster.cells.objects.sharing import Footprint
 from nbcluster.cells.pickler import Borrowed, CellPickler, Mentions, ModuleAttribute, Namespace
+from nbcluster.process_state import local_modules
 from nbcluster.values import culprit, tensors
 from nbcluster.values.introspection import class_name, module_name
 from nbcluster.values.pickling import Pickled, all_atoms
-from nbcluster.values.runtime_env import is_installation
 
 _MANY_OBJECTS = 20_000
 _BOUND_TO_PROCESS = {
@@ -127,11 +128,13 @@ def collector_paused() -> Iterator[None]:
 
 
 def as_sent(values: Mapping[str, Any], namespace: Namespace) -> dict[str, Any]:
-    """What `from module import name` gave stays that module's, if the module is an installed one."""
+    """What `from module import name` gave stays that module's, unless it is a local module's large value."""
     return {name: _as_sent(name, value, namespace) for name, value in sorted(values.items())}
 
 
 def _as_sent(name: str, value: Any, namespace: Namespace) -> Any:
+    if is_variable(name) and (place := local_modules.owner_of(value)):
+        return ModuleAttribute(*place)
     maker = module_name(type(value))
     if (
         maker in ("builtins", "__main__")
@@ -144,10 +147,8 @@ def _as_sent(name: str, value: Any, namespace: Namespace) -> Any:
         theirs = name
         if owner == maker:  # Under any name, as after `rc = plt.rcParams`.
             theirs = next((key for key, each in attributes.items() if each is value and key[0] != "_"), name)
-        if attributes.get(theirs) is value and attributes is not namespace:
-            path = attributes.get("__file__")
-            if owner in sys.builtin_module_names or (path and is_installation(path)):
-                return ModuleAttribute(owner, theirs)
+        if attributes.get(theirs) is value and attributes is not namespace and is_installed(owner):
+            return ModuleAttribute(owner, theirs)
     return value
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +14,21 @@ from nbcluster.client.frontend import Frontend
 from nbcluster.client.refs import Holds, Ref, Slot
 from nbcluster.client.unread import UnreadFailures
 from nbcluster.errors import ClusterLostError
+from nbcluster.process_state.caveats import Caveats
+from nbcluster.process_state.encoding import State
+from nbcluster.process_state.registry import settings
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Story
 from nbcluster.transport.replies import Replies
 from nbcluster.values import pickling
 from nbcluster.values.pickling import Pickled
+from nbcluster.values.runtime_env import RuntimeEnv
 
 T = TypeVar("T")
 MAX_QUEUED = 2_000_000
 EXPLAIN_AFTER = 2.0
+LOG_RECORD = "log_record"
+"""The kind of output that is for one of this process's logging handlers."""
 
 
 class _Waiter:
@@ -66,6 +73,8 @@ class Client:
         self._numbers = itertools.count(1)
         self._awaiter: object = None
         """The one `await` that says why it waits, as thousands may wait together."""
+        self._sent_runtime_env: tuple[State, Ref[Any], int, Ref[Any]] | None = None
+        self._caveats = Caveats(lambda text: _show(self.frontend.notice, text))
 
     @property
     def in_worker(self) -> bool:
@@ -74,9 +83,22 @@ class Client:
     def send(self, message: m.Message) -> None:
         raise NotImplementedError
 
-    def runtime_env(self) -> Ref[Any] | None:
-        """The working directory and local modules that work submitted now should have."""
+    def sources(self) -> Ref[Any]:
+        """The local modules that work submitted now should have."""
         raise NotImplementedError
+
+    def runtime_env(self, state: State | None = None) -> Ref[Any]:
+        """For work that is submitted now. `state` has its settings, if those are not this process's now."""
+        sources = self.sources()
+        state, sent = state or settings.read(), self._sent_runtime_env
+        if sent and sent[0] is state and sent[1] is sources and sent[2] == len(sys.modules):
+            return sent[3]
+        if not self.in_worker:
+            self._caveats.tell(state)
+        imported = list(sys.modules)
+        pickled = pickling.dumps(RuntimeEnv(sources, state, " ".join(imported)))
+        sent = self._sent_runtime_env = state, sources, len(imported), self.put(pickled, "process state")
+        return sent[3]
 
     @contextmanager
     def lending(self, ids: Sequence[str], count: int, forever: bool) -> Iterator[None]:
@@ -91,6 +113,8 @@ class Client:
                     _show(self.frontend.flush)
                     printed = False
                 self.holds.settle(message.id, message.value)
+            elif isinstance(message, m.Output) and message.kind == LOG_RECORD:
+                _show(self.frontend.log, message)
             elif isinstance(message, m.Output):
                 _show(self.frontend.output, message)
                 printed = True

@@ -11,13 +11,15 @@ from nbcluster.client.client import Client
 from nbcluster.client.frontend import Frontend
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterLostError
+from nbcluster.process_state import built_in
+from nbcluster.process_state.registry import settings
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
 from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
 from nbcluster.values import pickling
-from nbcluster.values.runtime_env import RuntimeEnv, Watcher
+from nbcluster.values.runtime_env import Sources, Watcher
 
 _WARN_AFTER = 10
 _TICK = 0.25
@@ -36,9 +38,11 @@ class Connection(Client):
     ) -> None:
         """`check` raises ClusterLostError once the head is known to have ended."""
         super().__init__(new_process_id(), frontend)
+        built_in.register()
+        settings.read()  # A node that was just started has inherited this process's environment variables.
         self.watcher = Watcher()
-        self._sent_runtime_env: tuple[RuntimeEnv, Ref[Any]] | None = None
-        self._runtime_env_lock = threading.Lock()
+        self._sent_sources: tuple[Sources, Ref[Any]] | None = None
+        self._sources_lock = threading.Lock()
         self._looked_at = self._look_cost = self._submitted_at = 0.0
         self._looked_for = ""
         self._check = check
@@ -63,20 +67,21 @@ class Connection(Client):
                 time.sleep(0.01)
         self._submitted_at = time.perf_counter()
 
-    def runtime_env(self) -> Ref[Any]:
-        """Look at the disk for each call, except inside a burst, or when many files make that slow."""
-        now, sent = time.perf_counter(), self._sent_runtime_env
+    def sources(self) -> Ref[Any]:
+        """Look at the disk, and into modules' data, for each call, except in a burst or if that is slow."""
+        now, sent = time.perf_counter(), self._sent_sources
         age = now - self._looked_at
         if sent and now - self._submitted_at < _BURST_GAP and age < 0.1:
             return sent[1]
         tag = self.frontend.origin(self.id).tag
         if sent and self._look_cost > 0.001 and age < 20 * self._look_cost and tag == self._looked_for:
             return sent[1]
-        with self._runtime_env_lock:
+        with self._sources_lock:
             began = time.thread_time()
-            found, sent = self.watcher.look(), self._sent_runtime_env
+            found, sent = self.watcher.look(), self._sent_sources
+            settings.read(thoroughly=True)
             if sent is None or sent[0] is not found:
-                sent = self._sent_runtime_env = found, self.put(pickling.dumps(found), "local modules")
+                sent = self._sent_sources = found, self.put(pickling.dumps(found), "local modules")
                 began = time.thread_time()
             self._looked_at, self._look_cost, self._looked_for = (
                 time.perf_counter(),
@@ -157,4 +162,4 @@ class Connection(Client):
             self._loop.wake()
             self._thread.join()
             self._loop.close()
-            self._sent_runtime_env = None
+            self._sent_sources = self._sent_runtime_env = None

@@ -30,6 +30,11 @@ class Frontend:
         elif output.kind == "display_data":
             print(json.loads(output.text)["data"].get("text/plain", ""))
 
+    def log(self, output: m.Output) -> None:
+        from nbcluster.process_state import logs
+
+        logs.receive_record(output.text)
+
     def flush(self) -> None:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from nbcluster.api import session
@@ -58,6 +59,10 @@ class NotebookFrontend(Frontend):
             self._destinations.get(output.tag, self.here).deliver(output.kind, output.text)
         except Exception as error:  # It must not end the connection's thread.
             self.notice(f"Some output could not be shown: {error!r}")
+
+    def log(self, output: m.Output) -> None:
+        destination = self._destinations.get(output.tag, self.here)
+        destination.within(partial(super().log, output))
 
     def flush(self) -> None:
         """The kernel flushes by itself, and so joins many small prints into one message."""

@@ -11,6 +11,7 @@ from nbcluster.jupyter.execution.background import BackgroundRuns
 from nbcluster.jupyter.execution.foreground import ForegroundRun
 from nbcluster.jupyter.execution.layouts import CellOptions
 from nbcluster.jupyter.execution.run import CellRun, Ending
+from nbcluster.jupyter.execution.state import NotebookState
 from nbcluster.jupyter.execution.workspaces import Workspaces
 from nbcluster.jupyter.frontend import NotebookFrontend
 from nbcluster.jupyter.variables.local_cells import Fetcher
@@ -25,9 +26,10 @@ class Notebook:
         self.variables = Variables(frontend)
         self.workspaces = Workspaces(self.variables)
         self.background = BackgroundRuns(self.variables)
+        self._state = NotebookState(frontend.notice)
         self._afterwards: list[Callable[[], None]] = []
         frontend.on_shutdown, frontend.on_close = self._before_shutdown, self.workspaces.close
-        shell.ast_transformers.append(Fetcher(self.variables))
+        shell.ast_transformers.append(Fetcher(self.variables, self._state.catch_up))
         shell.events.register("post_execute", self._cell_ends)
 
     def prepare(self, options: CellOptions, line: str, body: str) -> CellRun:
@@ -35,9 +37,11 @@ class Notebook:
         code = source.prepare(self.shell, line, body, self.variables.frontend.count)
         code.reads.names.update(options.also_in)
         if not options.workspace:
-            return CellRun(self.variables, options, code, None)
+            return CellRun(self.variables, self._state, options, code, None)
         workspace = self.workspaces.for_cell(options)
-        return CellRun(self.variables, replace(options, layout=workspace.layout), code, workspace)
+        return CellRun(
+            self.variables, self._state, replace(options, layout=workspace.layout), code, workspace
+        )
 
     def run(self, run: CellRun) -> Any:
         """The cell's last value."""
@@ -74,7 +78,7 @@ class Notebook:
         workspace, namespace = self.workspaces.adopt(name), self.variables.namespace
         options = CellOptions(workspace.layout, name=f"attaching {name}", workspace=name)
         nothing = source.prepare(self.shell, "", "", self.variables.frontend.count)
-        run, before = CellRun(self.variables, options, nothing, workspace), namespace.copy()
+        run, before = CellRun(self.variables, self._state, options, nothing, workspace), namespace.copy()
         run.adopts = True
         self.run(run)
         self.workspaces.by_name[name] = workspace

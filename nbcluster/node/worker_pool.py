@@ -11,6 +11,7 @@ import os
 import time
 from collections.abc import Callable
 
+from nbcluster import system
 from nbcluster.node.gpus import Devices
 from nbcluster.node.lease import LeaseState, NodeLease
 from nbcluster.node.worker_handle import (
@@ -34,8 +35,6 @@ _SPARE_DELAY = 0.3
 """Seconds until the spare is replaced, so that its start does not slow the work that took the last one."""
 _SPARE_RETRY = 5.0
 """Seconds between two starts of a spare, so that one that dies at once is not started in a tight loop."""
-_THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")
-THREAD_VARIABLES = (*(f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS), "VECLIB_MAXIMUM_THREADS")
 
 
 class WorkerPool:
@@ -80,7 +79,7 @@ class WorkerPool:
         cores = message.cores or self._shared_cores
         threads = _thread_count(message, cores)
         gpus = request.visible_gpus or message.gpus
-        env = dict.fromkeys(THREAD_VARIABLES, str(threads))
+        env = dict.fromkeys(system.THREAD_VARIABLES, str(threads))
         env |= self._devices.environment(gpus)
         env |= dict(request.env)
         allocation = m.encode(m.Allocation(self._spec.name, cores, message.gpus, env))

@@ -1,28 +1,32 @@
-"""What work needs around it: the working directory, added `sys.path` entries and local modules' source."""
+"""What work needs around it: its client's process state, and the source of its local modules."""
 
 import os
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
+from typing import Any
+
+from nbcluster._imports import is_installation
 
 MOST_FILES = 5_000
 MOST_BYTES = 32 * 1024 * 1024
+_NEVER_SENT = sys.stdlib_module_names | {"nbcluster", "__main__", "__pycache__", "__init__"}
 _UNSETTLED_NS = 50_000_000
 """A file this new may change again without its timestamp changing."""
 
 
+Sources = dict[str, tuple[str, bytes]]
+"""By module: the path and source. A package without `__init__.py` has its folder's path."""
+
+
 @dataclass
 class RuntimeEnv:
-    directory: str = ""
-    roots: list[str] = field(default_factory=list)
-    modules: dict[str, tuple[str, bytes]] = field(default_factory=dict)
-    """By name: the path and source. A package without `__init__.py` has its folder's path."""
-
-
-def is_installation(entry: str) -> bool:
-    standard = os.path.dirname(os.__file__)
-    return "-packages" in entry or entry.startswith(standard) or entry.endswith((".zip", ".egg"))
+    sources: Any
+    """A Ref to the `Sources`, which are larger than the rest and change less often."""
+    settings: dict[str, dict[str, bytes]]
+    imported: str
+    """The names of the modules that the client has imported, with spaces between them."""
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -33,13 +37,34 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return stat.st_mtime_ns, stat.st_size
 
 
+def _loaded_elsewhere(found: Sources) -> list[tuple[str, str, bool]]:
+    """Modules that were imported from a folder that the program has left, or has taken off `sys.path`."""
+    paths = {
+        name: vars(module).get("__file__") or ""
+        for name, module in sys.modules.copy().items()
+        if type(module) is type(sys) and name.isidentifier() and name not in found and name not in _NEVER_SENT
+    }
+    listing = []
+    for name, path in paths.items():
+        is_package = path.endswith(os.path.join(name, "__init__.py"))
+        if (is_package or os.path.basename(path) == f"{name}.py") and not is_installation(path):
+            listing.append((name, os.path.dirname(path) if is_package else path, is_package))
+    return [each for each in listing if not _is_installed_as_editable(each[0])]
+
+
+def _is_installed_as_editable(name: str) -> bool:
+    """Whether a finder other than that of `sys.path` gives it, as it would on a node."""
+    finders = (each for each in sys.meta_path if each is not PathFinder and "editable" in each.__module__)
+    return any(each.find_spec(name, None) for each in finders)
+
+
 class Watcher:
-    """Gives the same `RuntimeEnv` object until something in it changes."""
+    """Gives the same `Sources` object until something in it changes."""
 
     def __init__(self) -> None:
         self.mentioned: set[str] = set()
         """Top-level names that cells import. With `sys.modules`, they tell code folders from data folders."""
-        self._current = RuntimeEnv()
+        self._current: Sources = {}
         self._outline: object = None
         self._stamps: dict[str, tuple[int, int] | None] = {}
         self._plain_folders: set[str] = set()
@@ -47,7 +72,7 @@ class Watcher:
         self._sources: dict[str, bytes] = {}
         self._size = 0
 
-    def look(self) -> RuntimeEnv:
+    def look(self) -> Sources:
         try:
             directory = os.getcwd()
         except OSError:
@@ -68,19 +93,20 @@ class Watcher:
     def _is_wanted(self, name: str) -> bool:
         return name in self.mentioned or name in sys.modules
 
-    def _scan(self, directory: str) -> RuntimeEnv:
+    def _scan(self, directory: str) -> Sources:
         began = time.time_ns()
         known = {path: source for path, source in self._sources.items() if _stamp(path) == self._stamps[path]}
         known = known if self._trusted else {}
         self._stamps, self._sources, self._plain_folders, self._size = {}, {}, set(), 0
-        found = RuntimeEnv(directory)
+        found: Sources = {}
         earlier: list[str] = []
         for entry in (os.path.join(directory, each) for each in sys.path if isinstance(each, str)):
             entry = os.path.normpath(entry)
             if entry not in earlier and not is_installation(entry) and os.path.isdir(entry):
-                found.roots.append(entry)
                 self._add_root(found, entry, earlier, known)
             earlier.append(entry)
+        for name, path, is_folder in _loaded_elsewhere(found):
+            self._add(found, name, path, is_folder, known)
         self._trusted = all(abs(began - stamp[0]) > _UNSETTLED_NS for stamp in self._stamps.values() if stamp)
         return found
 
@@ -96,38 +122,33 @@ class Watcher:
             return []  # `pip install --target` was here.
         return sorted(e for e in listing if e[0].isidentifier() and e[2] != e[1].endswith(".py"))
 
-    def _add_root(self, found: RuntimeEnv, root: str, earlier: list[str], known: dict[str, bytes]) -> None:
+    def _add_root(self, found: Sources, root: str, earlier: list[str], known: dict[str, bytes]) -> None:
         # What is in use goes first, in case there is too much to take it all.
         for name, path, is_folder in sorted(
             self._list(root), key=lambda entry: not self._is_wanted(entry[0])
         ):
-            if name in sys.stdlib_module_names or name in (
-                "nbcluster",
-                "__main__",
-                "__pycache__",
-                "__init__",
-            ):
+            if name in _NEVER_SENT:
                 continue
             plain = is_folder and not os.path.isfile(os.path.join(path, "__init__.py"))
             if plain and not self._is_wanted(name):
                 self._plain_folders.add(name)
                 continue
             rival = PathFinder.find_spec(name, sys.path if plain else earlier)
-            if name not in found.modules and not (rival and rival.origin):
+            if name not in found and not (rival and rival.origin):
                 self._add(found, name, path, is_folder, known)
 
-    def _add(self, found: RuntimeEnv, name: str, path: str, is_folder: bool, known: dict[str, bytes]) -> None:
+    def _add(self, found: Sources, name: str, path: str, is_folder: bool, known: dict[str, bytes]) -> None:
         if len(self._stamps) > MOST_FILES or name.count(".") > 12:
             return
         if not is_folder:
-            if name not in found.modules and (source := self._read(path, known)) is not None:
-                found.modules[name] = (path, source)
+            if name not in found and (source := self._read(path, known)) is not None:
+                found[name] = (path, source)
             return
         if os.path.exists(os.path.join(path, "pyvenv.cfg")) or os.path.isdir(
             os.path.join(path, "conda-meta")
         ):
             return
-        count = len(found.modules)
+        count = len(found)
         for child, child_path, child_is_folder in self._list(path):
             if child != "__pycache__":
                 self._add(
@@ -137,8 +158,8 @@ class Watcher:
                     child_is_folder,
                     known,
                 )
-        if len(found.modules) > count:
-            found.modules.setdefault(name, (path, b""))
+        if len(found) > count:
+            found.setdefault(name, (path, b""))
 
     def _read(self, path: str, known: dict[str, bytes]) -> bytes | None:
         stamp = self._stamps[path] = _stamp(path)

@@ -112,8 +112,12 @@ def _run(
     for filename, source in request.sources.items():
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     cell_scope = scope.CellScope(request, shell.user_ns, shell.own_names, cache)
+    state = process.runner.state
     with own_faults("loading the cell's inputs"):
+        state.enter(process.runner.settings, request.own_settings)
         cell_scope.enter(payloads)
+        if request.generators is not None:  # Only now, as loading a value may draw.
+            state.set_generators(request.generators)
     outcome = Outcome(process.runner.allocation.node)
     note = _execute(request, shell, outcome)
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
@@ -123,6 +127,8 @@ def _run(
         if request.limit is None:
             outcome.changed = cell_scope.undo()
         else:
+            outcome.settings = state.changes()
+            outcome.generators = state.generators() if request.returns_generators else {}
             _pack(cell_scope, outcome, in_workspace)
     return Noted(outcome, note)
 

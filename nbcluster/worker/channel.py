@@ -55,8 +55,8 @@ class WorkerClient(Client):
         self.work = WorkerFrontend()
         super().__init__(process, self.work)
         self.node_store = node_store
-        self.around: Ref[Any] | None = None
-        """The runtime environment that this process is in, which the work that it submits inherits."""
+        self.local_modules: Ref[Any] | None = None
+        """Their source, which the work that it submits inherits."""
         self.sequential = True
         """The worker runs one task at a time, so nothing in it can go on while its main thread waits."""
         self._stream, self._interrupts = stream, interrupts
@@ -65,8 +65,9 @@ class WorkerClient(Client):
         self._waits: dict[object, m.Blocked] = {}
         threading.Thread(target=self._read, name="nbcluster-reader", daemon=True).start()
 
-    def runtime_env(self) -> Ref[Any] | None:
-        return self.around
+    def sources(self) -> Ref[Any]:
+        assert self.local_modules
+        return self.local_modules
 
     def send(self, message: m.Message) -> None:
         if self.ended:

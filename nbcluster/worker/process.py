@@ -4,11 +4,13 @@ import builtins
 import os
 import socket
 import sys
+from functools import partial
 from typing import Any, NoReturn
 
 from nbcluster import system
 from nbcluster._imports import when_imported
 from nbcluster.api import config, session, state
+from nbcluster.client.client import LOG_RECORD
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.transport import pair
@@ -38,6 +40,12 @@ def _start_shell(_: object) -> None:
     # If `shell` is only half imported, it is what imported IPython, and its importer will start it.
     if hasattr(shell, "start"):
         shell.start(runner.output_pipe)
+
+
+def _forward_logs(_: object) -> None:
+    from nbcluster.process_state import logs
+
+    logs.send_record = partial(runner.output_pipe.publish, LOG_RECORD)
 
 
 def _context() -> state.Context:
@@ -75,6 +83,7 @@ def main() -> None:
     when_imported("getpass", lambda getpass: setattr(getpass, "getpass", _no_input))
     # `display` and figures need a shell, which is slow to load and which most tasks never use.
     when_imported("IPython", _start_shell)
+    when_imported("logging", _forward_logs)
     assignments = socket.socket(fileno=int(assignments_fd))
     while assignment := pair.receive_assignment(assignments):
         runner.take(assignment)

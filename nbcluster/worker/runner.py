@@ -14,12 +14,16 @@ import msgspec
 from nbcluster import system
 from nbcluster.client import refs, shipping
 from nbcluster.errors import ClusterError
+from nbcluster.process_state import environment
+from nbcluster.process_state.encoding import State
 from nbcluster.protocol import messages as m
 from nbcluster.values import classes, pickling, tensors
 from nbcluster.values.importer import Importer
 from nbcluster.values.pickling import ATOMS
+from nbcluster.values.runtime_env import RuntimeEnv
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.interrupts import Interrupts
+from nbcluster.worker.state import WorkerState
 from nbcluster.worker.streams import OutputPipe
 
 _CACHED = 64
@@ -51,6 +55,9 @@ class Runner:
         """The function or method that is running, or in an actor the last that did. None in a cell."""
         self.warm_inputs: Any = None
         """What earlier cells loaded, kept for the next. Other work and edited modules end that."""
+        self.state = WorkerState()
+        self._runtime_env: tuple[refs.Ref[Any], RuntimeEnv] | None = None
+        self._last_function = ""
         self._importer = Importer()
         self._flush_c = system.c_flusher()
         self._allocation_bytes = b""
@@ -104,7 +111,8 @@ class Runner:
     def _apply_allocation(self, allocation: bytes) -> None:
         self._allocation_bytes = allocation
         self.allocation = msgspec.msgpack.decode(allocation, type=m.Allocation)
-        os.environ.update(self.allocation.env)
+        environment.grant(self.allocation.env)
+        self.state.granted = self.allocation.env
         tensors.load_on_gpu = bool(self.allocation.gpus)
 
     def run(self, task_spec: m.TaskSpec, run: m.Run) -> None:
@@ -191,16 +199,32 @@ class Runner:
         return function
 
     def _enter(self, task_spec: m.TaskSpec) -> None:
-        around = self.client.around
-        if around is None or around.id != task_spec.runtime_env:
-            ref = refs.restore(task_spec.runtime_env, "local modules")
-            self.client.wait([ref], 1, None, lend=False)
+        if self._runtime_env is None or self._runtime_env[0].id != task_spec.runtime_env:
+            ref = refs.restore(task_spec.runtime_env, "process state")
+            self._runtime_env = ref, self._take_runtime_env(ref)
+        name = task_spec.name if task_spec.kind == "task" else ""
+        is_again, self._last_function = bool(name) and name == self._last_function, name
+        if task_spec.kind != "cell":  # A cell knows what its workspace is to keep.
+            self.state.enter(self.settings, keep_caches=is_again)
+            self.state.unseed()
+
+    @property
+    def settings(self) -> State:
+        """Those of the client, for the work that is running."""
+        return self._runtime_env[1].settings if self._runtime_env else {}
+
+    def _take_runtime_env(self, ref: refs.Ref[Any]) -> RuntimeEnv:
+        client = self.client
+        client.wait([ref], 1, None, lend=False)
+        runtime_env: RuntimeEnv = ref.result()
+        self.state.clients_modules = set(runtime_env.imported.split())
+        if client.local_modules is None or client.local_modules.id != runtime_env.sources.id:
+            client.wait([runtime_env.sources], 1, None, lend=False)
             self._functions.clear()
             self.warm_inputs = None
-            self._importer.apply(ref.result(), self.namespace)
-            self.client.around = ref
-        if not task_spec.actor:
-            self._importer.enter_directory()  # Earlier work may have left it.
+            self._importer.apply(runtime_env.sources.result(), self.namespace)
+            client.local_modules = runtime_env.sources
+        return runtime_env
 
     def finish(
         self, task_spec: m.TaskSpec, run: m.Run, began: float, result: Any, error: BaseException | None

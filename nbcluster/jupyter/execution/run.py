@@ -25,6 +25,7 @@ from nbcluster.jupyter.execution.commit import commit
 from nbcluster.jupyter.execution.layouts import CellOptions, Key
 from nbcluster.jupyter.execution.planning import Plan, Planner
 from nbcluster.jupyter.execution.source import Source
+from nbcluster.jupyter.execution.state import CellState, NotebookState
 from nbcluster.jupyter.execution.tasks import CellTasks
 from nbcluster.jupyter.execution.workspaces import Workspace
 from nbcluster.jupyter.output.destination import Destination, Labelled, StatusLine
@@ -67,7 +68,12 @@ class Ending:
 
 class CellRun:
     def __init__(
-        self, variables: Variables, options: CellOptions, source: Source, workspace: Workspace | None
+        self,
+        variables: Variables,
+        state: NotebookState,
+        options: CellOptions,
+        source: Source,
+        workspace: Workspace | None,
     ) -> None:
         frontend = variables.frontend
         self._variables, self.options, self.source, self.workspace = variables, options, source, workspace
@@ -77,6 +83,7 @@ class CellRun:
         self.tasks = CellTasks(options, self.name, workspace)
         processes = frozenset(workspace.processes.values() if workspace else ())
         self.cell = Cell(self.label, source.reads, processes, has_results=not options.no_out)
+        self._state = CellState(state, workspace.own_state if workspace else None)
         self.phase, self.ending = Phase.QUEUED, Ending()
         self.need: NotReady | None = None
         """What it waits for while it is queued."""
@@ -94,6 +101,7 @@ class CellRun:
     def start(self) -> None:
         with self._variables.lock, own_faults("finding what the cell reads"):
             self._variables.handle(e.CellStarted(self.cell))
+            self._state.take(has_own_streams=self.options.background or None not in self.tasks.requests)
             if self.options.background or len(self._variables.table.cells) > 1:
                 self._variables.foresee(self.cell)
 
@@ -184,11 +192,13 @@ class CellRun:
         tasks, frontend = self.tasks, self._variables.frontend
         if not tasks.reserve(self._wake):
             return
-        runtime_env = tasks.client.runtime_env()  # It may take long, so an interrupt must be able to end it.
+        # It may take long, so an interrupt must be able to end it.
+        runtime_env = tasks.client.runtime_env(self._state.settings())
         with interrupts.deferred():
             self._move(Phase.RUNNING)
             for key, plan in self._plans.items():
                 origin = Origin(frontend.tag_for(tasks.client.id, self._output_of(key)), self.label)
+                self._state.fill(plan.request, layouts.label(key))
                 tasks.submit(key, plan, origin, runtime_env, self._wake)
         if self.is_cancelled:
             tasks.interrupt()
@@ -224,6 +234,7 @@ class CellRun:
                 remarks += verdict.unnamed_variable(error, variables.view(self.cell), self.source.reads)
                 self._move(Phase.DONE)
                 committed = commit(variables, self.cell, self._plans, arrivals, failed=error is not None)
+                remarks += self._state.receive(list(outcomes.values()), self.cell.is_detached)
                 self._end(outcomes, committed.updates, error, [*committed.warnings, *remarks])
 
     def _queue_again(self) -> None:

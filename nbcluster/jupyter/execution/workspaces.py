@@ -12,6 +12,7 @@ from nbcluster.api.tables import Listing
 from nbcluster.errors import ClusterError
 from nbcluster.jupyter.execution import layouts
 from nbcluster.jupyter.execution.layouts import CellOptions, Key, Layout
+from nbcluster.jupyter.execution.state import OwnState
 from nbcluster.jupyter.variables.locations import WorkspaceProcess
 from nbcluster.jupyter.variables.namespace import Variables
 from nbcluster.jupyter.variables.versions import versions_in
@@ -30,6 +31,7 @@ class Workspace:
         self.client = session.client()
         self.requests = layouts.requests(self.client, layout)
         self.processes = {key: WorkspaceProcess(name, layouts.label(key)) for key in self.requests}
+        self.own_state = OwnState()
         self.started = False
         self.has_run = False
         """Whether a cell has ever run under this name. One that could not even start is forgotten."""

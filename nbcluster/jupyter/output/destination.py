@@ -6,6 +6,7 @@ import html
 import json
 import sys
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 
@@ -23,6 +24,10 @@ class Destination:
     def is_notebook(self) -> bool:
         """False in a terminal, and under `%%capture`."""
         return bool(self._kernel) and hasattr(self._publisher, "pub_socket")
+
+    def within(self, act: Callable[[], None]) -> None:
+        """What it prints goes under the cell."""
+        self._context.copy().run(act)
 
     def write(self, stream: str, text: str) -> None:
         try:
@@ -65,6 +70,7 @@ class Labelled:
     def __init__(self, destination: Destination, label: str) -> None:
         self._destination, self._prefix = destination, f"[{label}] "
         self._in_a_line: set[str] = set()
+        self.within = destination.within
 
     def deliver(self, kind: str, text: str) -> None:
         if kind in ("stdout", "stderr"):

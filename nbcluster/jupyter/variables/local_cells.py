@@ -1,6 +1,7 @@
 """Before a local cell runs: waiting for what it reads, and fetching that."""
 
 import ast
+from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import InputRejected
@@ -17,15 +18,16 @@ from nbcluster.jupyter.variables.versions import version_of, versions_in
 class Fetcher(ast.NodeTransformer):
     """It changes nothing. It is a transformer because no other hook of IPython's can stop a cell."""
 
-    def __init__(self, variables: Variables) -> None:
-        self._variables = variables
+    def __init__(self, variables: Variables, catch_up: Callable[[], None]) -> None:
+        """`catch_up` sets the process state that background cells have left."""
+        self._variables, self._catch_up = variables, catch_up
 
     def visit(self, node: ast.AST) -> ast.AST:
-        if self._variables.table.is_empty:
-            return node
         try:
             with own_faults("finding what the cell reads"):
-                self._prepare(node)
+                if not self._variables.table.is_empty:
+                    self._prepare(node)
+                self._catch_up()
         except (Exception, KeyboardInterrupt) as error:
             # IPython drops a transformer that raises anything else, and runs the cell regardless.
             name, text = type(error).__name__, str(error) or "The cell was not run."

@@ -1,0 +1,60 @@
+"""One library's, or one concern's, part of a process's state."""
+
+import gc
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from operator import is_
+from typing import Any
+
+REMOVED: Any = object()
+"""What `Entry.set` gets for a key that is to go."""
+_NESTED = (dict, list, set)
+_MOST_WATCHED = 2_000
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    name: str
+    module: str
+    """Nothing of the entry runs until this has been imported."""
+    get: Callable[[], Mapping[str, Any]]
+    """Its values by key. Loading one should import no library but its own."""
+    set: Callable[[str, Any], object]
+    stamp: Callable[[], Any] | None = None
+    """A result that is equal to the last one says that nothing has changed. It is asked before each task."""
+    is_users_data: bool = False
+    """Its values depend on each other, so all travel or none does, and its stamp may miss changes."""
+
+
+class Contents:
+    """A stamp for some objects' attributes and items, and those of the dicts, lists and sets in them.
+
+    It compares identities, so it runs no code of theirs.
+    """
+
+    def __init__(self, find: Callable[[], Iterable[Any]]) -> None:
+        """`find` is called again after each change."""
+        self._find = find
+        self._watched: list[Any] = []
+        self._parts: list[Any] = [None]
+        self._changes = 0
+
+    def __call__(self) -> int:
+        parts = gc.get_referents(*self._watched)
+        if len(parts) != len(self._parts) or not all(map(is_, parts, self._parts)):
+            self._watched = _with_nested(self._find())
+            self._parts = gc.get_referents(*self._watched)
+            self._changes += 1
+        return self._changes
+
+
+def _with_nested(roots: Iterable[Any]) -> list[Any]:
+    found = list(roots)
+    seen, room = set(map(id, found)), _MOST_WATCHED
+    for each in found:
+        for part in gc.get_referents(each):
+            if type(part) in _NESTED and id(part) not in seen and len(part) < room:
+                seen.add(id(part))
+                found.append(part)
+                room -= len(part) + 1
+    return found

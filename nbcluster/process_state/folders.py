@@ -1,0 +1,58 @@
+"""The working directory and `sys.path`."""
+
+import os
+import sys
+from typing import Any
+
+from nbcluster._imports import is_among_packages, is_installation
+from nbcluster.process_state.entry import Entry
+
+DIRECTORY = "the working directory"
+_workers_own: list[str] = []
+_sent: set[str] = set()
+
+
+def _directory() -> dict[str, str]:
+    try:
+        return {"": os.getcwd()}
+    except OSError:  # It has been removed.
+        return {"": ""}
+
+
+def keep_own_path() -> None:
+    """In a worker, the entries that it starts with stay, whatever its client has."""
+    _workers_own[:] = sys.path
+
+
+def _is_home(entry: str) -> bool:
+    """Whether it belongs to this interpreter, so that another one has its own instead."""
+    homes = (sys.prefix, sys.base_prefix, os.path.expanduser("~/.local"), os.path.expanduser("~/Library"))
+    return (entry in _workers_own and entry not in _sent) or (
+        is_installation(entry) and entry.startswith(homes)
+    )
+
+
+def _get_path() -> dict[str, tuple[list[str], ...]]:
+    """The other entries: before the standard library, before the installed packages, and after those."""
+    zones: tuple[list[str], ...] = ([], [], [])
+    zone = 0
+    for entry in filter(lambda each: isinstance(each, str), sys.path):
+        if not _is_home(entry):
+            zones[zone].append(entry)
+        elif is_installation(entry):
+            zone = max(zone, 2 if is_among_packages(entry) else 1)
+    return {"": zones}
+
+
+def _set_path(key: str, zones: Any) -> None:
+    _sent.clear()
+    _sent.update(*zones)
+    homes = [entry for entry in _workers_own or sys.path if isinstance(entry, str) and _is_home(entry)]
+    packages = next((place for place, entry in enumerate(homes) if is_among_packages(entry)), len(homes))
+    sys.path[:] = [*zones[0], *homes[:packages], *zones[1], *homes[packages:], *zones[2]]
+
+
+ENTRIES = [
+    Entry(DIRECTORY, "os", _directory, lambda key, path: os.chdir(path), _directory),
+    Entry("sys.path", "sys", _get_path, _set_path, lambda: sys.path.copy()),
+]
