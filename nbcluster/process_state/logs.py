@@ -5,8 +5,10 @@ where it is, and a worker sends it its records.
 """
 
 import contextlib
+import fcntl
 import json
 import logging
+import os
 import sys
 import uuid
 import weakref
@@ -74,6 +76,9 @@ def _describe(handler: logging.Handler) -> _Handler:
     if isinstance(handler, _Forwarder):
         return handler.original._replace(level=handler.level)
     token, target = _tokens.setdefault(handler, uuid.uuid4().hex), _target_of(handler)
+    if target[:1] == ("file",) and (file := getattr(handler, "stream", None)):
+        # In mode "w" it would write over the lines that another process adds.
+        fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
     if not target:
         return _Handler(token, (), handler.level, None, [])
     return _Handler(token, target, handler.level, handler.formatter, list(handler.filters))

@@ -79,6 +79,10 @@ class WorkerState:
 
     def _on_load(self, name: str) -> None:
         self._own[name] = settings.read_entry(name)
+        self._set_anew(name)
+
+    def _set_anew(self, name: str) -> None:
+        """While work is running. It does not count as that work's change, or as an import's."""
         self._set(name)
         values = {name: settings.read_entry(name)}
         self._entered = self._entered | values
@@ -129,9 +133,6 @@ class WorkerState:
 
     def _settle(self, before: State, is_repeat: bool, is_users: bool) -> None:
         """What an import did lasts as long as the module, unless the client has had its say since."""
-        for name in {name for name, _ in self._unset}:  # A value may have needed the half-imported module.
-            self._unset = {at: why for at, why in self._unset.items() if at[0] != name}
-            self._on_load(name)
         for name, effects in encoding.changes_between(before, settings.read()).items():
             old, entered = before.get(name, {}), self._entered.get(name, {})
             undone = effects.keys() & self._wanted.get(name, {}) if is_repeat else set()
@@ -142,6 +143,9 @@ class WorkerState:
             self._own = encoding.changed(self._own, {name: lasting})
             if is_repeat or not is_users:  # The client has it, or gets it from its own import.
                 self._entered = encoding.changed(self._entered, {name: lasting})
+        failed, self._unset = {name for name, _ in self._unset}, {}
+        for name in failed:  # A value may have needed a module that was only half imported.
+            self._set_anew(name)
         self._report_unset()
 
 
