@@ -17,8 +17,11 @@ from nbcluster.errors import ActorDiedError, UnschedulableError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import a_kind, parse_text
 from nbcluster.protocol.request import ACTOR_OPTIONS, Request, parse_request
+from nbcluster.values.introspection import class_attribute
 
 T = TypeVar("T")
+_NOT_FORWARDED = ("__reduce__", "__reduce_ex__", "__deepcopy__")
+"""Pickling and copying ask an actor class itself for these, and not its type."""
 
 
 class ActorMethod:
@@ -158,6 +161,14 @@ class ActorClass(Generic[T]):
             f"{name} is an actor class. Use {name}.remote(...), or {name}.__wrapped__(...) for a local one."
         )
 
+    def __getattribute__(self, name: str) -> Any:
+        """A subclass calls its special methods by this name, as in `Counter.__init__(self)`."""
+        if name.startswith("__") and name not in _NOT_FORWARDED:
+            cls = object.__getattribute__(self, "__dict__").get("_class")
+            if cls is not None and inspect.isroutine(class_attribute(cls, name)):
+                return getattr(cls, name)
+        return object.__getattribute__(self, name)
+
     def __getattr__(self, name: str) -> Any:
         """Its methods know the class by this name too, as in `Counter.limit`."""
         if name.startswith("__") or name == "_class":
@@ -172,6 +183,9 @@ class ActorClass(Generic[T]):
 
     def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, self._class)
+
+    def __subclasscheck__(self, subclass: Any) -> bool:
+        return issubclass(subclass._class if isinstance(subclass, ActorClass) else subclass, self._class)
 
     def __mro_entries__(self, bases: object) -> tuple[type]:
         return (self._class,)

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar, overload
 from nbcluster.api.actors import ActorClass
 from nbcluster.api.functions import RemoteFunction
 from nbcluster.protocol.request import ACTOR_OPTIONS, parse_options
+from nbcluster.values import super_calls
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ def remote(target: Any = None, /, **options: Any) -> Any:
     if isinstance(target, RemoteFunction | ActorClass):
         return target.options(**options)
     if isinstance(target, type) and target.__module__ != "builtins":
+        super_calls.bind(target)
         return ActorClass(target, options)
     if not callable(target):
         raise TypeError(

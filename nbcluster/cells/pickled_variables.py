@@ -87,7 +87,7 @@ class _Trial(CellPickler):
             raise TypeError(reason)
         on_gpu = tensors.on_gpu(obj)
         if on_gpu or kind_of(obj) in (Kind.ARRAY, Kind.TENSOR):
-            size = getattr(obj, "nbytes", 0)
+            size = tensors.size_of(obj)
             if on_gpu or size > self.limit:
                 self.gpu |= on_gpu
                 self.skipped += size or 1

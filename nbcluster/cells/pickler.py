@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbcluster.cells.analysis.reads import names_in
-from nbcluster.values import pickling, tensors
+from nbcluster.values import annotations, pickling, tensors
 from nbcluster.values.pickling import Pickled
 
 Namespace = dict[str, Any]
@@ -68,6 +68,15 @@ class CellPickler(pickling.Pickler):
         elif tensors.on_gpu(obj):
             self.gpu = True
         return super().reducer_override(obj)
+
+    def new_trial(self) -> pickling.Pickler:
+        return CellPickler(self._namespace)
+
+    def named_by(self, cls: type) -> dict[str, Any]:
+        """They travel as variables, like a function's globals."""
+        named = annotations.named_by(cls, self._namespace)
+        self.mentions.names.update(name for name, value in named.items() if self.can_take_extra(value))
+        return {}
 
     def _mention(self, code: type | types.FunctionType) -> None:
         """The cell's own `pickle.dump` or `torch.save` looks it up by name."""

@@ -7,17 +7,19 @@ import pickle
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbcluster.errors import ClusterError
-from nbcluster.values import pickling
+from nbcluster.values import exception_state, pickling
 from nbcluster.values.pickling import Pickled
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST = 16_000
 _DEEPEST = 300
+_MOST_MEMBERS = 15
+"""As many as Python shows of an exception group."""
 
 
 def is_ours(frame: types.FrameType) -> bool:
@@ -80,6 +82,8 @@ class Raised:
     frames: list[Frame]
     cause: "Raised | None" = None
     context: "Raised | None" = None
+    members: "tuple[Raised, ...]" = ()
+    """Of an exception group: their frames and chains. The exceptions themselves are in `error`."""
 
 
 def describe(error: BaseException) -> str:
@@ -88,46 +92,60 @@ def describe(error: BaseException) -> str:
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}\n[...]\n{text[-_LONGEST // 2 :]}"
 
 
-def pack(error: BaseException, dumps: Callable[[Any], Pickled] = pickling.dumps, depth: int = 0) -> Raised:
+def pack(error: BaseException, depth: int = 0) -> Raised:
+    raised = _history(error, depth)
+    raised.error = _pickle(error)
+    return raised
+
+
+def _history(error: BaseException, depth: int) -> Raised:
     frames = list(_frames(users_frames(error.__traceback__)))
     if len(frames) > _DEEPEST:
         frames[_DEEPEST // 2 : -_DEEPEST // 2] = []
     text = "".join(traceback.format_exception_only(type(error), error)).strip()[:_LONGEST]
-    raised = Raised(text, _pickle(error, dumps), frames)
+    raised = Raised(text, None, frames)
     if depth < 20:
         if error.__cause__:
-            raised.cause = pack(error.__cause__, dumps, depth + 1)
+            raised.cause = pack(error.__cause__, depth + 1)
         elif error.__context__ and not error.__suppress_context__:
-            raised.context = pack(error.__context__, dumps, depth + 1)
+            raised.context = pack(error.__context__, depth + 1)
+    if depth < 3:  # A member's context can be a group that holds it, so each level multiplies the work.
+        members = exception_state.members_of(error)[:_MOST_MEMBERS]
+        raised.members = tuple(_history(each, depth + 1) for each in members)
     return raised
 
 
 class _Salvaged:
     """Pickles as the exception, with the repr of each part that cannot be pickled."""
 
-    def __init__(self, error: BaseException, dumps: Callable[[Any], Pickled]) -> None:
+    def __init__(self, error: BaseException) -> None:
         def safe(value: Any) -> Any:
             try:
-                dumps(value)
+                _without_chain(value)
             except Exception:
                 return repr(value)
             return value
 
-        self._parts = (
-            (type(error), tuple(map(safe, error.args))),
-            {k: safe(v) for k, v in vars(error).items()},
-        )
+        self._reduced = exception_state.salvage(error, safe)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.rebuild_exception, *self._parts
+        return self._reduced
 
 
-def _pickle(error: BaseException, dumps: Callable[[Any], Pickled]) -> Pickled | None:
+def _without_chain(value: Any) -> Pickled:
+    """A `Raised` has the chain, so that each of its exceptions loads or fails by itself."""
+    pickler = pickling.Pickler()
+    pickler.takes_extras = False
+    pickler.add(value)
+    return pickler.result()
+
+
+def _pickle(error: BaseException) -> Pickled | None:
     try:
-        return dumps(error)
+        return _without_chain(error)
     except Exception:
         try:
-            return dumps(_Salvaged(error, dumps))
+            return _without_chain(_Salvaged(error))
         except Exception:
             return None
 
@@ -141,10 +159,16 @@ def unpack(raised: Raised) -> BaseException:
             error = pickle.loads(raised.error.data, buffers=raised.error.buffers)
     except Exception:
         pass
+    return _with_history(error, raised)
+
+
+def _with_history(error: BaseException, raised: Raised) -> BaseException:
+    for member, history in zip(exception_state.members_of(error), raised.members, strict=False):
+        _with_history(member, history)
     if raised.cause:
-        error.__cause__ = unpack(raised.cause)
+        object.__setattr__(error, "__cause__", unpack(raised.cause))  # It may be a frozen dataclass.
     elif raised.context:
-        error.__context__ = unpack(raised.context)
+        object.__setattr__(error, "__context__", unpack(raised.context))
     return error.with_traceback(_traceback(raised.frames))
 
 

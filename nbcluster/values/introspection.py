@@ -1,21 +1,52 @@
 """Reading a class or an instance without running any code of the class or of its metaclass."""
 
 import copyreg
+import types
 from typing import Any
 
 _own_attributes = vars(type)["__dict__"].__get__
-_bases_in_order = vars(type)["__mro__"].__get__
+bases_in_order = vars(type)["__mro__"].__get__
 _module = vars(type)["__module__"].__get__
+_flags = vars(type)["__flags__"].__get__
 class_name = vars(type)["__name__"].__get__
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def class_attribute(cls: type, name: str) -> Any:
     """What the class or one of its bases defines under that name, or None."""
-    for base in _bases_in_order(cls):
+    for base in bases_in_order(cls):
         attributes = _own_attributes(base)
         if name in attributes:
             return attributes[name]
     return None
+
+
+def overrides(cls: type, *names: str) -> bool:
+    """Whether it has any of these other than as `object` has them."""
+    return any(class_attribute(cls, name) is not class_attribute(object, name) for name in names)
+
+
+def pickles_by_default(cls: type) -> bool:
+    hooks = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
+    return not overrides(cls, *hooks) and not any(cls is each for each in list(copyreg.dispatch_table))
+
+
+def is_mutable(cls: type) -> bool:
+    """Whether its attributes can be set, as those of most classes that are written in C cannot."""
+    return bool(_flags(cls) & _HEAP_TYPE and not _flags(cls) & _IMMUTABLE_TYPE)
+
+
+def native_base(cls: type) -> Any:
+    """The class written in C that allocates its instances, such as `object` or `dict`."""
+    base: Any = cls
+    while is_mutable(base) and type(_own_attributes(base).get("__new__")) is not types.BuiltinFunctionType:
+        base = base.__base__
+    return base
+
+
+def has_only_attributes(cls: type) -> bool:
+    """Whether `attributes` gives all that an instance has."""
+    return native_base(cls) is object
 
 
 def attributes(obj: Any) -> dict[str, Any]:
@@ -27,6 +58,16 @@ def attributes(obj: Any) -> dict[str, Any]:
         except AttributeError:
             continue
     return found
+
+
+def set_attributes(obj: Any, values: dict[str, Any]) -> None:
+    """The reverse of `attributes`."""
+    for name, value in values.items():
+        slot = class_attribute(type(obj), name)
+        if type(slot) is types.MemberDescriptorType:
+            slot.__set__(obj, value)
+        else:
+            object.__getattribute__(obj, "__dict__")[name] = value
 
 
 def module_name(cls: type) -> str:

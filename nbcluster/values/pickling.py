@@ -1,11 +1,12 @@
 """Pickling with large buffers kept apart, and with the Refs inside noted."""
 
+import enum
 import importlib
 import io
 import pickle
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +14,23 @@ from typing import Any
 import cloudpickle
 
 from nbcluster.errors import ClusterError, SerializationError
-from nbcluster.values import classes, decorated, tensors
-from nbcluster.values.introspection import class_attribute
+from nbcluster.values import (
+    annotations,
+    classes,
+    decorated,
+    enums,
+    exception_state,
+    instances,
+    sentinels,
+    tensors,
+    torch_modules,
+    typing_forms,
+)
+from nbcluster.values.introspection import overrides
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _APART = 4096
+_MOST_REMEMBERED = 2_000
 _held: ContextVar[list[Any] | None] = ContextVar("nbcluster_held", default=None)
 
 
@@ -58,6 +71,10 @@ def note_ref(ref: Any) -> None:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    takes_extras = True
+    """Whether to take along what a value can do without, such as an exception's cause, if that pickles."""
+    _knows_sentinels = False
+
     def __init__(self, file: io.BytesIO | None = None) -> None:
         self._file = io.BytesIO() if file is None else file
         self.refs: list[Any] = []
@@ -73,21 +90,60 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, 5, in_band)
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type):
-            return classes.guard(obj, super().reducer_override(obj))
-        if type(obj) is types.CodeType:  # cloudpickle drops its file's name, which tracebacks need.
-            return _rebuild_code, (self.dispatch_table[types.CodeType](obj)[1], obj.co_filename)
-        if module := exporter_of(obj):
-            return module_attribute, (module, obj.__name__)
-        if isinstance(obj, BaseException):
-            return _reduce_exception(obj)
-        if (torch := sys.modules.get("torch")) and type(obj) in tensors.plain_types(torch):
-            return tensors.reduce(obj)
-        if (reduced := decorated.reduce(obj)) is not NotImplemented:
-            return reduced
-        if _is_its_own_attributes(obj):
-            return _make_own_attributes, (type(obj),), None, None, iter(dict.items(obj))
-        return super().reducer_override(obj)
+        kind = type(obj)
+        known = _remembered.get(id(kind))
+        if known is None:
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            known = _remembered[id(kind)] = kind, _reducers_for(kind)
+        for reducer in known[1]:
+            if (reduced := reducer(self, obj)) is not NotImplemented:
+                return reduced
+        return NotImplemented
+
+    def new_trial(self) -> "Pickler":
+        """Another of its sort, whose pickle is thrown away."""
+        return Pickler()
+
+    def can_take_extra(self, value: Any) -> bool:
+        if not self.takes_extras:
+            return False
+        trial = self.new_trial()
+        trial.takes_extras = False
+        try:
+            trial.add(value)
+        except Exception:
+            return False
+        return True
+
+    def named_by(self, cls: type) -> dict[str, Any]:
+        """The globals that go with a class, for its quoted annotations."""
+        return {name: each for name, each in annotations.named_by(cls).items() if self.can_take_extra(each)}
+
+    def _class(self, cls: type) -> Any:
+        if classes.travels_by_value(cls):
+            return classes.reduce(cls, self.named_by(cls))
+        return super().reducer_override(cls)
+
+    def _function(self, function: types.FunctionType) -> Any:
+        return super().reducer_override(function)
+
+    def _code(self, code: types.CodeType) -> Any:
+        """cloudpickle drops its file's name, which tracebacks need."""
+        return _rebuild_code, (self.dispatch_table[types.CodeType](code)[1], code.co_filename)
+
+    def _method(self, method: Any) -> Any:
+        module = exporter_of(method)
+        return (module_attribute, (module, method.__name__)) if module else NotImplemented
+
+    def _exception(self, error: BaseException) -> Any:
+        return exception_state.reduce(error, self.can_take_extra)
+
+    def _sentinel(self, obj: Any) -> Any:
+        if not self._knows_sentinels:
+            sentinels.update()
+            self._knows_sentinels = True
+        return sentinels.reduce(obj)
 
     def add(self, value: Any) -> None:
         token = _held.set(self.refs)
@@ -100,13 +156,50 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return Pickled(self._file.getvalue(), self.buffers, self.refs)
 
 
-def _is_its_own_attributes(obj: Any) -> bool:
+_Reducer = Callable[[Pickler, Any], Any]
+_remembered: dict[int, tuple[type, list[_Reducer]]] = {}
+"""By id, as hashing a class can run its metaclass's code."""
+
+
+def _reducers_for(kind: type) -> list[_Reducer]:
+    """What to try on an object of this type, in order, before pickle's own ways. Most types need nothing."""
+    if issubclass(kind, type):
+        return [Pickler._class]
+    if kind is types.FunctionType:
+        return [_plain(decorated.reduce_function), _plain(torch_modules.reduce_function), Pickler._function]
+    if kind is types.CodeType:
+        return [Pickler._code]
+    if kind is types.MethodType or kind is types.BuiltinFunctionType:
+        return [Pickler._method]
+    if issubclass(kind, BaseException):
+        return [Pickler._exception]
+    if issubclass(kind, enum.Enum):
+        return [_plain(enums.reduce_member)]
+    if tensors.is_plain(kind):
+        return [_plain(tensors.reduce)]
+    for family in (decorated, typing_forms, torch_modules):
+        if reducer := family.reducer_for(kind):
+            return [_plain(reducer)]
+    reducers: list[_Reducer] = [Pickler._sentinel] if sentinels.may_be_one(kind) else []
+    if issubclass(kind, dict):
+        reducers.append(_plain(_reduce_own_attributes))
+    if instances.needs_care(kind):
+        reducers.append(_plain(instances.reduce))
+    return reducers
+
+
+def _plain(reduce: Callable[[Any], Any]) -> _Reducer:
+    return lambda _, obj: reduce(obj)
+
+
+def _reduce_own_attributes(obj: Any) -> Any:
     """After `self.__dict__ = self`. The default pickle would part the items from the attributes."""
     kind = type(obj)
-    if not (issubclass(kind, dict) and kind.__dictoffset__ and vars(obj) is obj):
-        return False
-    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
-    return all(class_attribute(kind, name) is class_attribute(object, name) for name in hooks)
+    if not (kind.__dictoffset__ and vars(obj) is obj):
+        return NotImplemented
+    if overrides(kind, "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"):
+        return NotImplemented
+    return _make_own_attributes, (kind,), None, None, iter(dict.items(obj))
 
 
 def _make_own_attributes(kind: Any) -> Any:
@@ -135,21 +228,8 @@ def _rebuild_code(parts: tuple[Any, ...], filename: str) -> types.CodeType:
     return types.CodeType(*parts).replace(co_filename=filename)
 
 
-def _reduce_exception(error: BaseException) -> Any:
-    """Rebuild without the class's own constructor, which often does not take `args`."""
-    kind: Any = type(error)
-    builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    if (
-        kind is builtin
-        or kind.__reduce__ is not builtin.__reduce__
-        or kind.__reduce_ex__ is not object.__reduce_ex__
-    ):
-        return NotImplemented
-    _, args, *state = kind.__reduce__(error)
-    return rebuild_exception, (kind, args), *state
-
-
 def rebuild_exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    """Pickles of release 0.1 name this."""
     builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     error: BaseException = builtin.__new__(kind, *args)
     builtin.__init__(error, *args)

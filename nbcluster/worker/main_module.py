@@ -14,6 +14,12 @@ def make(running: Callable[[], Any]) -> types.ModuleType:
     """`running` gives a task's function or an actor's method. Cells have their names in the module itself."""
 
     class Main(types.ModuleType):
+        @property
+        def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+            """pydantic and `typing.get_type_hints` look here for what a class's quoted annotations name."""
+            own: dict[str, Any] = super().__dict__
+            return classes.annotated | own if classes.annotated and running() else own
+
         def __getattr__(self, name: str) -> Any:
             function = None if name.startswith("__") else running()
             function = vars(function).get("__init__", function) if isinstance(function, type) else function

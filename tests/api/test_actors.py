@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import pickle
@@ -333,3 +334,53 @@ def test_methods_know_their_class_by_its_name():
             return Tally.made, self.made, isinstance(self, Tally)
 
     assert Tally.remote().look.remote().result() == (1, 1, True)
+
+
+class Base:
+    def __init__(self, start):
+        self.start = start
+
+    def total(self):
+        return self.start
+
+    @classmethod
+    def label(cls):
+        return "base"
+
+
+def passed_on(method):
+    return lambda self: method(self)
+
+
+@nbc.remote
+class Child(Base):
+    def __init__(self):
+        super(Child, self).__init__(1)  # noqa: UP008
+
+    @passed_on
+    def total(self):
+        return sum(super(Child, self).total() for _ in range(2))
+
+    @classmethod
+    @functools.cache
+    def label(cls):
+        return f"child of {super(Child, cls).label()}"  # noqa: UP008
+
+
+def test_super_takes_the_name_of_an_actor_class():
+    child = Child.remote()
+    assert (child.total.remote().result(), child.label.remote().result()) == (2, "child of base")
+    assert Child.__wrapped__().total() == 2
+
+
+def test_an_actor_class_can_be_extended_in_the_older_ways():
+    @nbc.remote
+    class Grandchild(Child):
+        def __init__(self, extra):
+            Child.__init__(self)
+            self.extra = extra
+
+        def total(self):
+            return super(Grandchild, self).total() + self.extra, issubclass(type(self), Child)  # noqa: UP008
+
+    assert Grandchild.remote(5).total.remote().result() == (7, True)

@@ -21,7 +21,7 @@ from nbcluster.cells.objects.kinds import Kind, is_notebook_class, kind_of_type,
 from nbcluster.cells.objects.parts import Role
 from nbcluster.cells.objects.rows import Rows
 from nbcluster.cells.pickler import Namespace
-from nbcluster.values import classes, decorated
+from nbcluster.values import classes, decorated, torch_modules
 from nbcluster.values.introspection import class_attribute
 from nbcluster.values.pickling import all_atoms, exporter_of
 
@@ -147,6 +147,8 @@ class ObjectGraph:
             return not exporter_of(obj) and not isinstance(obj.__self__, types.ModuleType | None)
         if obj.__globals__ is self._namespace or decorated.is_dispatcher(obj):
             return True
+        if torch_modules.original_of(obj) is not None:
+            return True
         if not classes.is_importable(obj):
             self.values[id(obj)] = obj
         return False
@@ -161,7 +163,7 @@ class ObjectGraph:
             self.by_content[Kind.ARRAY] += (each for each in objects if not each.dtype.hasobject)
             self.by_content[Kind.OPAQUE] += (each for each in objects if each.dtype.hasobject)
             objects, readers = [each for each in objects if each.dtype.kind == "O"], [parts.ELEMENTS]
-        elif not readers:
+        elif not readers or kind is Kind.OPAQUE:
             self.by_content[Kind.OPAQUE if kind is Kind.VALUE else kind] += objects
         rows = None
         for reader in readers if objects else ():
@@ -186,7 +188,7 @@ class ObjectGraph:
         """The attributes that an instance's own `__getstate__` passes on as they are."""
         missing = {id(each): each for each in attributes if id(each) in mutable}
         found: list[Any] = []
-        level = [obj.__getstate__()]
+        level = [torch_modules.state_of(obj)]
         for _ in range(3):
             found += (missing.pop(id(each)) for each in level if id(each) in missing)
             made_for_the_state = (each for each in level if id(each) not in mutable)
@@ -197,7 +199,7 @@ class ObjectGraph:
 
     def _find_inside(self) -> dict[int, Any]:
         hidden = [*self.values.values(), *self.by_content[Kind.OPAQUE], *self.by_content[Kind.TABLE]]
-        hidden += (each.__getstate__() for each in self.by_content[Kind.INSTANCE])
+        hidden += map(torch_modules.state_of, self.by_content[Kind.INSTANCE])
         return referents.reachable(hidden) if hidden else {}
 
     @cached_property

@@ -11,6 +11,7 @@ import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
+from nbcluster.values import iterators, torch_modules
 from nbcluster.values.introspection import class_attribute, full_name
 from nbcluster.values.pickling import ATOMS
 
@@ -25,6 +26,8 @@ class Kind(enum.Enum):
     FUNCTION = enum.auto()
     CELL = enum.auto()
     """A variable of a closure."""
+    CURSOR = enum.auto()
+    """An iterator over a built-in container."""
     CLASS = enum.auto()
     ARRAY = enum.auto()
     TENSOR = enum.auto()
@@ -39,9 +42,9 @@ class Kind(enum.Enum):
 HOLDERS = frozenset({Kind.CONTAINER, Kind.INSTANCE})
 """What a function that is handed it is likely to change."""
 DATA = frozenset({Kind.ARRAY, Kind.TENSOR, Kind.TABLE})
-MUTABLE = HOLDERS | DATA | {Kind.CELL, Kind.OPAQUE}
+MUTABLE = HOLDERS | DATA | {Kind.CELL, Kind.CURSOR, Kind.OPAQUE}
 """Variables that share an object of these kinds must travel together."""
-PATCHABLE = HOLDERS | {Kind.FUNCTION, Kind.CELL, Kind.CLASS, Kind.ARRAY, Kind.TENSOR}
+PATCHABLE = HOLDERS | {Kind.FUNCTION, Kind.CELL, Kind.CURSOR, Kind.CLASS, Kind.ARRAY, Kind.TENSOR}
 """A change to these can be written into the original object."""
 
 _CONTAINERS = frozenset(map(id, (list, dict, set, deque, bytearray, OrderedDict, defaultdict, Counter)))
@@ -91,6 +94,8 @@ def kind_of(obj: Any) -> Kind:
     kind = kind_of_type(type(obj))
     if kind is Kind.ARRAY and obj.dtype.hasobject:
         return Kind.OPAQUE
+    if kind is Kind.FUNCTION and torch_modules.original_of(obj) is not None:
+        return Kind.WRAPPER
     return kind
 
 
@@ -115,7 +120,7 @@ def loads_as_it_is(cls: type) -> bool:
     """Whether unpickling one surely runs no code of its class, which could give it new parts."""
     kind = kind_of_type(cls)
     if kind is not Kind.INSTANCE:
-        return kind not in (Kind.CLASS, Kind.TABLE, Kind.OPAQUE, Kind.VALUE)
+        return kind not in (Kind.CURSOR, Kind.CLASS, Kind.TABLE, Kind.OPAQUE, Kind.VALUE)
     hooks = ("__getstate__", "__setstate__", "__setattr__")
     has_hooks = any(class_attribute(cls, name) is not class_attribute(object, name) for name in hooks)
     return cls is types.SimpleNamespace or not has_hooks
@@ -129,6 +134,8 @@ def _classify(cls: type) -> Kind:
         return Kind.CONSTANT
     if issubclass(cls, type):
         return Kind.CLASS
+    if iterators.is_cursor(cls):
+        return Kind.CURSOR
     if name in _BY_NAME:
         return _BY_NAME[name]
     if issubclass(cls, _CALLABLE_WRAPPERS) or _is_bare_tuple(cls):
@@ -137,6 +144,8 @@ def _classify(cls: type) -> Kind:
         return Kind.TABLE
     if name.startswith("nbcluster.") or (name.startswith("pandas.") and name.endswith("Index")):
         return Kind.VALUE
+    if torch_modules.is_script(cls):
+        return Kind.OPAQUE
     if _is_plain(cls) and not name.startswith(("pandas.", "matplotlib.", "mpl_toolkits.")):
         return Kind.INSTANCE
     hashing = class_attribute(cls, "__hash__")

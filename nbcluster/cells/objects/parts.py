@@ -7,6 +7,7 @@ so that no Python code runs for each object.
 import copyreg
 import enum
 import functools
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 from nbcluster.cells.objects.kinds import Kind, kind_of_type
 from nbcluster.cells.pickler import cell_state
-from nbcluster.values import decorated
+from nbcluster.values import decorated, iterators, torch_modules
 from nbcluster.values.introspection import attributes, class_attribute
 
 
@@ -60,6 +61,8 @@ def class_attributes(cls: type) -> dict[str, Any]:
 def _function_parts(function: Any) -> list[Any]:
     if decorated.is_dispatcher(function):
         return list(function.registry.values())
+    if (original := torch_modules.original_of(function)) is not None:
+        return [original]
     named = {**(function.__kwdefaults__ or {}), **vars(function)}
     return [*(function.__defaults__ or ()), *named, *named.values(), *(function.__closure__ or ())]
 
@@ -78,8 +81,12 @@ _ITEMS = Reader(Role.ITEMS, iter)
 _DICT = [Reader(Role.KEYS, iter), Reader(Role.VALUES, _each(dict.values))]
 _DICT_SUBCLASS = [Reader(Role.KEYS, _each(items)), Reader(Role.VALUES, _each(_values_in_order))]
 _FACTORY = Reader(Role.TRAITS, _each(lambda obj: [obj.default_factory]))
+_PARAMETRIZED = Reader(Role.TRAITS, _each(torch_modules.parametrized_names))
 TYPE = Reader(Role.TRAITS, lambda objects: zip(map(type, objects)))
 _FUNCTION = [Reader(Role.ITEMS, _each(_function_parts)), Reader(Role.TRAITS, _each(_function_traits))]
+_SOURCES = Reader(Role.ITEMS, _each(iterators.sources), can_change=False)
+_POSITION = Reader(Role.TRAITS, _each(lambda cursor: [sys.intern(str(iterators.position(cursor)))]))
+"""As text that is interned, since parts are compared by identity."""
 ELEMENTS = Reader(Role.ITEMS, _each(lambda array: array.ravel().tolist()), can_change=False)
 """For arrays of objects. Their hash shows whether they have changed."""
 
@@ -107,11 +114,18 @@ def readers_for(cls: type) -> list[Reader]:
         return _content_readers(cls)
     if kind is Kind.INSTANCE:
         has_only_a_dict = class_attribute(cls, "__dict__") and not copyreg._slotnames(cls)  # type: ignore[attr-defined]
-        return [*_content_readers(cls), *_attribute_readers(vars if has_only_a_dict else attributes), TYPE]
+        traits = [_PARAMETRIZED, TYPE] if torch_modules.is_parametrized(cls) else [TYPE]
+        return [*_content_readers(cls), *_attribute_readers(vars if has_only_a_dict else attributes), *traits]
     if kind is Kind.WRAPPER and issubclass(cls, tuple | frozenset):
         return [Reader(Role.ITEMS, iter, can_change=False)]
     if kind is Kind.WRAPPER:
         return [Reader(Role.ITEMS, _each(_callable_parts))]
+    if kind is Kind.OPAQUE and torch_modules.is_module(cls):
+        return [Reader(Role.ITEMS, _each(torch_modules.shared_parts), can_change=False)]
+    if kind is Kind.CURSOR:
+        return [_SOURCES, _POSITION]
+    if kind is Kind.OPAQUE and iterators.is_adapter(cls):
+        return [_SOURCES]
     if kind is Kind.FUNCTION:
         return _FUNCTION
     if kind is Kind.CELL:

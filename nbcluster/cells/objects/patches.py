@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nbcluster.cells import pickler
 from nbcluster.cells.objects import parts
 from nbcluster.cells.objects.kinds import Kind, kind_of
-from nbcluster.values import decorated, tensors
+from nbcluster.values import decorated, iterators, tensors, torch_modules
 
 
 class Patch(NamedTuple):
@@ -46,6 +46,8 @@ def fill(obj: Any, items: Any) -> None:
 
 
 def instance_state(obj: Any) -> Any:
+    if torch_modules.is_parametrized(type(obj)):
+        return torch_modules.state_of(obj)
     return obj.__reduce_ex__(2)[2]
 
 
@@ -76,6 +78,8 @@ def _state(obj: Any, kind: Kind) -> Any:
         return obj.detach(), obj.requires_grad, tensors.state_of(obj)
     if kind is Kind.FUNCTION:
         return dict(obj.registry) if decorated.is_dispatcher(obj) else pickler.function_state(obj)
+    if kind is Kind.CURSOR:
+        return iterators.position(obj)
     return pickler.cell_state(obj)
 
 
@@ -100,6 +104,8 @@ def apply(patch: Patch) -> None:
         _set_tensor(obj, *state)
     elif kind is Kind.FUNCTION:
         (decorated.register if decorated.is_dispatcher(obj) else pickler.set_function_state)(obj, state)
+    elif kind is Kind.CURSOR:
+        iterators.move(obj, state)
     elif kind is Kind.CELL:
         pickler.set_cell_state(obj, state)
     else:
@@ -125,6 +131,8 @@ def set_instance_state(obj: Any, state: Any) -> None:
     if hasattr(type(obj), "__setstate__"):
         if state is not None:
             obj.__setstate__(state)
+        if torch_modules.is_parametrized(type(obj)):
+            torch_modules.match_properties(obj)
     elif isinstance(state, dict):
         vars(obj).update(state)
     else:
@@ -133,10 +141,7 @@ def set_instance_state(obj: Any, state: Any) -> None:
 
 
 def _set_tensor(tensor: Any, data: Any, learns: bool, state: Any) -> None:
-    if (tensor.shape, tensor.dtype) == (data.shape, data.dtype):
-        tensor.data.copy_(data)
-    else:
-        tensor.grad, tensor.data = None, data.to(tensor.device)
+    tensors.overwrite(tensor, data)
     if tensor.is_leaf:
         tensor.requires_grad_(learns)
     gradient, attributes = state
