@@ -21,6 +21,7 @@ class InputChanges:
         self._rebound, self._lenders = rebound, lenders
         self.diff = self.replica.diff(lenders)
         self.has_changed = bool(self.diff)
+        lenders.unreliable |= self.diff.moved
 
     @property
     def still_bound(self) -> dict[str, Any]:
@@ -48,6 +49,7 @@ class InputChanges:
         return {name: results[name] for name in filter(is_variable, results) if name not in self._rebound}
 
     def give_up(self) -> None:
+        self._lenders.unreliable.update(self.diff.patched)
         self.diff = Diff()
 
     def as_message(self) -> Changes:

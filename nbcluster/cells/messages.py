@@ -90,6 +90,7 @@ class CellRequest:
     retained: Retained | None = None
     """None makes a workspace keep every variable, and report each as new."""
     widgets: bool = False
+    is_one_of_many: bool = False
     generators: State | None = None
     """The notebook's generators of random numbers, or seeds for them. None leaves a workspace's alone."""
     returns_generators: bool = False

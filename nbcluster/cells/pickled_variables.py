@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nbcluster._imports import is_installed
-from nbcluster.cells import pickler
+from nbcluster.cells import pickler, views
 from nbcluster.cells.messages import is_variable
 from nbcluster.cells.objects import referents
 from nbcluster.cells.objects.graph import Earlier, Listing, ObjectGraph
@@ -55,8 +55,9 @@ class PickledVariables:
     def footprint(self) -> Footprint:
         roots = set(map(id, self.values.values()))
         if self.graph:
-            return Footprint(self.graph.objects, self.graph.inside, roots, self.size)
-        return Footprint(referents.reachable(self.values.values()), {}, roots, sys.maxsize)
+            return Footprint(self.graph.objects, self.graph.inside, roots, self.size, self.graph.data)
+        objects = referents.reachable(self.values.values())
+        return Footprint(objects, {}, roots, sys.maxsize, objects.values())
 
     def why_unpicklable(self, namespace: Namespace) -> str:
         path, kind = culprit.find(self.values, lambda value: _Trial(namespace).add(value))
@@ -85,6 +86,9 @@ class _Trial(CellPickler):
     def reducer_override(self, obj: Any) -> Any:
         if reason := _BOUND_TO_PROCESS.get(class_name(type(obj))):
             raise TypeError(reason)
+        return super().reducer_override(obj)
+
+    def reduce_contents(self, obj: Any) -> Any:
         on_gpu = tensors.on_gpu(obj)
         if on_gpu or kind_of(obj) in (Kind.ARRAY, Kind.TENSOR):
             size = tensors.size_of(obj)
@@ -92,7 +96,7 @@ class _Trial(CellPickler):
                 self.gpu |= on_gpu
                 self.skipped += size or 1
                 return tuple, ()
-        return super().reducer_override(obj)
+        return super().reduce_contents(obj)
 
 
 class _Borrowing(CellPickler):
@@ -100,6 +104,10 @@ class _Borrowing(CellPickler):
 
     numbers: dict[int, int]
     borrowed: set[int]
+    lenders: Lenders
+
+    def view_of(self, obj: Any) -> views.View | None:
+        return self.lenders.view_of(obj) or super().view_of(obj)
 
     def persistent_id(self, obj: Any) -> int | None:
         if id(obj) not in self.numbers:
@@ -164,11 +172,29 @@ def dump(
     With `trial_limit` it does no more work than it takes to find that the pickle is larger than that, or
     holds GPU memory. The objects that it lists are those of `graph`, or else all that it does not borrow.
     """
+    result = _dump(values, namespace, lenders, trial_limit, graph, _views_in(graph, lenders) if graph else {})
+    if not graph and result.graph and (found := _views_in(result.graph, lenders)):
+        return _dump(values, namespace, lenders, trial_limit, result.graph, found)
+    return result
+
+
+def _views_in(graph: ObjectGraph, lenders: Lenders | None) -> dict[int, views.View]:
+    return views.among([each for each in graph.data if not (lenders and lenders.view_of(each))])
+
+
+def _dump(
+    values: Mapping[str, Any],
+    namespace: Namespace,
+    lenders: Lenders | None,
+    trial_limit: int | None,
+    graph: ObjectGraph | None,
+    shared: dict[int, views.View],
+) -> PickledVariables:
     result = PickledVariables(dict(sorted(values.items())))
     sent = as_sent(values, namespace)
     numbers = lenders.numbers if lenders and not all_atoms(sent.values()) else {}
     writer = _writer(namespace, numbers, trial_limit)
-    writer.numbers, writer.borrowed = numbers, result.borrowed
+    writer.numbers, writer.borrowed, writer.lenders, writer.views = numbers, result.borrowed, lenders, shared
     try:
         with collector_paused():
             writer.add(sent)

@@ -9,7 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbcluster.cells import autograd, memory, views
 from nbcluster.cells.analysis.reads import names_in
+from nbcluster.cells.by_value import ByValue
 from nbcluster.values import annotations, pickling, tensors
 from nbcluster.values.pickling import Pickled
 
@@ -48,6 +50,8 @@ class CellPickler(pickling.Pickler):
         self.mentions = Mentions()
         self.classes: list[type] = []
         self.gpu = False
+        self.views: Mapping[int, views.View] = {}
+        """By id, the arrays and tensors that lie in others of this pickle."""
         self._namespace = namespace
         self._cells: set[int] = set()
 
@@ -65,9 +69,29 @@ class CellPickler(pickling.Pickler):
             if obj.__module__ == "__main__":
                 self.classes.append(obj)
                 self._mention(obj)
-        elif tensors.on_gpu(obj):
-            self.gpu = True
+        elif kind is ByValue:
+            return obj.reduce(self.reduce_contents)
+        elif memory.is_array(obj):
+            return self._reduce_data(obj)
+        elif tensors.is_plain(kind):
+            return autograd.with_stub(obj, self._reduce_data(obj))
+        return self.reduce_contents(obj)
+
+    def reduce_contents(self, obj: Any) -> Any:
+        self.gpu |= tensors.on_gpu(obj)
         return super().reducer_override(obj)
+
+    def view_of(self, obj: Any) -> views.View | None:
+        return self.views.get(id(obj))
+
+    def _reduce_data(self, obj: Any) -> Any:
+        if view := self.view_of(obj):
+            self.gpu |= tensors.on_gpu(obj)
+            return views.reduce(obj, view)
+        if views.is_packed_on_the_way(obj):
+            make, arguments, *rest = ByValue(obj).reduce(self.reduce_contents)
+            return views.make_packed, (make, arguments), *rest
+        return self.reduce_contents(obj)
 
     def new_trial(self) -> pickling.Pickler:
         return CellPickler(self._namespace)

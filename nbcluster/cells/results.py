@@ -38,6 +38,8 @@ class ResultPacker:
         self._changes = [
             InputChanges(given, scope.inputs[given.key], self._rebound, self._lenders) for given in own
         ]
+        if scope.request.is_one_of_many:  # The notebook takes only one copy's changes.
+            self._lenders.unreliable.update(key for each in self._changes for key in each.diff.patched)
         self._stored = [given for given in scope.request.inputs if not given.in_notebook]
         """The inputs from a store that can go on living there."""
 
@@ -81,6 +83,9 @@ class ResultPacker:
             for each in changed:
                 self._lenders.withdraw(each.diff.replaced)
             trials = [self._try({name: value}) for name, value in self._values.items()]
+            for trial in trials:
+                if self._scope.request.result_name in trial.values:
+                    trial.footprint.data = ()  # Looking at a slice must not tie it to a large base.
             of_changes = {self._try_changes(each): each for each in changed}
             everything = [*trials, *of_changes]
             picklable = [each for each in everything if not each.error]
@@ -171,15 +176,16 @@ class ResultPacker:
 
     def _note_what_is_held(self, groups: list[Group]) -> None:
         """A cell that uses a value which stays in the workspace must also get all that the value holds."""
-        others = [(each.values, each.replica.graph.objects.keys()) for each in self._changes]
-        others += ((each.values, each.footprint.objects.keys()) for group in groups for each in group)
+        others = [(each.values, sharing.footprint(each.replica.graph, ())) for each in self._changes]
+        others += ((each.values, each.footprint) for group in groups for each in group)
         for result, group in zip(self._outcome.results, groups, strict=True):
             if not result.stays:
                 continue
             values = [value for each in group for value in each.values.values()]
-            held = referents.reachable(values).keys()
-            for names, objects in others:
-                if not held.isdisjoint(objects):
+            held = referents.reachable(values)
+            footprint = sharing.Footprint(held, {}, (), 0, held.values())
+            for names, other in others:
+                if not held.keys().isdisjoint(other.objects) or footprint.shares_memory_with(other):
                     result.mentions.names.update(names)
             for code in calls.code_in(values, self._namespace):
                 result.mentions.names |= reads.names_in(code)[0]

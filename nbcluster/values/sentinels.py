@@ -12,6 +12,7 @@ import types
 from itertools import compress
 from typing import Any, NamedTuple
 
+from nbcluster._imports import is_installation
 from nbcluster.values import classes
 from nbcluster.values.introspection import (
     attributes,
@@ -20,7 +21,6 @@ from nbcluster.values.introspection import (
     pickles_by_default,
     set_attributes,
 )
-from nbcluster.values.runtime_env import is_installation
 
 _LABELS = frozenset({str, type(None)})
 _FEWEST_TO_PRUNE = 1_000

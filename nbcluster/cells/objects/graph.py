@@ -16,7 +16,7 @@ from itertools import compress, groupby, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from nbcluster.cells.objects import parts, referents
+from nbcluster.cells.objects import opaque, parts, referents
 from nbcluster.cells.objects.kinds import Kind, is_notebook_class, kind_of_type, loads_as_it_is
 from nbcluster.cells.objects.parts import Role
 from nbcluster.cells.objects.rows import Rows
@@ -74,6 +74,7 @@ class ObjectGraph:
         self._walk(roots)
         self.inside = self._find_inside()
         """What the objects in `by_content` hold, by id."""
+        self._list_artists()
 
     def _go_on_from(self, earlier: Earlier) -> None:
         self.objects |= earlier.graph.objects
@@ -163,7 +164,7 @@ class ObjectGraph:
             self.by_content[Kind.ARRAY] += (each for each in objects if not each.dtype.hasobject)
             self.by_content[Kind.OPAQUE] += (each for each in objects if each.dtype.hasobject)
             objects, readers = [each for each in objects if each.dtype.kind == "O"], [parts.ELEMENTS]
-        elif not readers or kind is Kind.OPAQUE:
+        elif not readers or kind in (Kind.OPAQUE, Kind.TENSOR):
             self.by_content[Kind.OPAQUE if kind is Kind.VALUE else kind] += objects
         rows = None
         for reader in readers if objects else ():
@@ -202,13 +203,30 @@ class ObjectGraph:
         hidden += map(torch_modules.state_of, self.by_content[Kind.INSTANCE])
         return referents.reachable(hidden) if hidden else {}
 
+    def _list_artists(self) -> None:
+        """All the parts of a figure keep their identity, as users hold its axes and lines."""
+        if any(map(opaque.is_artist, set(map(type, self.by_content[Kind.OPAQUE])))):
+            for cls, objects in _by_type(self.inside.values()).items():
+                if kind_of_type(cls) is Kind.OPAQUE and opaque.is_artist(cls):
+                    fresh = [
+                        each
+                        for each in objects
+                        if id(each) not in self.objects and id(each) not in self._stop_at
+                    ]
+                    self.objects |= zip(map(id, fresh), fresh, strict=True)
+                    self._read(cls, fresh, search=False)
+
+    @property
+    def data(self) -> list[Any]:
+        """Its arrays and tensors."""
+        return [*self.by_content[Kind.ARRAY], *self.by_content[Kind.TENSOR]]
+
     @cached_property
     def weight(self) -> int:
         """A rough size in bytes, which leaves out the text of strings."""
-        data = (*self.by_content[Kind.ARRAY], *self.by_content[Kind.TENSOR])
         cells = sum(table.size for table in self.by_content[Kind.TABLE])
         references = sum(len(rows.parts) for rows in self.rows)
-        return sum(map(_bytes_of, data)) + 8 * cells + 32 * references + 100 * self.count
+        return sum(map(_bytes_of, self.data)) + 8 * cells + 32 * references + 100 * self.count
 
     def earlier_parts(self, keys: Collection[int]) -> dict[int, dict[Role, list[Any]]]:
         """What the objects with these ids held when the graph was made."""

@@ -32,9 +32,9 @@ class Kind(enum.Enum):
     ARRAY = enum.auto()
     TENSOR = enum.auto()
     TABLE = enum.auto()
-    """A pandas object. It shares memory with others that must not see a write, so it is replaced whole."""
+    """A pandas object. It shares memory with others that must not see a write, so it gets all new blocks."""
     OPAQUE = enum.auto()
-    """Can change, in ways that only its own pickling knows. It is replaced whole."""
+    """Can change, in ways that only its own pickling knows. Most can be given a copy's whole state."""
     VALUE = enum.auto()
     """As opaque, but compared by value, like a timestamp, so a copy serves as well as the object itself."""
 
@@ -146,7 +146,7 @@ def _classify(cls: type) -> Kind:
         return Kind.VALUE
     if torch_modules.is_script(cls):
         return Kind.OPAQUE
-    if _is_plain(cls) and not name.startswith(("pandas.", "matplotlib.", "mpl_toolkits.")):
+    if is_plain(cls) and not name.startswith(("pandas.", "matplotlib.", "mpl_toolkits.")):
         return Kind.INSTANCE
     hashing = class_attribute(cls, "__hash__")
     hashes_by_value = hashing is not None and hashing is not object.__hash__
@@ -158,7 +158,7 @@ def _is_bare_tuple(cls: type) -> bool:
     return issubclass(cls, tuple | frozenset) and class_attribute(cls, "__dict__") is None
 
 
-def _is_plain(cls: type) -> bool:
+def is_plain(cls: type) -> bool:
     """Whether it pickles as an empty instance and a state, so that a state can be written into it."""
     if cls is types.SimpleNamespace:
         return True

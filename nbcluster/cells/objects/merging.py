@@ -28,14 +28,21 @@ class MergeBase:
 
     def __init__(self, graph: ObjectGraph) -> None:
         self._graph = graph
-        data = (*graph.by_content[Kind.ARRAY], *graph.by_content[Kind.TENSOR])
+        data = (*graph.data, *graph.by_content[Kind.TABLE], *graph.by_content[Kind.OPAQUE])
         self._copies = {id(obj): obj.copy() for obj in graph.by_content[Kind.ARRAY] if _is_small(obj)}
-        self._hashes = {id(obj): _hash(obj) for obj in data if id(obj) not in self._copies}
+        self._hashes = {id(obj): self._hash(obj) for obj in data if id(obj) not in self._copies}
+        self._changed_meanwhile: set[int] = set()
         self._parts: dict[int, dict[Role, list[Any]]] = {}
 
+    def _hash(self, obj: Any) -> bytes | None:
+        return Hasher({}, self._graph.objects).hash(obj, {id(obj)})
+
     def prepare(self, coming: Iterable[Patch]) -> None:
-        """Look up all their targets in one pass over the graph."""
-        self._parts = self._graph.earlier_parts({id(patch.target) for patch in coming})
+        """Look at all their targets before any is written, and in one pass over the graph."""
+        targets = {id(patch.target): patch.target for patch in coming}
+        self._parts = self._graph.earlier_parts(targets)
+        hashed = targets.keys() & self._hashes.keys()
+        self._changed_meanwhile = {key for key in hashed if self._hashes[key] != self._hash(targets[key])}
 
     def apply(self, patch: Patch) -> bool:
         """True if it overwrote a change that was made meanwhile."""
@@ -47,11 +54,15 @@ class MergeBase:
         if kind is Kind.INSTANCE and base:
             clashes = [_merge_contents(obj, base, state[0]), _merge_attributes(obj, base, state[1])]
             return any(clashes)
-        if id(obj) in self._copies:
-            return _merge_array(obj, self._copies[id(obj)], state)
-        clash = id(obj) in self._hashes and self._hashes[id(obj)] != _hash(obj)
+        if id(obj) in self._copies and _has_same_form(obj, self._copies[id(obj)], state):
+            return _merge_array(obj, self._copies[id(obj)], state.data)
         patches.apply(patch)
-        return clash
+        return id(obj) in self._changed_meanwhile
+
+
+def _has_same_form(array: Any, base: Any, theirs: patches.ArrayState) -> bool:
+    forms = {(each.shape, each.dtype) for each in (array, base, theirs)}
+    return len(forms) == 1 and theirs.data is not None and theirs.is_writable and array.flags.writeable
 
 
 def _is_small(array: Any) -> bool:
@@ -76,9 +87,6 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _merge_array(array: Any, base: Any, theirs: Any) -> bool:
-    if array.shape != base.shape:
-        array[...] = theirs
-        return True
     changed = _differs(base, theirs)
     clash = bool((_differs(base, array) & changed).any())
     array[changed] = theirs[changed]

@@ -122,6 +122,8 @@ def readers_for(cls: type) -> list[Reader]:
         return [Reader(Role.ITEMS, _each(_callable_parts))]
     if kind is Kind.OPAQUE and torch_modules.is_module(cls):
         return [Reader(Role.ITEMS, _each(torch_modules.shared_parts), can_change=False)]
+    if kind is Kind.TENSOR:
+        return [Reader(Role.ITEMS, _each(lambda tensor: [tensor.grad] if tensor.is_leaf else []))]
     if kind is Kind.CURSOR:
         return [_SOURCES, _POSITION]
     if kind is Kind.OPAQUE and iterators.is_adapter(cls):

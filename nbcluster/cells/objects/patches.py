@@ -1,12 +1,14 @@
 """Writing what became of a copy into the original object, so that all its holders see the change."""
 
 import contextlib
+import enum
 from collections import OrderedDict, deque
 from collections.abc import Container
 from typing import Any, NamedTuple
 
 from nbcluster.cells import pickler
-from nbcluster.cells.objects import parts
+from nbcluster.cells.by_value import ByValue
+from nbcluster.cells.objects import opaque, parts
 from nbcluster.cells.objects.kinds import Kind, kind_of
 from nbcluster.values import decorated, iterators, tensors, torch_modules
 
@@ -18,6 +20,24 @@ class Patch(NamedTuple):
     state: Any
     new_class: type | None = None
     """Given if its `__class__` was assigned, as a lazy torch module's is."""
+
+
+class Elements(enum.Enum):
+    """How those of an array or a tensor get to the original."""
+
+    OWN = "are written into its memory"
+    COVERED = "lie in another array that is patched"
+    MOVED = "lie in new memory, as after `tensor.data = ...`, and its views keep the old"
+
+
+class ArrayState(NamedTuple):
+    data: Any
+    shape: tuple[int, ...]
+    dtype: Any
+    is_writable: bool
+
+
+_WHOLE = (Kind.TABLE, Kind.OPAQUE)
 
 
 def contents(obj: Any) -> Any:
@@ -62,20 +82,25 @@ def of_class(cls: type, before: dict[str, Any], replaced: Container[int]) -> Pat
     return Patch(cls, Kind.CLASS, (assigned, [name for name in before if name not in now]))
 
 
-def make(obj: Any, has_new_class: bool) -> Patch:
+def make(obj: Any, has_new_class: bool, elements: Elements) -> Patch:
     kind = kind_of(obj)
-    return Patch(obj, kind, _state(obj, kind), type(obj) if has_new_class else None)
+    return Patch(obj, kind, _state(obj, kind, elements), type(obj) if has_new_class else None)
 
 
-def _state(obj: Any, kind: Kind) -> Any:
+def _state(obj: Any, kind: Kind, elements: Elements) -> Any:
     if kind is Kind.CONTAINER:
         return contents(obj)
-    if kind is Kind.INSTANCE:
+    if kind is Kind.INSTANCE or (kind in _WHOLE and opaque.has_a_state(type(obj))):
         return contents(obj), instance_state(obj)
+    if kind in _WHOLE:
+        return ByValue(obj)
     if kind is Kind.ARRAY:
-        return obj.view()
+        data = None if elements is Elements.COVERED else ByValue(obj.view())
+        return ArrayState(data, obj.shape, obj.dtype, obj.flags.writeable)
     if kind is Kind.TENSOR:
-        return obj.detach(), obj.requires_grad, tensors.state_of(obj)
+        data = obj.detach()
+        data = {Elements.OWN: ByValue(data), Elements.COVERED: None, Elements.MOVED: data}[elements]
+        return data, elements is Elements.MOVED, obj.requires_grad, tensors.state_of(obj)
     if kind is Kind.FUNCTION:
         return dict(obj.registry) if decorated.is_dispatcher(obj) else pickler.function_state(obj)
     if kind is Kind.CURSOR:
@@ -98,8 +123,10 @@ def apply(patch: Patch) -> None:
     elif kind is Kind.INSTANCE:
         fill(obj, state[0])
         set_instance_state(obj, state[1])
+    elif kind in _WHOLE:
+        _set_whole(obj, state)
     elif kind is Kind.ARRAY:
-        obj[...] = state
+        _set_array(obj, state)
     elif kind is Kind.TENSOR:
         _set_tensor(obj, *state)
     elif kind is Kind.FUNCTION:
@@ -140,8 +167,37 @@ def set_instance_state(obj: Any, state: Any) -> None:
             object.__setattr__(obj, name, value)
 
 
-def _set_tensor(tensor: Any, data: Any, learns: bool, state: Any) -> None:
-    tensors.overwrite(tensor, data)
+def _set_whole(obj: Any, state: Any) -> None:
+    if not opaque.has_a_state(type(obj)):
+        return opaque.take_copy(obj, state)
+    kept = opaque.what_stays(obj, state[1])
+    fill(obj, state[0])
+    set_instance_state(obj, state[1])
+    for name, value in kept.items():
+        vars(obj)[name] = value
+
+
+def _set_array(array: Any, state: ArrayState) -> None:
+    for name, value in (("dtype", state.dtype), ("shape", state.shape)):
+        if getattr(array, name) != value:
+            setattr(array, name, value)
+    if state.data is not None:
+        _set_writable(array, True)
+        array[...] = state.data
+    _set_writable(array, state.is_writable)
+
+
+def _set_writable(array: Any, is_writable: bool) -> None:
+    """numpy may refuse to set the flag although it is set, as for an array on a tensor's memory."""
+    if array.flags.writeable != is_writable:
+        array.flags.writeable = is_writable
+
+
+def _set_tensor(tensor: Any, data: Any, has_moved: bool, learns: bool, state: Any) -> None:
+    if has_moved:
+        tensor.grad, tensor.data = None, data.to(tensor.device)
+    elif data is not None:
+        tensors.overwrite(tensor, data)
     if tensor.is_leaf:
         tensor.requires_grad_(learns)
     gradient, attributes = state

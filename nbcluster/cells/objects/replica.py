@@ -9,14 +9,15 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, chain, count
+from itertools import accumulate, chain, compress, count
 from typing import Any, NamedTuple
 
-from nbcluster.cells.objects import parts, patches
+from nbcluster.cells import memory, views
+from nbcluster.cells.objects import opaque, parts, patches
 from nbcluster.cells.objects.graph import Listing, ObjectGraph
 from nbcluster.cells.objects.hashing import Hasher, hash_array
-from nbcluster.cells.objects.kinds import PATCHABLE, Kind, kind_of
-from nbcluster.cells.objects.patches import Patch
+from nbcluster.cells.objects.kinds import PATCHABLE, Kind, kind_of, kind_of_type
+from nbcluster.cells.objects.patches import Elements, Patch
 from nbcluster.cells.objects.rows import Rows
 from nbcluster.cells.pickler import Namespace
 
@@ -30,6 +31,8 @@ class Diff:
     """They cannot be written into, so they travel as new objects, and their holders are patched."""
     rows: dict[Rows, list[int]] = field(default_factory=dict)
     """The numbers of the rows that differ."""
+    moved: set[int] = field(default_factory=set)
+    """The tensors that have other memory, or another form, than they had."""
 
     def __bool__(self) -> bool:
         return bool(self.patched or self.replaced)
@@ -46,7 +49,14 @@ class _Hashed(NamedTuple):
     digest: bytes | None
     held: Collection[int] = ()
     form: Any = None
-    """What an array must keep to be written into."""
+    """Of an array or a tensor, what its hash may not show."""
+
+
+class _ArrayForm(NamedTuple):
+    size: int
+    is_writable: bool
+    shape: tuple[int, ...]
+    dtype: Any
 
 
 class Replica:
@@ -64,15 +74,18 @@ class Replica:
     def _hash(self) -> Iterator[_Hashed]:
         graph = self.graph
         for obj in graph.by_content[Kind.ARRAY]:
-            yield _Hashed([obj], hash_array(obj), form=(obj.shape, obj.dtype))
+            yield _Hashed(
+                [obj], hash_array(obj), form=_ArrayForm(obj.nbytes, obj.flags.writeable, obj.shape, obj.dtype)
+            )
         alone = (Kind.TENSOR, Kind.TABLE, Kind.INSTANCE, Kind.CONTAINER)
         groups = [[obj] for kind in alone for obj in graph.by_content[kind]]
-        # There is no telling what opaque objects share inside, so they are hashed, and replaced, as one.
+        # There is no telling what opaque objects share inside, so they are hashed, and sent, as one.
         groups += filter(None, (graph.by_content[Kind.OPAQUE], list(graph.values.values())))
         if groups:
             hasher = Hasher(self._namespace, graph.objects, self._hashes_gpu)
             for objects in groups:
-                yield _Hashed(objects, hasher.hash(objects, set(map(id, objects))), hasher.held)
+                digest = hasher.hash(objects, set(map(id, objects)))
+                yield _Hashed(objects, digest, hasher.held, memory.layout_of(objects[0]))
 
     def _rehashed(self) -> Iterator[tuple[_Hashed, _Hashed]]:
         """Each group whose hash differs, as it was and as it is."""
@@ -84,18 +97,29 @@ class Replica:
         changeable = (rows for rows in self.graph.rows if rows.reader.can_change)
         return all(rows.are_unchanged() for rows in changeable) and not any(self._rehashed())
 
-    def diff(self, numbered: Container[int], everything: bool = False) -> Diff:
-        """Only the `numbered` objects can be patched. With `everything`, all that could have changed has."""
+    def diff(self, numbered: Container[int], everything: bool = False, anew: Iterable[Any] = ()) -> Diff:
+        """Only the `numbered` objects can be patched. With `everything`, all that could have changed has.
+
+        The objects in `anew` are replaced, although they have not changed.
+        """
         diff = Diff(rows={rows: rows.changed() for rows in self.graph.rows if rows.reader.can_change})
         changed = [rows.objects[number] for rows, numbers in diff.rows.items() for number in numbers]
-        reformed = set()
+        changed += (renewed := [obj for obj in anew if id(obj) in self.graph.objects])
+        reformed, were_writable = set(map(id, renewed)), set()
         for old, new in self._rehashed():
             changed += old.objects
-            if old.form != new.form:
-                reformed.add(id(old.objects[0]))
+            key = id(old.objects[0])
+            if type(old.form) is _ArrayForm:
+                if old.form.size != new.form.size:
+                    reformed.add(key)
+                if old.form.is_writable:
+                    were_writable.add(key)
+            elif _has_moved(old.form, new.form):
+                diff.moved.add(key)
         if everything:
             changed += (obj for obj in self.objects if kind_of(obj) is not Kind.WRAPPER)
             reformed.update(id(obj) for obj in self.objects if kind_of(obj) is Kind.CLASS)
+        reformed |= _read_only(changed, were_writable, reformed | diff.moved)
         while changed:
             replaced = {}
             for obj in changed:
@@ -124,17 +148,35 @@ class Replica:
         retyped = {
             id(rows.objects[n]) for rows in diff.rows if rows.reader is parts.TYPE for n in diff.rows[rows]
         }
-        return [self._patch(diff.patched[key], diff.replaced, key in retyped) for key in keys]
+        covered = views.covered([obj for key, obj in diff.patched.items() if key not in diff.moved])
+        elements = dict.fromkeys(covered, Elements.COVERED) | dict.fromkeys(diff.moved, Elements.MOVED)
+        return [
+            self._patch(diff.patched[key], diff.replaced, key in retyped, elements.get(key, Elements.OWN))
+            for key in keys
+        ]
 
-    def _patch(self, obj: Any, replaced: Container[int], has_new_class: bool) -> Patch:
+    def _patch(self, obj: Any, replaced: Container[int], has_new_class: bool, elements: Elements) -> Patch:
         if kind_of(obj) is Kind.CLASS:
             return patches.of_class(obj, self.graph.earlier_attributes(obj), replaced)
-        return patches.make(obj, has_new_class)
+        return patches.make(obj, has_new_class, elements)
+
+
+def _has_moved(old: memory.Layout | None, new: memory.Layout | None) -> bool:
+    """A move between devices does not count, as the original stays on its own."""
+    return bool(old and new and old.device == new.device and old != new)
+
+
+def _read_only(changed: list[Any], were_writable: set[int], not_written: set[int]) -> set[int]:
+    """The ids of the arrays that changed through a base which is not among the `changed`."""
+    arrays = {id(obj): obj for obj in changed if kind_of_type(type(obj)) in (Kind.ARRAY, Kind.TENSOR)}
+    found = {key for key, obj in arrays.items() if memory.is_array(obj) and not obj.flags.writeable}
+    found -= were_writable
+    return found and found - views.covered([obj for key, obj in arrays.items() if key not in not_written])
 
 
 def _is_patchable(obj: Any) -> bool:
     kind = kind_of(obj)
-    return kind in PATCHABLE and (kind is not Kind.ARRAY or obj.flags.writeable)
+    return opaque.is_patchable(obj) if kind in (Kind.TABLE, Kind.OPAQUE) else kind in PATCHABLE
 
 
 class Lenders:
@@ -142,6 +184,8 @@ class Lenders:
 
     def __init__(self, objects_by_key: Mapping[str, Sequence[Any]]) -> None:
         self._lists = objects_by_key
+        self.unreliable: set[int] = set()
+        """The ids of those whose memory the other side will not have as it is here."""
 
     @cached_property
     def objects(self) -> list[Any]:
@@ -154,6 +198,21 @@ class Lenders:
 
     def __contains__(self, key: object) -> bool:
         return key in self.numbers
+
+    @cached_property
+    def _anchors(self) -> views.Anchors:
+        data = {cls for cls in set(map(type, self.objects)) if kind_of_type(cls) in (Kind.ARRAY, Kind.TENSOR)}
+        return views.Anchors(
+            compress(self.objects, map(data.__contains__, map(type, self.objects))) if data else ()
+        )
+
+    def view_of(self, obj: Any) -> views.View | None:
+        """Where an array or a tensor lies in one of theirs."""
+        if not self._anchors:
+            return None
+        return self._anchors.holding(
+            obj, lambda anchor: id(anchor) in self and id(anchor) not in self.unreliable
+        )
 
     def withdraw(self, keys: Iterable[int]) -> None:
         """These objects are to travel as new ones."""

@@ -1,9 +1,12 @@
 """Finding which variables share a mutable object. Pickled apart, an optimizer would lose its model."""
 
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from nbcluster.cells import memory
 from nbcluster.cells.objects.graph import ObjectGraph
 from nbcluster.cells.objects.kinds import MUTABLE, Kind, kind_of
 
@@ -12,7 +15,8 @@ _LIGHT = 1_000_000
 _NAMED = (Kind.FUNCTION, Kind.WRAPPER)
 
 
-class Footprint(NamedTuple):
+@dataclass
+class Footprint:
     """The objects of some variables, by id."""
 
     objects: dict[int, Any]
@@ -21,8 +25,20 @@ class Footprint(NamedTuple):
     roots: Collection[int]
     """The variables' own values."""
     size: int
+    data: Collection[Any]
+    """Its arrays and tensors, perhaps among other things."""
+
+    @cached_property
+    def layouts(self) -> list[memory.Layout]:
+        return [layout for layout in map(memory.layout_of, self.data) if layout]
+
+    def shares_memory_with(self, other: "Footprint") -> bool:
+        return bool(self.data and other.data) and memory.overlap(self.layouts, other.layouts)
 
     def shares_with(self, other: "Footprint", ignored: Container[int] = ()) -> bool:
+        return self.shares_objects_with(other, ignored) or self.shares_memory_with(other)
+
+    def shares_objects_with(self, other: "Footprint", ignored: Container[int]) -> bool:
         return any(
             self._ties(other, mine[key])
             for mine, theirs in (
@@ -46,7 +62,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(graph: ObjectGraph, values: Iterable[Any]) -> Footprint:
-    return Footprint(graph.objects, graph.inside, set(map(id, values)), graph.weight)
+    return Footprint(graph.objects, graph.inside, set(map(id, values)), graph.weight, graph.data)
 
 
 def groups(
@@ -55,13 +71,18 @@ def groups(
     ignored: Container[int] = (),
     labels: Callable[[T], Iterable[Hashable]] = lambda item: (),
 ) -> list[list[T]]:
-    """The items in groups, such that no two share a label, or a mutable object that is not `ignored`."""
+    """The items in groups, no two of which share a label, memory, or a mutable object not `ignored`."""
     if len(items) < 2:
         return [[item] for item in items]
     prints, partition = list(map(footprint, items)), _Partition(list(map(labels, items)))
     for one, other in _overlapping(prints):
-        if not partition.are_joined(one, other) and prints[one].shares_with(prints[other], ignored):
+        if not partition.are_joined(one, other) and prints[one].shares_objects_with(prints[other], ignored):
             partition.join(one, other)
+    if sum(bool(each.data) for each in prints) > 1:
+        owners = [number for number, each in enumerate(prints) for _ in each.layouts]
+        for first, *others in memory.sharing([layout for each in prints for layout in each.layouts]):
+            for other in others:
+                partition.join(owners[first], owners[other])
     return partition.groups(items)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbcluster.cells.analysis import reads
 from nbcluster.cells.messages import class_name
-from nbcluster.cells.objects import referents
+from nbcluster.cells.objects import opaque, referents
 from nbcluster.cells.objects.kinds import MUTABLE, Kind, kind_of
 from nbcluster.cells.pickler import Mentions
 from nbcluster.errors import ClusterError
@@ -161,23 +161,31 @@ class Collector:
     def _sharers(self) -> list[str]:
         """Names that the cell does not read, but that must change with those it does.
 
-        They are the objects that cannot be written back, such as the figure around an axes. On a GPU they
-        are also the holders of tensors that may move there, such as a model's optimizer. In a workspace they
-        are the holders of objects that live on there, whatever becomes of the names that the cell reads.
+        They are the parts of opaque objects, which get all new parts when they change, and the holders of
+        objects that cannot be written into. On a GPU they are also the holders of tensors that may move
+        there, such as a model's optimizer. In a workspace they are the holders of objects that live on
+        there, whatever becomes of the names that the cell reads.
         """
         graphs = [each.graph for each in self.packer.bundles if each.graph.count]
         tensors = {id(obj): obj for each in graphs if self._for_gpu for obj in each.by_content[Kind.TENSOR]}
         copies = (copy for each in self.packer.bundles for copy in each.updates)
         lasting = [each.replica.graph.objects for each in copies if each.stay or each in self._held]
-        watched = [*lasting, tensors] if tensors else lasting
+        roots = (value for each in self.packer.bundles for value in each.values.values())
+        replaced = {id(it): it for it in roots if kind_of(it) is Kind.OPAQUE and not opaque.is_patchable(it)}
+        watched = [*lasting, *filter(None, (tensors, replaced))]
         found = []
         for name, value in self._view.items() if graphs or watched else ():
             if name in self._seen or name.startswith(("_", "<")) or name == "Out":
                 continue
             is_inside = kind_of(value) in _REPLACED_WHOLE and any(
-                id(value) in each.objects or id(value) in each.inside for each in graphs
+                id(value) in each.inside and id(value) not in each.objects for each in graphs
             )
-            if is_inside or (watched and _holds_any(value, watched)):
+            is_replaced = kind_of(value) is Kind.OPAQUE and not opaque.is_patchable(value)
+            if (
+                is_inside
+                or (is_replaced and any(id(value) in each.objects for each in graphs))
+                or (watched and _holds_any(value, watched))
+            ):
                 found.append(name)
         return found
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from nbcluster.cells import pickled_variables
+from nbcluster.cells import pickled_variables, views
 from nbcluster.cells.messages import PATCHES, is_variable
 from nbcluster.cells.objects import sharing
 from nbcluster.cells.objects.graph import Earlier, ObjectGraph
@@ -203,16 +203,23 @@ class Packer:
 
     def _dump_update(self, bundle: Bundle, held: list[Copy]) -> PickledVariables:
         copies = bundle.updates
+        known = [obj for copy in copies for obj in copy.replica.graph.data]
+        ids = set(map(id, known))
+        # The workspace's copy of a slice cannot become part of its base, so both are sent anew.
+        slices = views.outgrown(known, [obj for obj in bundle.graph.data if id(obj) not in ids])
+        if slices:
+            bundle.growth = None
         if bundle.growth:
             lenders, diffs = bundle.growth[0], [bundle.growth[1]]
         else:
             lenders = Lenders({copy.key: copy.replica.objects for copy in copies})
-            diffs = [copy.replica.diff(lenders, everything=copy.has_drifted) for copy in copies]
+            diffs = [copy.replica.diff(lenders, copy.has_drifted, slices) for copy in copies]
         patches: dict[int, Patch] = {}
         for copy, diff in zip(copies, diffs, strict=True):
             lenders.withdraw(diff.replaced)
+            lenders.unreliable |= diff.moved
             if copy not in held:
-                diff.keep_within(bundle.graph.objects)
+                diff.keep_within(bundle.graph.objects | views.anchors_for(bundle.graph.data, diff.patched))
             try:
                 patches |= {id(patch.target): patch for patch in copy.replica.patches(diff)}
             except Exception as error:

@@ -185,6 +185,7 @@ class CellRun:
             sources={source.filename: source.code},
             limit=None if options.no_out else 0 if options.out else LARGE,
             retained=None if self.adopts else Retained(),
+            is_one_of_many=None not in self.tasks.requests,
             widgets=self.destination.is_notebook,
         )
 

@@ -35,8 +35,10 @@ def test_what_a_task_sets_reaches_only_the_tasks_that_it_starts(new_kernel, tmp_
 import decimal, knobs, logging, os, random, sys, warnings, numpy as np
 nbc.init(cpus=1)
 def look():
-    return (os.environ.get("LEAK"), os.getcwd(), "nowhere" in sys.path, logging.root.level, knobs.RATE, knobs.SEEN,
-            knobs._cache, warnings.filters[0][0], decimal.getcontext().prec, np.get_printoptions()["precision"])
+    return (
+        os.environ.get("LEAK"), os.getcwd(), "nowhere" in sys.path, logging.root.level, warnings.filters[0],
+        knobs.RATE, knobs.SEEN, knobs._cache, decimal.getcontext().prec, np.get_printoptions()["precision"],
+    )
 @nbc.remote
 def spoil():
     os.environ["LEAK"] = "1"; os.chdir("/"); sys.path.append("nowhere"); logging.root.setLevel(1)
@@ -154,7 +156,7 @@ def test_a_users_entry_travels_and_waits_for_its_module(new_kernel):
     kernel = new_kernel()
     kernel.run("""
 import csv
-nbc.add_state("field size", lambda: csv.field_size_limit(), lambda size: csv.field_size_limit(size), module="csv")
+nbc.add_state("field size", csv.field_size_limit, csv.field_size_limit, module="csv")
 csv.field_size_limit(77)""")
     assert kernel.value("nbc.remote(lambda: 'csv' in __import__('sys').modules).remote().result()") == "False"
     assert kernel.value("nbc.remote(lambda: csv.field_size_limit()).remote().result()") == "77"
