@@ -33,6 +33,19 @@ def reduce_function(function: Any) -> Any:
     return NotImplemented
 
 
+def needs_its_own_class(function: types.FunctionType) -> bool:
+    """Whether it uses `super`, in a class that cannot be imported, such as a module's actor class.
+
+    It can still be found by its name, but as a method of another class than the one that is sent.
+    """
+    inner = vars(function).get("__wrapped__", function)
+    code = inner.__code__ if type(inner) is types.FunctionType else function.__code__
+    if "__class__" not in code.co_freevars:
+        return False
+    owner = _follow(sys.modules.get(function.__module__), function.__qualname__.rpartition(".")[0])
+    return not isinstance(owner, type)
+
+
 def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     if kind is _CACHED:
         return _reduce_cache

@@ -26,7 +26,7 @@ def members_of(error: BaseException) -> tuple[BaseException, ...]:
     return tuple(_GROUP.exceptions.__get__(error)) if isinstance(error, _GROUP) else ()
 
 
-def reduce(error: BaseException, can_take: Callable[[Any], bool]) -> Any:
+def reduce(error: Any, can_take: Callable[[Any], bool]) -> Any:
     """Its cause and context go along if `can_take` them."""
     kind = type(error)
     base = native_base(kind)
@@ -40,7 +40,7 @@ def reduce(error: BaseException, can_take: Callable[[Any], bool]) -> Any:
         links = {name: link for name, link in links.items() if can_take(link)}
     else:
         links = {}
-    own = error.__getstate__() if _defines(kind, "__getstate__") else attributes(error)  # type: ignore[attr-defined]
+    own = error.__getstate__() if _defines(kind, "__getstate__") else attributes(error)
     return _make, (kind, *_group_arguments(error)), (links | _fields(error), own), None, None, _set_state
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbcluster.values.introspection import class_attribute, module_name
 
-_OVER_LISTS = (type(iter([])), type(reversed([])))
+_OVER_LISTS: tuple[type, ...] = (type(iter([])), type(reversed([])))
 _VIEWS: tuple[Any, ...] = ({}.keys(), {}.values(), {}.items())
 _SOURCES: tuple[Any, ...] = ((), "", "é", b"", range(0), set(), OrderedDict(), *_VIEWS)
 _CURSORS = frozenset(map(id, (*_OVER_LISTS, *map(type, (*map(iter, _SOURCES), *map(reversed, _VIEWS))))))

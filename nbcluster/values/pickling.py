@@ -73,7 +73,7 @@ def note_ref(ref: Any) -> None:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     takes_extras = True
     """Whether to take along what a value can do without, such as an exception's cause, if that pickles."""
-    _knows_sentinels = False
+    _sentinels: sentinels.Reducer | None = None
 
     def __init__(self, file: io.BytesIO | None = None) -> None:
         self._file = io.BytesIO() if file is None else file
@@ -126,6 +126,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(cls)
 
     def _function(self, function: types.FunctionType) -> Any:
+        if decorated.needs_its_own_class(function):
+            return self._dynamic_function_reduce(function)
         return super().reducer_override(function)
 
     def _code(self, code: types.CodeType) -> Any:
@@ -140,10 +142,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return exception_state.reduce(error, self.can_take_extra)
 
     def _sentinel(self, obj: Any) -> Any:
-        if not self._knows_sentinels:
-            sentinels.update()
-            self._knows_sentinels = True
-        return sentinels.reduce(obj)
+        if self._sentinels is None:
+            self._sentinels = sentinels.Reducer()
+        return self._sentinels.reduce(obj)
 
     def add(self, value: Any) -> None:
         token = _held.set(self.refs)

@@ -24,18 +24,16 @@ from nbcluster.values.introspection import (
 
 _LABELS = frozenset({str, type(None)})
 _FEWEST_TO_PRUNE = 1_000
+_MOST_TO_RULE_OUT = 1_000
+"""For more objects than this, it is cheaper to read the modules."""
 
 
 class _Place(NamedTuple):
     module: str
-    path: tuple[str, ...]
-    """A global's name, or those of a class and of its attribute."""
+    name: str
 
     def look_in(self, module: Any) -> Any:
-        found = module
-        for name in self.path:
-            found = getattr(found, "__dict__", {}).get(name)
-        return found
+        return getattr(module, "__dict__", {}).get(self.name)
 
 
 def may_be_one(cls: type) -> bool:
@@ -79,17 +77,12 @@ class _Index:
     def _read(self, module: str, verdicts: dict[int, bool]) -> None:
         """`verdicts` remembers `may_be_one` by id, as hashing a class can run its metaclass's code."""
         names = _globals_of(module).copy()
-        holders: dict[tuple[str, ...], dict[str, Any]] = {(): names}
-        for name, value in names.items():
-            if issubclass(type(value), type) and module_name(value) == module:
-                holders[(name,)] = vars(value).copy()
-        for path, held in holders.items():
-            kinds = list(map(type, held.values()))
-            present = dict(zip(map(id, kinds), kinds, strict=True))
-            verdicts.update((key, may_be_one(present[key])) for key in present if key not in verdicts)
-            for name, value in compress(held.items(), map(verdicts.__getitem__, map(id, kinds))):
-                if self.find(value) is None or (module_name(type(value)) == module and not path):
-                    self.places[id(value)] = _Place(module, (*path, name))
+        kinds = list(map(type, names.values()))
+        present = dict(zip(map(id, kinds), kinds, strict=True))
+        verdicts.update((key, may_be_one(present[key])) for key in present if key not in verdicts)
+        for name, value in compress(names.items(), map(verdicts.__getitem__, map(id, kinds))):
+            if self.find(value) is None or module_name(type(value)) == module:
+                self.places[id(value)] = _Place(module, name)
 
     def find(self, obj: Any) -> _Place | None:
         place = self.places.get(id(obj))
@@ -143,28 +136,44 @@ class _Tokens:
 
 _index = _Index()
 _tokens = _Tokens()
-update = _index.update
-"""To be called once for each pickle, before `reduce`."""
 
 
-def reduce(obj: Any) -> Any:
-    if id(obj) in _index.places and (place := _index.find(obj)):
-        labels = attributes(obj)
-        if _LABELS.issuperset(map(type, labels.values())) and classes.is_importable(type(obj)):
-            return _by_name, (*place, type(obj), labels)
-    return (_by_token, (_tokens.token_of(obj),)) if type(obj) is object else NotImplemented
+class Reducer:
+    """For one pickle. It looks for new modules once, and only when it meets what may be a sentinel."""
+
+    _is_current = False
+    _met = 0
+
+    def reduce(self, obj: Any) -> Any:
+        if not self._is_current:
+            self._met += 1
+            if self._met > _MOST_TO_RULE_OUT or _labels(obj) is not None:
+                _index.update()
+                self._is_current = True
+        if id(obj) in _index.places and (place := _index.find(obj)):
+            if (labels := _labels(obj)) is not None and classes.is_importable(type(obj)):
+                return _by_name, (*place, type(obj), labels)
+        return (_by_token, (_tokens.token_of(obj),)) if type(obj) is object else NotImplemented
 
 
-def _by_name(module: str, path: tuple[str, ...], cls: type, labels: dict[str, Any]) -> Any:
+def _labels(obj: Any) -> dict[str, Any] | None:
+    """Its attributes, if they are only such as a name. None if it holds data."""
+    if type(obj).__dictoffset__:
+        for value in object.__getattribute__(obj, "__dict__").values():  # Most objects are ruled out here.
+            if type(value) not in _LABELS:
+                return None
+    found = attributes(obj)
+    return found if _LABELS.issuperset(map(type, found.values())) else None
+
+
+def _by_name(module: str, name: str, cls: type, labels: dict[str, Any]) -> Any:
     """A copy if this process has none like it. So an object of settings keeps those that were changed."""
     try:
-        own = _Place(module, path).look_in(importlib.import_module(module))
+        own = _Place(module, name).look_in(importlib.import_module(module))
     except ImportError:
         own = None
-    if type(own) is cls:
-        own_labels = attributes(own)
-        if _LABELS.issuperset(map(type, own_labels.values())) and own_labels == labels:
-            return own
+    if type(own) is cls and _labels(own) == labels:
+        return own
     copy: Any = object.__new__(cls)
     set_attributes(copy, labels)
     return copy

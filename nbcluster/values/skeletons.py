@@ -38,7 +38,7 @@ def _make(metaclass: type, name: str, bases: tuple[type, ...], body: dict[str, A
     except Exception:
         maker = abc.ABCMeta if issubclass(metaclass, abc.ABCMeta) else type
         with _without_init_subclass(bases):
-            return maker.__new__(metaclass, name, bases, body)  # type: ignore[type-var]
+            return maker.__new__(metaclass, name, bases, body)
 
 
 @contextmanager

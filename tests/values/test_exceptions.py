@@ -40,7 +40,7 @@ def test_a_frozen_exception_keeps_its_cause(shared_cluster):
     def fail():
         raise Refused(3) from KeyError("k")
 
-    error = nbc.remote(fail).remote().exception()
+    error = raised_by(fail)
     assert (type(error), error.code, repr(error.__cause__)) == (Refused, 3, "KeyError('k')")
 
 

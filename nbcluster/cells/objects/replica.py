@@ -145,6 +145,7 @@ class Replica:
         keys = list(diff.patched)
         if len(keys) > 1:
             keys = list(filter(set(keys).__contains__, reversed(self.graph.objects)))
+            keys.sort(key=lambda key: kind_of(diff.patched[key]) is Kind.CURSOR)  # Its list may grow first.
         retyped = {
             id(rows.objects[n]) for rows in diff.rows if rows.reader is parts.TYPE for n in diff.rows[rows]
         }
