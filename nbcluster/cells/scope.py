@@ -56,13 +56,17 @@ class CellScope:
             if self.before.get(name, _MISSING) is not value or name in self.request.always_bound
             if type(name) is str and not self._is_set_by_python(name)
         }
-        for name, value in assigned.items():
+        for value in assigned.values():
             if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter):
                 with contextlib.suppress(OSError, ValueError):
                     value.flush()
-            if is_notebook_class(value):
-                classes.set_token(value, f"{self.request.id} {name}")
         return assigned
+
+    def name_classes(self) -> None:
+        """Before any is pickled, so that the copies of a cell agree on the classes that they have made."""
+        for name, value in self.namespace.copy().items():
+            if is_notebook_class(value) and self.before.get(name) is not value:
+                classes.set_token(value, f"{self.request.id} {name}")
 
     def _is_set_by_python(self, name: str) -> bool:
         return name.startswith("__") and (name in self._shells_own or name in _SET_BY_PYTHON)

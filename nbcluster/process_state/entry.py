@@ -1,9 +1,9 @@
 """One library's, or one concern's, part of a process's state."""
 
+import ctypes
 import gc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from operator import is_
 from typing import Any
 
 REMOVED: Any = object()
@@ -36,23 +36,40 @@ class Contents:
         """`find` is called again after each change."""
         self._find = find
         self._watched: list[Any] = []
-        self._parts: list[Any] = [None]
+        self._hidden: list[Any] = []
+        self._parts: tuple[Any, ...] = ()
+        """Holding them keeps their addresses from being used again."""
+        self._addresses: bytes | None = None
         self._changes = 0
 
     def __call__(self) -> int:
-        parts = gc.get_referents(*self._watched)
-        if len(parts) != len(self._parts) or not all(map(is_, parts, self._parts)):
+        if _addresses(self._read()) != self._addresses:
             self._watched = _with_nested(self._find())
-            self._parts = gc.get_referents(*self._watched)
+            self._hidden = list(filter(_hides_values, self._watched))
+            self._parts = self._read()
+            self._addresses = _addresses(self._parts)
             self._changes += 1
         return self._changes
+
+    def _read(self) -> tuple[Any, ...]:
+        return tuple(gc.get_referents(*self._watched, *map(dict.copy, self._hidden)))
+
+
+def _addresses(items: tuple[Any, ...]) -> bytes:
+    """Comparing these is several times as fast as asking `is` of each item."""
+    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
+
+
+def _hides_values(obj: Any) -> bool:
+    """Some releases of Python 3.13 do not show the collector the values in an instance's `__dict__`."""
+    return type(obj) is dict and len(gc.get_referents(obj)) < len(obj)
 
 
 def _with_nested(roots: Iterable[Any]) -> list[Any]:
     found = list(roots)
     seen, room = set(map(id, found)), _MOST_WATCHED
     for each in found:
-        for part in gc.get_referents(each):
+        for part in gc.get_referents(each.copy() if _hides_values(each) else each):
             if type(part) in _NESTED and id(part) not in seen and len(part) < room:
                 seen.add(id(part))
                 found.append(part)

@@ -29,6 +29,7 @@ latest: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 """By name, the class of that name that was last loaded."""
 annotated: dict[str, Any] = {}
 """What the quoted annotations of loaded classes name, as it was where they came from."""
+_awaited: dict[str, list[Callable[[type], object]]] = {}
 refresh: ContextVar[bool] = ContextVar("nbcluster_refresh", default=False)
 
 
@@ -103,6 +104,8 @@ def _complete(cls: type, state: tuple[Any, ...]) -> None:
         for each in virtual_subclasses:
             abc.ABCMeta.register(cls, each)  # type: ignore[arg-type]
         _empty.discard(cls)
+        for act in _awaited.pop(token_of(cls), ()):
+            act(cls)
 
 
 def _start_filling(cls: type, own: dict[str, Any]) -> bool:
@@ -157,6 +160,23 @@ def set_token(cls: type, token: str) -> None:
     if cls not in internals._DYNAMIC_CLASS_TRACKER_BY_CLASS:
         internals._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = token
         internals._DYNAMIC_CLASS_TRACKER_BY_ID[token] = cls
+
+
+def token_of(cls: type) -> str:
+    return str(internals._get_or_create_tracker_id(cls))
+
+
+def forget_token(cls: type) -> None:
+    """The next copy of it that is loaded becomes a class of its own."""
+    del internals._DYNAMIC_CLASS_TRACKER_BY_ID[internals._DYNAMIC_CLASS_TRACKER_BY_CLASS.pop(cls)]
+
+
+def when_loaded(token: str, act: Callable[[type], object]) -> None:
+    """At once, if this process has the class."""
+    if (cls := by_token(token)) is not None and cls not in _empty:
+        act(cls)
+    else:
+        _awaited.setdefault(token, []).append(act)
 
 
 def by_token(token: str) -> type | None:

@@ -21,6 +21,7 @@ from nbcluster.values import (
     enums,
     exception_state,
     instances,
+    jax_arrays,
     sentinels,
     tensors,
     torch_modules,
@@ -178,7 +179,7 @@ def _reducers_for(kind: type) -> list[_Reducer]:
         return [_plain(enums.reduce_member)]
     if tensors.is_plain(kind):
         return [_plain(tensors.reduce)]
-    for family in (decorated, typing_forms, torch_modules):
+    for family in (decorated, typing_forms, torch_modules, jax_arrays):
         if reducer := family.reducer_for(kind):
             return [_plain(reducer)]
     reducers: list[_Reducer] = [Pickler._sentinel] if sentinels.may_be_one(kind) else []

@@ -127,6 +127,7 @@ def _run(
         if request.limit is None:
             outcome.changed = cell_scope.undo()
         else:
+            cell_scope.name_classes()
             outcome.settings = state.changes()
             outcome.generators = state.generators() if request.returns_generators else {}
             _pack(cell_scope, outcome, in_workspace)

@@ -14,6 +14,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbcluster._imports import when_imported
+from nbcluster.process_state.libraries import ipython
+from nbcluster.process_state.registry import settings
 from nbcluster.worker.streams import OutputPipe
 
 Message = tuple[str, dict[str, Any]]
@@ -101,4 +103,5 @@ def start(output_pipe: OutputPipe) -> ZMQInteractiveShell:
     if hasattr(pandas := sys.modules.get("pandas"), "set_option"):
         # An earlier task imported it, and it chose its default for a terminal.
         pandas.set_option("display.max_columns", pandas.get_option("display.max_columns") or 20)  # type: ignore[union-attr]
+    settings.add(ipython.SHELL)
     return shell

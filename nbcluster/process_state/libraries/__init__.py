@@ -1,5 +1,17 @@
 """An entry for each library's options, and for what can be registered with it."""
 
-from nbcluster.process_state.libraries import numpy
+from nbcluster.process_state.libraries import (
+    copyreg,
+    ipython,
+    jax,
+    matplotlib,
+    numpy,
+    pandas,
+    plotly,
+    polars,
+    sklearn,
+    torch,
+)
 
-ENTRIES = [*numpy.ENTRIES]
+_MODULES = (copyreg, numpy, pandas, polars, sklearn, matplotlib, ipython, plotly, torch, jax)
+ENTRIES = [entry for module in _MODULES for entry in module.ENTRIES]
