@@ -4,7 +4,7 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nbcluster.cells.analysis import reads
+from nbcluster.cells.analysis.mentions import Mentions, globals_assigned_in, mentions_of
 from nbcluster.cells.objects import referents
 
 _MOST_LOOKED_AT = 5_000
@@ -18,17 +18,18 @@ def code_in(value: Any, namespace: Mapping[str, Any]) -> list[types.CodeType]:
     ]
 
 
-def globals_used(
+def follow(
     start: Iterable[str], view: Mapping[str, Any], namespace: Mapping[str, Any]
-) -> tuple[set[str], set[str]]:
-    """The globals that reading these names may lead to reading, and to assigning.
+) -> tuple[Mentions, set[str]]:
+    """These names with all that the code which they lead to mentions, and the globals that it may assign.
 
     `view` has the values, and `namespace` is the globals of the code in them.
     """
     todo = list(start)
-    assigned: set[str] = set()
+    found, assigned = Mentions(set(todo)), set()
     for name in todo:
         for code in code_in(view.get(name), namespace):
-            todo += reads.names_in(code)[0].difference(todo)
-            assigned |= reads.globals_assigned_in(code)
-    return set(todo), assigned
+            todo += mentions_of(code).names - found.names
+            found.add(mentions_of(code))
+            assigned |= globals_assigned_in(code)
+    return found, assigned

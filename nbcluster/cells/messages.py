@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nbcluster.cells.analysis.mentions import Mentions
 from nbcluster.cells.objects.patches import Patch
 from nbcluster.cells.objects.replica import Selection
-from nbcluster.cells.pickler import Mentions
 from nbcluster.errors import ClusterError
 from nbcluster.process_state import encoding
 from nbcluster.process_state.encoding import State
@@ -58,6 +58,8 @@ class Input:
     """It has the notebook's classes as they are now, which replace older definitions in the worker."""
     reusable: bool = False
     """Whether the worker may use a replica from an earlier cell instead, if that has not changed."""
+    is_optional: bool = False
+    """The cell may do without it, so a failure to load it is raised only where one of its names is used."""
 
 
 @dataclass
@@ -156,6 +158,8 @@ class Outcome:
     deleted: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     """The keys of the inputs that may have changed."""
+    not_loaded: list[str] = field(default_factory=list)
+    """The keys of the optional inputs that could not be loaded."""
     replicas: list[NewReplica] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     settings: encoding.Changes = field(default_factory=dict)

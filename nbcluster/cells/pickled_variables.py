@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from nbcluster._imports import is_installed
 from nbcluster.cells import pickler, views
+from nbcluster.cells.analysis.mentions import Mentions
 from nbcluster.cells.messages import is_variable
 from nbcluster.cells.objects import referents
 from nbcluster.cells.objects.graph import Earlier, Listing, ObjectGraph
 from nbcluster.cells.objects.kinds import Kind, is_notebook_class, kind_of
 from nbcluster.cells.objects.replica import Lenders, Replica, Selection
 from nbcluster.cells.objects.sharing import Footprint
-from nbcluster.cells.pickler import Borrowed, CellPickler, Mentions, ModuleAttribute, Namespace
+from nbcluster.cells.pickler import Borrowed, CellPickler, ModuleAttribute, Namespace
 from nbcluster.process_state import local_modules
 from nbcluster.values import culprit, tensors
 from nbcluster.values.introspection import class_name, module_name

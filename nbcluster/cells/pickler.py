@@ -6,11 +6,10 @@ import pickle
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 from nbcluster.cells import autograd, memory, views
-from nbcluster.cells.analysis.reads import names_in
+from nbcluster.cells.analysis.mentions import Mentions, mentions_of
 from nbcluster.cells.by_value import ByValue
 from nbcluster.values import annotations, pickling, tensors
 from nbcluster.values.pickling import Pickled
@@ -21,27 +20,6 @@ Borrowed = Sequence[Any] | Mapping[int, Any]
 
 _receiver: ContextVar[Namespace] = ContextVar("nbcluster_receiver")
 _FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
-
-
-@dataclass
-class Mentions:
-    """What the code inside a pickle needs around it."""
-
-    names: set[str] = field(default_factory=set)
-    words: set[str] = field(default_factory=set)
-    modules: set[str] = field(default_factory=set)
-    files: set[str] = field(default_factory=set)
-
-    def add(self, other: "Mentions") -> None:
-        for name, items in vars(other).items():
-            getattr(self, name).update(items)
-
-    @classmethod
-    def union(cls, parts: Iterable["Mentions"]) -> "Mentions":
-        mentions = cls()
-        for each in parts:
-            mentions.add(each)
-        return mentions
 
 
 class CellPickler(pickling.Pickler):
@@ -110,9 +88,7 @@ class CellPickler(pickling.Pickler):
     def _reduce_function(self, function: types.FunctionType) -> Any:
         self._mention(function)
         code, closure = function.__code__, function.__closure__
-        names, words = names_in(code)
-        self.mentions.names |= names
-        self.mentions.words |= words
+        self.mentions.add(mentions_of(code))
         self.mentions.files.add(code.co_filename)
         self._cells.update(map(id, closure or ()))
         return _make_function, (code, closure), function_state(function), None, None, set_function_state

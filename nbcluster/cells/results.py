@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbcluster.cells import calls, pickled_variables, syncing
-from nbcluster.cells.analysis import reads
+from nbcluster.cells.analysis.mentions import mentions_of
 from nbcluster.cells.changes import InputChanges
 from nbcluster.cells.inputs import quoted
 from nbcluster.cells.messages import Input, Outcome, Result, changes_name, is_variable
@@ -57,6 +57,7 @@ class ResultPacker:
             if not self._scope.inputs[given.key].replica.is_unchanged():
                 self._store_again(given)
         groups, unpicklable = self._sort()
+        groups.sort(key=_loading_order)
         returned = []
         for group in groups:
             result, pickled = self._ship(group, put)
@@ -188,7 +189,14 @@ class ResultPacker:
                 if not held.keys().isdisjoint(other.objects) or footprint.shares_memory_with(other):
                     result.mentions.names.update(names)
             for code in calls.code_in(values, self._namespace):
-                result.mentions.names |= reads.names_in(code)[0]
+                result.mentions.add(mentions_of(code))
+
+
+def _loading_order(group: Group) -> int:
+    """A `__setstate__` may use the other results, so plain data and code load before instances."""
+    if not any(each.classes or each.mentions.files for each in group):
+        return 0
+    return 1 if all(is_code(value) for each in group for value in each.values.values()) else 2
 
 
 def _summary(value: Any) -> str:

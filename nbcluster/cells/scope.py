@@ -7,9 +7,10 @@ from typing import Any
 
 from nbcluster.cells import pickler, stand_ins
 from nbcluster.cells.inputs import InputCache, LoadedInput
-from nbcluster.cells.messages import CellRequest, is_variable
+from nbcluster.cells.messages import CellRequest, Input, is_variable
 from nbcluster.cells.objects.kinds import is_notebook_class
 from nbcluster.cells.pickler import Namespace
+from nbcluster.errors import SerializationError
 from nbcluster.values import classes
 from nbcluster.values.pickling import Pickled
 
@@ -26,6 +27,7 @@ class CellScope:
         self._shells_own = shells_own
         self.inputs: dict[str, LoadedInput] = {}
         """By key, in the request's order."""
+        self.not_loaded: list[str] = []
         self.before: Namespace = {}
         """The bindings as the cell began."""
 
@@ -38,12 +40,26 @@ class CellScope:
         values = {name: namespace[theirs] for name, theirs in request.residents.items()}
         namespace.update(values)
         for given in request.inputs:  # Each is bound at once, as loading the next may run code that uses it.
-            loaded = self.inputs[given.key] = self.cache.get(given, payloads, values.get(given.borrowed, ()))
+            try:
+                loaded = self.cache.get(given, payloads, values.get(given.borrowed, ()))
+            except (SerializationError, ModuleNotFoundError) as error:
+                if not given.is_optional:
+                    raise
+                self._do_without(given, error)
+                continue
+            self.inputs[given.key] = loaded
             values |= {name: loaded.values[theirs] for name, theirs in given.names.items()}
             namespace.update((name, values[name]) for name in filter(is_variable, given.names))
         namespace.update((name, stand_ins.unusable(name, why)) for name, why in request.unusable.items())
         namespace.update((name, object()) for name in request.only_deleted if name not in namespace)
         self.before = dict(namespace if request.retained else self._shells_own)
+
+    def _do_without(self, given: Input, error: Exception) -> None:
+        request = self.request
+        self.not_loaded.append(given.key)
+        request.inputs = [each for each in request.inputs if each is not given]
+        for name in filter(is_variable, given.names):
+            request.unusable[name] = SerializationError(f"`{name}` cannot be used in this worker. {error}")
 
     def deleted(self) -> list[str]:
         return [name for name in self.before if name not in self.namespace and name not in self._shells_own]

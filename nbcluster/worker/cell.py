@@ -118,7 +118,7 @@ def _run(
         cell_scope.enter(payloads)
         if request.generators is not None:  # Only now, as loading a value may draw.
             state.set_generators(request.generators)
-    outcome = Outcome(process.runner.allocation.node)
+    outcome = Outcome(process.runner.allocation.node, not_loaded=cell_scope.not_loaded)
     note = _execute(request, shell, outcome)
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
     with shell.holding_displays(outcome.afterwards):

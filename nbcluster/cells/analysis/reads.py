@@ -1,26 +1,29 @@
 """Which of the notebook's names a cell may read. Too many costs time; too few changes what the cell does."""
 
 import ast
-import dis
 import re
-import types
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
-from nbcluster.values.bytecode import global_names
+from nbcluster.cells.analysis.mentions import (
+    ANY_NAME,
+    PANDAS_EXPRESSIONS,
+    QUOTED_NAME,
+    Mentions,
+    at_names,
+    expanded,
+    mentions_of,
+    words_in,
+)
 
-_WORD = re.compile(r"[^\W\d]\w*")
-_AT_NAME = re.compile(r"(?<!\w)@([^\W\d]\w*)")
-_EXPANDED = re.compile(r"\$([^\W\d]\w*)|\{([^{}]*)\}")
 _MAGIC_OPTIONS = re.compile(r"\s*(?:-[nrplsTDf] *\S+\s+|--?[a-zA-Z][\w-]*\s+)*")
 _SHELL_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")
 _CODE_MAGICS = ("time", "timeit", "prun", "capture", "debug", "lprun", "memit", "mprun")
 _OUR_MAGICS = ("remote", "cluster")
 _LETS_ERRORS_OUT = ("open", "no_grad", "inference_mode", "autocast", "Pool", "TemporaryDirectory", "tqdm")
 _ONLY_LOOKS = ("print", "display", "len", "repr")
-_LOOKS_UP_NAMES = frozenset({"globals", "locals", "vars", "dir"})
-PANDAS_EXPRESSIONS = frozenset({"query", "eval"})
+_NAMESPACE_MAGICS = ("who", "whos", "who_ls", "psearch", "pinfo", "pinfo2", "store")
+_NAMESPACES = ("globals", "locals", "vars", "dir")
 Visits = Iterator[ast.AST | None]
 """The nodes to visit next. Each has been visited in full when the one after it is asked for."""
 
@@ -43,45 +46,21 @@ class Reads:
     imported: set[str] = field(default_factory=set)
     """The names that imports bind."""
     quoted: set[str] = field(default_factory=set)
-    """Strings that may be names, in a cell that looks names up, as `"x" in globals()` does."""
+    """The words in its strings, apart from names that it has surely assigned by then."""
+    when_used: dict[str, set[str]] = field(default_factory=dict)
+    """For each function and class that it defines, the globals that using it may read."""
+    registered: set[str] = field(default_factory=set)
+    """Its classes that a decorator, a metaclass or a base is handed, and may use under no name."""
+    subclasses: dict[str, set[str]] = field(default_factory=dict)
+    """The classes that it defines, by the names of their bases."""
 
     @property
     def needed(self) -> set[str]:
         """What the cell cannot do without, as it never assigns them."""
         return self.names - self.assigned
 
-
-def at_names(text: str) -> list[str]:
-    """The `@name`s of a pandas expression."""
-    return _AT_NAME.findall(text)
-
-
-@lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that compiled code may read, and every name and attribute in it."""
-    codes = [code]
-    for each in codes:
-        codes += (inner for inner in each.co_consts if isinstance(inner, types.CodeType))
-    words = frozenset(word for each in codes for word in each.co_names)
-    texts = [text for each in codes for text in each.co_consts if isinstance(text, str)]
-    names = set(global_names(code))
-    if words & PANDAS_EXPRESSIONS:
-        names.update(name for text in texts for name in at_names(text))
-    if "globals" in names:
-        names.update(filter(str.isidentifier, texts))
-    if "get_ipython" in names:
-        names.update(name for text in texts for name in _expanded(text))
-    return frozenset(names), words
-
-
-def globals_assigned_in(code: types.CodeType) -> set[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    own = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_GLOBAL"}
-    return own.union(*map(globals_assigned_in, inner))
-
-
-def _expanded(text: str) -> list[str]:
-    return [word for name, code in _EXPANDED.findall(text) for word in _WORD.findall(name or code)]
+    def mentions(self) -> Mentions:
+        return Mentions(set(self.names), self.attributes | self.imports, set(self.quoted))
 
 
 def _root(node: ast.AST) -> str:
@@ -96,8 +75,6 @@ def find(tree: ast.AST, transform: Callable[[str], str]) -> Reads:
     finder.run(tree)
     if finder.found.attributes & PANDAS_EXPRESSIONS:
         finder.found.names |= finder.at_names
-    if finder.found.names & _LOOKS_UP_NAMES:
-        finder.found.quoted = finder.words
     finder.found.surely_assigned = finder.sure
     return finder.found
 
@@ -113,10 +90,8 @@ class _Finder:
         self.found = Reads()
         self.sure: set[str] = set()
         self.at_names: set[str] = set()
-        self.words: set[str] = set()
         self._transform = transform
-        self._when_used: dict[str, set[str]] = {}
-        """For each function and class of the cell, the globals that using it may read."""
+        self._when_used = self.found.when_used
         self._class = ""
 
     def run(self, tree: ast.AST) -> None:
@@ -151,7 +126,7 @@ class _Finder:
 
     def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Load):
-            self._read([node.id])
+            self._read([node.id, ANY_NAME] if node.id in ("eval", "exec", "globals") else [node.id])
         elif isinstance(node.ctx, ast.Store):
             self._assign(node.id)
         else:
@@ -159,8 +134,7 @@ class _Finder:
 
     def visit_Constant(self, node: ast.Constant) -> None:
         if isinstance(node.value, str):
-            if node.value.isidentifier() and node.value not in self.sure:
-                self.words.add(node.value)
+            self.found.quoted.update(words_in(node.value) - self.sure)
             self.at_names.update(set(at_names(node.value)) - self.sure)
 
     def visit_Attribute(self, node: ast.Attribute) -> Visits:
@@ -173,8 +147,21 @@ class _Finder:
         match node:
             case ast.Subscript(ast.Name("Out"), ast.Constant(int(number))):
                 self._read([f"_{number}"])  # The same value, without the rest of the history.
+            case ast.Subscript(ast.Call(ast.Name(name), []), ast.Constant() as key) if name in _NAMESPACES:
+                yield from self._looks_up(key)
             case _:
                 yield from ast.iter_child_nodes(node)
+
+    def visit_Compare(self, node: ast.Compare) -> Visits:
+        match node:
+            case ast.Compare(ast.Constant() as key, _, [ast.Call(ast.Name(name), [])]) if name in _NAMESPACES:
+                yield from self._looks_up(key)
+            case _:
+                yield from ast.iter_child_nodes(node)
+
+    def _looks_up(self, *texts: ast.AST) -> Visits:
+        self._read([QUOTED_NAME])
+        yield from texts
 
     def _note_change(self, node: ast.Attribute | ast.Subscript) -> None:
         if not isinstance(node.ctx, ast.Load):
@@ -300,10 +287,11 @@ class _Finder:
             code = compile(ast.Module([statement], []), "<cell>", "exec", flags, dont_inherit=True)
         except SyntaxError:
             return set()  # It is reported when the cell is compiled.
-        names, words = names_in(code)
-        self.found.attributes |= words
-        self.found.later |= names
-        return set(names)
+        mentions = mentions_of(code)
+        self.found.attributes |= mentions.words
+        self.found.quoted |= mentions.quoted - self.sure
+        self.found.later |= mentions.names
+        return set(mentions.names)
 
     def _read_from_inside(self, names: set[str]) -> None:
         """Nested scopes do not see what a class body has assigned."""
@@ -333,27 +321,51 @@ class _Finder:
         yield from self._perhaps(node.body)
         self._class = outer
         self._assign(node.name)
+        bases = set(map(_root, node.bases))
+        for base in bases:
+            self.found.subclasses.setdefault(base, set()).add(node.name)
+        if node.decorator_list or node.keywords or not bases.isdisjoint(self._when_used):
+            self.found.registered.add(node.name)
 
     def visit_Call(self, node: ast.Call) -> Visits:
-        match node.func:
-            case ast.Attribute(ast.Call(ast.Name("get_ipython")), method) if method in _SHELL_CALLS:
+        match node.func, node.args:
+            case ast.Attribute(ast.Call(ast.Name("get_ipython")), method), _ if method in _SHELL_CALLS:
                 texts = [str(arg.value) for arg in node.args if isinstance(arg, ast.Constant)]
                 magic = texts.pop(0) if method.endswith("magic") and texts else ""
                 if magic not in _OUR_MAGICS:
                     yield from self._magic(magic, texts)
+            case ast.Name("eval" | "exec" as name), [ast.Constant(str(text))]:
+                self._read([name])
+                yield from self._perhaps([self._parse(text.strip())])
+                return
+            case ast.Name(name), [] if name in _NAMESPACES:
+                self._read([ANY_NAME])
+            case ast.Attribute(ast.Call(ast.Name(name), []), "get"), [ast.Constant(), *_] if (
+                name in _NAMESPACES
+            ):
+                yield from self._looks_up(*node.args)
+                return
+            case ast.Attribute(ast.Name("pd" | "pandas"), "eval"), _:
+                self._read([QUOTED_NAME])
         yield from ast.iter_child_nodes(node)
 
+    def _parse(self, text: str) -> ast.AST | None:
+        """Every word of a text that is not code is taken to be read."""
+        try:
+            return ast.parse(self._transform(text))
+        except (SyntaxError, ValueError):
+            self._read(words_in(text))
+            return None
+
     def _magic(self, magic: str, texts: list[str]) -> Visits:
+        if magic in _NAMESPACE_MAGICS or (magic == "run" and "-i" in " ".join(texts).split()):
+            self._read([ANY_NAME])
         if magic not in _CODE_MAGICS:
-            self._read(name for text in texts for name in _expanded(text))
+            self._read(name for text in texts for name in expanded(text))
             return
         for text in texts[magic == "capture" :]:
-            try:
-                tree = ast.parse(self._transform(_MAGIC_OPTIONS.sub("", text, count=1)))
-            except (SyntaxError, ValueError):
-                self._read(_WORD.findall(text))
+            tree = self._parse(_MAGIC_OPTIONS.sub("", text, count=1))
+            if magic in ("time", "capture"):
+                yield tree
             else:
-                if magic in ("time", "capture"):
-                    yield tree
-                else:
-                    yield from self._perhaps([tree])
+                yield from self._perhaps([tree])

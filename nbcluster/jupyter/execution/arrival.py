@@ -1,15 +1,16 @@
 """One copy's results in the notebook: first loaded, which changes nothing, and then put in place."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from nbcluster.cells import pickled_variables
+from nbcluster.cells.analysis.mentions import Mentions
 from nbcluster.cells.inputs import quoted
 from nbcluster.cells.messages import Changes, NewReplica, Outcome, Result, changes_name, is_variable
 from nbcluster.cells.objects import patches
 from nbcluster.cells.pickled_variables import LoadedVariables
-from nbcluster.cells.pickler import Mentions
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterLostError, ObjectLostError, SerializationError
@@ -32,7 +33,8 @@ class _Returned:
 
 class Arrival:
     def __init__(self, variables: Variables, client: Client, plan: Plan, outcome: Outcome) -> None:
-        self._variables, self._client, self.plan, self.outcome = variables, client, plan, outcome
+        self._variables, self._client, self.outcome = variables, client, outcome
+        self.plan = plan.without(outcome.not_loaded)
         self.assigned: dict[str, Any] = dict.fromkeys(outcome.deleted, UNBOUND)
         """For each name its new value, its stand-in, or `UNBOUND`."""
         self.changes: dict[str, Changes] = {}
@@ -57,7 +59,8 @@ class Arrival:
             pickled = result.payload
             if isinstance(pickled, Ref):
                 pickled = fetching.download(pickled, names, line)
-            loaded = pickled_variables.load(pickled, self._variables.namespace, self._lent)
+            with self._with_earlier_results(result):
+                loaded = pickled_variables.load(pickled, self._variables.namespace, self._lent)
         except Exception as error:  # Such as a module that only the node has. Remote cells can still use it.
             if isinstance(error, ClusterLostError) and not self._client.ended:
                 raise
@@ -68,6 +71,13 @@ class Arrival:
         self.assigned |= {name: loaded.values[name] for name in names}
         self.changes |= {key: loaded.values[changes_name(key)] for key in keys}
         return True
+
+    def _with_earlier_results(self, result: Result) -> AbstractContextManager[None]:
+        """The notebook's code may run as a result loads, and must see the globals that the cell has left."""
+        if not (result.classes or result.mentions.files):
+            return nullcontext()
+        values = {name: value for name, value in self.assigned.items() if value is not UNBOUND}
+        return self._variables.previewing(values)
 
     def _changes_are_lost(self, key: str, error: Exception) -> str:
         verb = "were lost" if isinstance(error, ObjectLostError) else "cannot be loaded in the notebook"

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from nbcluster.cells.analysis import reads
+from nbcluster.cells.analysis.mentions import PANDAS_EXPRESSIONS, at_names
 from nbcluster.cells.messages import class_name
 from nbcluster.cells.objects import opaque, referents
 from nbcluster.cells.objects.kinds import MUTABLE, Kind, kind_of
-from nbcluster.cells.pickler import Mentions
 from nbcluster.errors import ClusterError
 from nbcluster.jupyter.execution.packing import Bundle, Packer
+from nbcluster.jupyter.variables import lookups
 from nbcluster.jupyter.variables.locations import Location, WorkspaceProcess
 from nbcluster.jupyter.variables.namespace import NotReady, Variables, not_assigned
 from nbcluster.jupyter.variables.versions import UNBOUND, Cell, Version, latest, version_of
@@ -44,7 +44,11 @@ class Collector:
         self.held_elsewhere: list[Version] = []
         """Those of them whose holders in another workspace would not see a change."""
         self.unusable: dict[str, ClusterError] = {}
-        self.mentions = Mentions(words=set(cell.reads.attributes))
+        self.mentions = cell.reads.mentions()
+        self.required: set[str] = set()
+        """The names that the cell's code leads to for certain."""
+        self.withheld: set[str] = set()
+        """The large variables whose names it could compute."""
         self._seen: set[str] = set()
         self._extras: set[str] = set()
         """Names that are sent if they can be, although the cell may do without them."""
@@ -52,11 +56,16 @@ class Collector:
     def collect(self) -> None:
         """Raises `NotReady` if an earlier cell has yet to produce something."""
         self._follow(self._cell.reads.names, required=True)
-        self._extras.update(self._cell.reads.quoted)
+        self.required = set(self._seen)
         self._follow_extras()
+        self._follow_computed_names()
         self._add_held_copies()
         self._extras.update(self._sharers())
         self._follow_extras()
+        self.withheld -= self._seen.union(
+            *(each.values for each in self.packer.bundles), *self.absent.values()
+        )
+        self.unusable |= {name: _too_large(name) for name in self.withheld}
 
     def _add_held_copies(self) -> None:
         """A value in the workspace holds objects, whether or not the notebook's names still do."""
@@ -66,8 +75,26 @@ class Collector:
                     self._extras.update(self._needed_by(bundle))
 
     def _follow_extras(self) -> None:
-        while names := self._extras - self._seen:
+        while True:
+            self._extras |= lookups.callbacks_globals(self._cell.reads, self._seen, self._view)
+            self.mentions.names |= self._seen
+            self._extras |= lookups.reach(self.mentions, self._view).named
+            if not (names := self._extras - self._seen):
+                return
             self._follow(names, required=False)
+
+    def _follow_computed_names(self) -> None:
+        others = lookups.reach(self.mentions, self._view).others - self._seen
+        self._extras.update(filter(self._costs_little, others))
+        self._follow_extras()
+        self.withheld = others - self._seen
+
+    def _costs_little(self, name: str) -> bool:
+        value = latest(self._view[name])
+        if version := version_of(value):
+            is_here = version.process is not None and version.process is self._process
+            return is_here or bool(version.producer or version.problem())
+        return lookups.is_small(value, self._variables.namespace)
 
     def _follow(self, names: Iterable[str], required: bool) -> None:
         while todo := sorted(set(names) - self._seen):
@@ -116,9 +143,9 @@ class Collector:
     def _needed_by(self, bundle: Bundle) -> list[str]:
         self.mentions.add(bundle.mentions)
         names = list(bundle.mentions.names)
-        if self.mentions.words & reads.PANDAS_EXPRESSIONS:
+        if self.mentions.words & PANDAS_EXPRESSIONS:
             texts = (value for value in bundle.values.values() if type(value) is str)
-            names += (name for text in texts for name in reads.at_names(text[:10_000]))
+            names += (name for text in texts for name in at_names(text))
         # A class is sent by itself, so that the worker has it as it is now, and changes to it come back.
         roots = set(map(id, bundle.values.values()))
         for cls in (cls for cls in bundle.classes if id(cls) not in roots):
@@ -188,6 +215,12 @@ class Collector:
             ):
                 found.append(name)
         return found
+
+
+def _too_large(name: str) -> ClusterError:
+    return ClusterError(
+        f"`{name}` is large and the cell does not name it, so it was not sent. Add --in {name}."
+    )
 
 
 def _holds_any(value: Any, watched: list[dict[int, Any]]) -> bool:

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from nbcluster.cells import pickled_variables, views
+from nbcluster.cells.analysis.mentions import Mentions
 from nbcluster.cells.messages import PATCHES, is_variable
 from nbcluster.cells.objects import sharing
 from nbcluster.cells.objects.graph import Earlier, ObjectGraph
@@ -14,7 +15,7 @@ from nbcluster.cells.objects.kinds import Kind, is_notebook_class
 from nbcluster.cells.objects.patches import Patch
 from nbcluster.cells.objects.replica import Diff, Lenders, Selection
 from nbcluster.cells.pickled_variables import PickledVariables
-from nbcluster.cells.pickler import Mentions, Namespace
+from nbcluster.cells.pickler import Namespace
 from nbcluster.cells.stand_ins import RemoteVariable
 from nbcluster.errors import ClusterError, SerializationError
 from nbcluster.jupyter.variables.copies import Copy

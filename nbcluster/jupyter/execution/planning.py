@@ -3,17 +3,19 @@
 import linecache
 import sys
 import uuid
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from nbcluster.cells.analysis.mentions import ANY_NAME, Mentions
 from nbcluster.cells.inputs import quoted
 from nbcluster.cells.messages import SMALL, CellRequest, Input
 from nbcluster.cells.objects.kinds import is_code
 from nbcluster.cells.objects.merging import MergeBase
 from nbcluster.cells.objects.replica import Replica
-from nbcluster.cells.pickler import Mentions
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
+from nbcluster.errors import ClusterError
 from nbcluster.jupyter.execution.collecting import Collector
 from nbcluster.jupyter.execution.packing import Bundle
 from nbcluster.jupyter.variables import events as e
@@ -49,6 +51,15 @@ class Plan:
     locations: list[Location] = field(default_factory=list)
     held_elsewhere: list[Version] = field(default_factory=list)
 
+    def without(self, keys: Collection[str]) -> "Plan":
+        """As the worker saw it, which could not load the inputs with these keys."""
+        request = replace(self.request)
+        request.inputs = [each for each in request.inputs if each.key not in keys]
+        names = (name for key in keys for name in self.inputs[key].bundle.values)
+        request.unusable = request.unusable | dict.fromkeys(names, ClusterError())
+        inputs = {key: each for key, each in self.inputs.items() if key not in keys}
+        return replace(self, request=request, inputs=inputs)
+
     def expect_other_writers(self) -> None:
         for each in self.inputs.values():
             each.base = each.base or MergeBase(each.bundle.graph)
@@ -65,7 +76,7 @@ class Planner:
         latest_first = collector.packer.bundles[::-1]
         for bundle in sorted(latest_first, key=_loading_order):
             if not _origin_of(bundle):
-                self._add_bundle(bundle)
+                self._add_bundle(bundle, is_optional=collector.required.isdisjoint(bundle.values))
         for bundle in collector.packer.bundles:
             if origin := _origin_of(bundle):
                 self._add_location(origin, {name: name for name in bundle.values})
@@ -73,12 +84,23 @@ class Planner:
             plan.versions |= versions
             self._add_location(location, {name: version.name for name, version in versions.items()})
         request.unusable, plan.held_elsewhere = collector.unusable, collector.held_elsewhere
+        if ANY_NAME in collector.mentions.names:
+            self._tell_of(collector.withheld)
         request.only_deleted = [name for name in cell.reads.deleted if name in view]
         request.modules = _submodules(collector.mentions)
         for filename in collector.mentions.files:
             request.sources.setdefault(filename, "".join(linecache.getlines(filename)))
         if request.retained:
             request.retained = variables.table.retained(plan.process, view, variables.namespace.copy())
+
+    def _tell_of(self, withheld: set[str]) -> None:
+        """A cell that only lists the variables would get no error from their stand-ins."""
+        if news := sorted(withheld - self._variables.told_withheld):
+            self._variables.told_withheld.update(news)
+            self._variables.frontend.notice(
+                f"This cell computes names, so it is sent every small variable, but not {quoted(news)}. "
+                f"If it needs such a one, name it with --in, as in --in {news[0]}."
+            )
 
     def _collect(self, cell: Cell, view: dict[str, Any]) -> Collector:
         variables, table = self._variables, self._variables.table
@@ -104,7 +126,7 @@ class Planner:
             variables.handle(e.CopiesOutdated(collector.packer.outdated))
         return collector
 
-    def _add_bundle(self, bundle: Bundle) -> None:
+    def _add_bundle(self, bundle: Bundle, is_optional: bool) -> None:
         plan, copy = self._plan, bundle.same_as
         payload: Pickled | Ref[Pickled] | None = copy.payload if copy else None
         on_gpu = bool(bundle.dumped and bundle.dumped.gpu)
@@ -117,6 +139,7 @@ class Planner:
             plan.payloads.append(payload)
         if not bundle.same_as:
             given.updates, given.objects = [each.key for each in bundle.updates], bundle.selection
+        given.is_optional = is_optional and not (bundle.updates or bundle.has_classes)
         given.stay = sorted(copy.stay) if copy else []
         given.reusable = (
             bool(copy and copy.payload) and not bundle.has_classes and self._may_stay_warm(on_gpu)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from nbcluster.cells.analysis.mentions import Mentions
 from nbcluster.cells.messages import is_variable
 from nbcluster.cells.objects import sharing
 from nbcluster.cells.objects.replica import Replica
-from nbcluster.cells.pickler import Mentions
 from nbcluster.client.refs import Ref
 from nbcluster.jupyter.variables.locations import Location
 from nbcluster.values.pickling import Pickled

@@ -8,10 +8,11 @@ from typing import Any
 from nbcluster import system
 from nbcluster.api import session
 from nbcluster.cells import pickled_variables
+from nbcluster.cells.analysis.mentions import Mentions
 from nbcluster.cells.inputs import quoted
 from nbcluster.cells.messages import LARGE, SMALL, Export, is_variable
 from nbcluster.cells.pickled_variables import LoadedVariables
-from nbcluster.cells.pickler import Borrowed, Mentions, Namespace
+from nbcluster.cells.pickler import Borrowed, Namespace
 from nbcluster.client import shipping
 from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import ClusterError, SerializationError

@@ -5,20 +5,26 @@ from typing import Any
 from nbcluster.cells import calls
 from nbcluster.cells.objects.kinds import DATA, HOLDERS, Kind, is_code, kind_of
 from nbcluster.cells.pickler import Namespace
+from nbcluster.jupyter.variables import lookups
 from nbcluster.jupyter.variables.events import CellForeseen
 from nbcluster.jupyter.variables.versions import Cell, version_of, versions_in
 
 
 def foresee(cell: Cell, view: dict[str, Any], namespace: Namespace) -> CellForeseen:
-    inputs: set[str] = set()
+    code, inputs = cell.reads.mentions(), set[str]()
     assigned: set[str] = set()
-    todo = cell.reads.names | cell.reads.quoted
-    while todo:
-        used, by_functions = calls.globals_used(todo, view, namespace)
-        inputs |= used
+    todo = set(code.names)
+    while True:
+        used, by_functions = calls.follow(todo, view, namespace)
+        code.add(used)
+        inputs |= used.names
         assigned |= by_functions
-        todo = _needed_by_absent_values({name: view.get(name) for name in used}) - inputs
-    return CellForeseen(cell, inputs, assigned | _changed(cell, view) if cell.has_results else ())
+        reach = lookups.reach(code, view)
+        inputs |= reach.others
+        todo = reach.named | lookups.callbacks_globals(cell.reads, code.names, view)
+        todo = (todo | _needed_by_absent_values({name: view.get(name) for name in used.names})) - code.names
+        if not todo:
+            return CellForeseen(cell, inputs, assigned | _changed(cell, view) if cell.has_results else ())
 
 
 def _needed_by_absent_values(values: dict[str, Any]) -> set[str]:

@@ -8,8 +8,10 @@ from IPython.core.error import InputRejected
 
 from nbcluster.cells import calls
 from nbcluster.cells.analysis import reads
+from nbcluster.cells.analysis.mentions import mentions_of
 from nbcluster.cells.analysis.reads import Reads
 from nbcluster.cells.faults import own_faults
+from nbcluster.jupyter.variables import lookups
 from nbcluster.jupyter.variables.events import CopiesOutdated
 from nbcluster.jupyter.variables.namespace import Variables
 from nbcluster.jupyter.variables.versions import version_of, versions_in
@@ -52,17 +54,22 @@ class Fetcher(ast.NodeTransformer):
             variables.handle(CopiesOutdated(outdated))
 
     def _fetch(self, found: Reads) -> None:
-        variables, namespace = self._variables, self._variables.namespace
-        todo = sorted(found.names)
-        for name in todo:
-            variables.wait_for(name)
-            value = namespace.get(name)
-            if version := version_of(value):
-                if version.problem() and name not in found.needed:
-                    continue
-                value = variables.fetch(version)
-            for code in calls.code_in(value, namespace):
-                todo += sorted(reads.names_in(code)[0].difference(todo))
+        namespace, code = self._variables.namespace, found.mentions()
+        done: set[str] = set()
+        while todo := code.names - done:
+            for name in sorted(todo):
+                for each in calls.code_in(self._value_of(name, name in found.needed), namespace):
+                    code.add(mentions_of(each))
+            done |= todo
+            code.names.update(*(found.when_used.get(name, ()) for name in todo))
+            code.names |= lookups.tables_in_sql(code, namespace.copy())
+
+    def _value_of(self, name: str, is_needed: bool) -> Any:
+        variables = self._variables
+        variables.wait_for(name)
+        value = variables.namespace.get(name)
+        version = version_of(value)
+        return variables.fetch(version) if version and (is_needed or not version.problem()) else value
 
 
 def _is_inspector(shell: Any, found: Reads) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -58,6 +58,8 @@ class Variables:
         self.lock = threading.Condition()
         """Held for every use of the table, and while variables are pickled or written into."""
         self.fetching: set[WorkspaceProcess] = set()
+        self.told_withheld: set[str] = set()
+        """The large variables of which the user knows that a cell which computes names does not get them."""
 
     @property
     def namespace(self) -> Namespace:
@@ -68,6 +70,20 @@ class Variables:
     def atomically(self) -> Iterator[None]:
         with self.lock, interrupts.deferred():
             yield
+
+    @contextlib.contextmanager
+    def previewing(self, values: Mapping[str, Any]) -> Iterator[None]:
+        """Bind these names for the length of a block, for code that runs before a cell's results are in."""
+        namespace = self.namespace
+        with self.lock:
+            old = {name: namespace.get(name, UNBOUND) for name in values}
+            try:
+                namespace.update(values)
+                yield
+            finally:
+                with interrupts.deferred():
+                    for name, value in values.items():
+                        self._carry_out(e.Bind(name, old[name], expected=value))
 
     def handle(self, event: e.Event) -> None:
         with self.atomically():

@@ -29,6 +29,7 @@ def libraries_in(cells):
         r"^\s*from ([\w.]+) import", code, re.M
     )
     names = {name.split()[0].partition(".")[0] for each in lists for name in each.split(",")}
+    names.discard("__main__")
     return {name for name in names if not re.search(rf"\b{name}(\.py|/)", code)}  # Those the case writes.
 
 

@@ -43,17 +43,25 @@ def test_only_what_the_cell_reads_is_serialized(kernel):
     assert kernel.value("overwritten, 'gone' in dir(), type(later()).__name__") == "(1, False, 'Bomb')"
 
 
-def test_in_sends_what_only_eval_reads_and_its_absence_is_explained(kernel):
-    kernel.run("a, b = 1, 2")
-    failed = kernel.attempt("%%remote\neval('a + b')")
-    assert failed.error == "NameError: name 'a' is not defined"
-    assert "Add --in a" in failed.stderr
-    assert kernel.value("%%remote --in a, b\neval('a + b')") == "3"
+def test_a_large_value_whose_name_is_computed_needs_in_and_says_so(kernel):
+    kernel.run("big, small = bytes(17_000_000), 1")
+    read = "\nlen(globals()['gib'[::-1]])"
+    failed = kernel.attempt("%%remote" + read)
+    assert "`big` is large and the cell does not name it, so it was not sent. Add --in big." in failed.error
+    assert "sent every small variable, but not `big`" in failed.stderr
+    assert kernel.value("%%remote --in big" + read) == "17000000"
+    assert kernel.run("%%remote\nglobals()['llams'[::-1]]").stderr == ""
+
+
+def test_looking_up_a_constant_name_sends_nothing_else(kernel):
+    kernel.run("class Bomb:\n def __reduce__(self): print('pickled'); return Bomb, ()\nbomb, a = Bomb(), 1")
+    cell = kernel.run("%%remote\n'a' in globals(), globals()['a'], globals().get('a'), eval('a + 1')")
+    assert (cell.value, cell.stdout) == ("(True, 1, 1, 2)", "")
 
 
 def test_a_class_that_only_a_file_names_is_explained(kernel):
-    kernel.run("import pickle\nclass Model: pass\nsaved = pickle.dumps(Model())")
-    assert "Add --in Model" in kernel.attempt("%%remote\npickle.loads(saved)").stderr
+    kernel.run("import pickle\nclass Model: pass\nsaved = pickle.dumps(Model())\nread = pickle.loads")
+    assert "Add --in Model" in kernel.attempt("%%remote\nread(saved)").stderr
 
 
 def test_what_a_module_owns_is_the_workers_own_under_any_name(kernel):
