@@ -91,6 +91,8 @@ class CellRequest:
     """The largest value that comes back at once; None if nothing is to come back."""
     retained: Retained | None = None
     """None makes a workspace keep every variable, and report each as new."""
+    keep_for: float = 0.0
+    """The idle seconds for which a plain worker is kept if a result cannot be pickled. With 0 it is not."""
     widgets: bool = False
     is_one_of_many: bool = False
     generators: State | None = None
@@ -127,6 +129,8 @@ class Result:
     in_place: list[str] = field(default_factory=list)
     """The names that still have the object that the cell was given."""
     stays: bool = False
+    is_resident: bool = False
+    """If it stays, it lives on in this process. In a kept worker, the payload is then a backup."""
     size: int = 0
     gpu: bool = False
     mentions: Mentions = field(default_factory=Mentions)
@@ -151,9 +155,18 @@ class NewReplica(NamedTuple):
     replaces: list[str]
 
 
+class KeptWorker(NamedTuple):
+    id: str
+    gpus: tuple[int, ...]
+    has_loaded_cuda: bool
+    """Until then, it can still be given GPUs."""
+
+
 @dataclass
 class Outcome:
     node: str = ""
+    kept: KeptWorker | None = None
+    """Given if the worker is no workspace's, and yet keeps the cell's variables."""
     results: list[Result] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """Packing what a cell made and changed: which values travel together, and which stay in the cluster."""
 
-import io
+import enum
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,6 +15,7 @@ from nbcluster.cells.objects.kinds import DATA, HOLDERS, is_code, is_notebook_cl
 from nbcluster.cells.objects.replica import Lenders
 from nbcluster.cells.pickled_variables import PickledVariables
 from nbcluster.cells.scope import CellScope
+from nbcluster.cells.spent import is_spent
 from nbcluster.protocol.amounts import show_size
 from nbcluster.protocol.messages import INLINE_LIMIT
 from nbcluster.values import classes
@@ -24,9 +25,19 @@ from nbcluster.values.pickling import Pickled
 Group = list[PickledVariables]
 
 
+class Home(enum.Enum):
+    """What kind of process a cell has run in."""
+
+    PLAIN = "keeps no variable"
+    KEPT = "keeps what cannot be pickled, and what that holds"
+    WORKSPACE = "keeps every variable"
+
+
 class ResultPacker:
-    def __init__(self, scope: CellScope, outcome: Outcome, in_workspace: bool) -> None:
-        self._scope, self._outcome, self._in_workspace = scope, outcome, in_workspace
+    def __init__(self, scope: CellScope, outcome: Outcome, home: Home) -> None:
+        self._scope, self._outcome = scope, outcome
+        self.home = home
+        """A plain worker becomes a kept one if a result calls for that."""
         self._namespace, self._limit = scope.namespace, scope.request.limit or 0
         self._values = scope.take_assigned()
         """All that is reported by name."""
@@ -57,6 +68,9 @@ class ResultPacker:
             if not self._scope.inputs[given.key].replica.is_unchanged():
                 self._store_again(given)
         groups, unpicklable = self._sort()
+        is_first = self.home is Home.PLAIN and any(map(self._is_worth_keeping, unpicklable))
+        if is_first:
+            self.home = Home.KEPT
         groups.sort(key=_loading_order)
         returned = []
         for group in groups:
@@ -65,12 +79,30 @@ class ResultPacker:
             if pickled and not result.stays:
                 returned.append(pickled)
         outcome.results += (self._unpicklable(self._describe([each]), each) for each in unpicklable)
-        if self._in_workspace:
-            if keeps_any := len(returned) < len(outcome.results):
-                self._note_what_is_held([*groups, *([each] for each in unpicklable)])
-            outcome.replicas = syncing.after_cell(
-                self._scope, self._changes, returned, self._lenders, keeps_any
-            )
+        if self.home is Home.PLAIN:
+            return
+        if keeps_any := len(returned) < len(outcome.results):
+            self._note_what_is_held([*groups, *([each] for each in unpicklable)])
+        outcome.replicas = syncing.after_cell(
+            self._scope, self._changes, returned, self._lenders, keeps_any, is_first
+        )
+        self._choose_residents()
+
+    def _is_worth_keeping(self, unpicklable: PickledVariables) -> bool:
+        """The last expression's value is not, as the user may not even know that `Out` holds it."""
+        request = self._scope.request
+        named = (value for name, value in unpicklable.values.items() if name != request.result_name)
+        return bool(request.keep_for) and not all(map(is_spent, named))
+
+    def _choose_residents(self) -> None:
+        results = self._outcome.results
+        held = {name for each in results if each.unpicklable for name in each.mentions.names}
+        held |= self._scope.request.residents.keys() - self._rebound
+        for result in results:
+            is_held = bool(result.unpicklable) or not held.isdisjoint(result.about)
+            result.is_resident = self.home is Home.WORKSPACE or (result.stays and is_held)
+            for name in result.about if result.stays and not result.is_resident else ():
+                self._namespace.pop(name, None)
 
     def _store_again(self, given: Input) -> None:
         self._stored.remove(given)
@@ -103,10 +135,10 @@ class ResultPacker:
             for given in shared:
                 self._store_again(given)
             for trial, changes in stuck:
-                self._keep_here(changes, trial)
+                self._keep_here(changes, trial, [each for each in trials if each.error])
 
     def _try(self, values: dict[str, Any]) -> PickledVariables:
-        limit = max(self._limit, INLINE_LIMIT) if self._in_workspace else sys.maxsize
+        limit = max(self._limit, INLINE_LIMIT) if self.home is Home.WORKSPACE else sys.maxsize
         return pickled_variables.dump(values, self._namespace, self._lenders, limit)
 
     def _try_changes(self, changes: InputChanges) -> PickledVariables:
@@ -121,10 +153,12 @@ class ResultPacker:
         footprint = sharing.footprint(loaded.replica.graph, loaded.values.values())
         return any(footprint.shares_with(each.footprint, self._lenders) for each in trials)
 
-    def _keep_here(self, changes: InputChanges, trial: PickledVariables) -> None:
+    def _keep_here(self, changes: InputChanges, trial: PickledVariables, unpicklable: Group) -> None:
         """An input that now holds what cannot go back stays here, as a new value would."""
         names = [name for name in changes.movable if name in changes.values]
-        if trial.error and not (self._in_workspace and names):
+        kept = (each.footprint.objects for each in unpicklable if self._is_worth_keeping(each))
+        is_held = any(id(changes.values[name]) in objects for objects in kept for name in names)
+        if trial.error and not (names and (is_held or self.home is Home.WORKSPACE)):
             why = PickledVariables(changes.values, error=trial.error).why_unpicklable(self._namespace)
             self._outcome.warnings.append(
                 f"The changes to {quoted(names) or 'an input'} cannot come back, so the notebook keeps what "
@@ -155,7 +189,7 @@ class ResultPacker:
         result = self._describe(group)
         may_stay = all(map(is_variable, values)) and not all(map(is_code, values.values()))
         result.stays = may_stay and (result.gpu or result.size > self._limit)
-        if result.stays and self._in_workspace:
+        if result.stays and self.home is Home.WORKSPACE:
             return result, None
         whole = group[0]
         if len(group) > 1 or not whole.pickled:
@@ -165,18 +199,18 @@ class ResultPacker:
         result.size, result.borrowed = whole.size, list(whole.borrowed)
         result.lenders = self._lenders.keys_of(whole.borrowed, ignore=is_notebook_class)
         result.stays = may_stay and (result.gpu or result.size > self._limit)
-        if not (result.stays and self._in_workspace):
+        if not (result.stays and self.home is Home.WORKSPACE):
             alone = result.stays or result.size > INLINE_LIMIT
             result.payload = put(whole.pickled) if alone else whole.pickled
         return result, whole
 
     def _unpicklable(self, result: Result, trial: PickledVariables) -> Result:
         result.stays, result.unpicklable = True, trial.why_unpicklable(self._namespace)
-        result.spent = all(map(_is_closed_file, trial.values.values()))
+        result.spent = all(map(is_spent, trial.values.values()))
         return result
 
     def _note_what_is_held(self, groups: list[Group]) -> None:
-        """A cell that uses a value which stays in the workspace must also get all that the value holds."""
+        """A cell that uses a value which stays in this process must also get all that the value holds."""
         others = [(each.values, sharing.footprint(each.replica.graph, ())) for each in self._changes]
         others += ((each.values, each.footprint) for group in groups for each in group)
         for result, group in zip(self._outcome.results, groups, strict=True):
@@ -202,7 +236,3 @@ def _loading_order(group: Group) -> int:
 def _summary(value: Any) -> str:
     name = str(class_name(type(value)))
     return f"{name} {tuple(value.shape)}" if kind_of(value) in DATA else name
-
-
-def _is_closed_file(value: Any) -> bool:
-    return issubclass(type(value), io.IOBase) and value.closed

@@ -37,8 +37,12 @@ def after_cell(
     returned: list[PickledVariables],
     lenders: Lenders,
     keeps_any: bool,
+    is_first: bool,
 ) -> list[NewReplica]:
-    """`keeps_any` tells whether the cell has values that stay here, which may hold any of the others."""
+    """`keeps_any` tells whether the cell has values that stay here, which may hold any of the others.
+
+    With `is_first` the notebook did not expect this process to keep anything, so it has no replicas yet.
+    """
     parts = [_Part(each.still_bound, [each.given.key], changes=each) for each in changes]
     for result in returned:
         patched = [each.given.key for each in changes if changes_name(each.given.key) in result.values]
@@ -50,14 +54,19 @@ def after_cell(
         keys = list(dict.fromkeys(key for part in group for key in part.inputs))
         has_results = any(part.pickled and _is_worth_keeping(part.pickled) for part in group)
         # A result that only looks into an input, such as `rows[0]`, is not worth listing that input anew.
-        if any(part.is_outdated for part in group) or (has_results and (keeps_any or not keys)):
-            kept, selection = _join(group, returned, lenders, scope.namespace)
+        is_new = is_first and any(part.changes and part.changes.replica.objects for part in group)
+        if is_new or any(part.is_outdated for part in group) or (has_results and (keeps_any or not keys)):
+            kept, selection = _join(group, returned, lenders, scope.namespace, may_extend=not is_first)
             replicas.append(_keep(scope.cache, kept, selection, keys))
     return replicas
 
 
 def _join(
-    group: list[_Part], returned: list[PickledVariables], lenders: Lenders, namespace: Namespace
+    group: list[_Part],
+    returned: list[PickledVariables],
+    lenders: Lenders,
+    namespace: Namespace,
+    may_extend: bool,
 ) -> tuple[LoadedInput, Selection]:
     values = {name: value for part in group for name, value in part.values.items()}
     new = list(chain.from_iterable(each.listing.objects for each in returned))
@@ -71,7 +80,7 @@ def _join(
             result.graph,
             Selection(range(start, start + result.graph.count), result.listing.is_complete),
         )
-    elif len(inputs) == 1 and inputs[0].has_only_grown():
+    elif may_extend and len(inputs) == 1 and inputs[0].has_only_grown():
         extended = inputs[0].replica
         graph = pickled_variables.graph_of(
             values, namespace, Earlier(extended.graph, inputs[0].diff.patched.values())

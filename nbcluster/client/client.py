@@ -122,6 +122,8 @@ class Client:
                 self.replies.deliver(message)
             elif isinstance(message, m.Notice):
                 _show(self.frontend.notice, message.text)
+            elif isinstance(message, m.KeptWorkerEnded):
+                _show(self.frontend.kept_worker_ended, message)
             elif isinstance(message, m.Stop):
                 raise ClusterLostError(message.reason)
         if printed:

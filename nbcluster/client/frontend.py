@@ -68,6 +68,9 @@ class Frontend:
             )
         return " ".join(sentences)
 
+    def kept_worker_ended(self, message: m.KeptWorkerEnded) -> None:
+        """Called on the client's thread. Only a notebook's cells make a worker keep anything."""
+
     def close_workspace(self, name: str, discard: bool = False) -> None:
         """End a workspace, after fetching what lives only there."""
         raise ClusterError(f"Run `%load_ext nbcluster`, and then `%cluster close {name}`.")

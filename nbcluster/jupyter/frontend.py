@@ -23,6 +23,7 @@ class NotebookFrontend(Frontend):
         self.shell = shell
         self.on_shutdown: Callable[[bool], None] = lambda discard: None
         self.on_close: Callable[[str, bool], None] | None = None
+        self.on_kept_worker_ended: Callable[[m.KeptWorkerEnded], None] = lambda message: None
         self._numbers = itertools.count(1)
         self._destinations: dict[str, Destination | Labelled] = {}
         self._cell_begins()
@@ -77,6 +78,9 @@ class NotebookFrontend(Frontend):
 
     def referrers(self, actor_id: str) -> list[str]:
         return referrers.find(self.shell.user_ns, actor_id)
+
+    def kept_worker_ended(self, message: m.KeptWorkerEnded) -> None:
+        self.on_kept_worker_ended(message)
 
     def close_workspace(self, name: str, discard: bool = False) -> None:
         (self.on_close or super().close_workspace)(name, discard)

@@ -9,10 +9,11 @@ from nbcluster.errors import ClusterError
 from nbcluster.jupyter.execution import source
 from nbcluster.jupyter.execution.background import BackgroundRuns
 from nbcluster.jupyter.execution.foreground import ForegroundRun
+from nbcluster.jupyter.execution.keeping import KeptWorkers
 from nbcluster.jupyter.execution.layouts import CellOptions
 from nbcluster.jupyter.execution.run import CellRun, Ending
 from nbcluster.jupyter.execution.state import NotebookState
-from nbcluster.jupyter.execution.workspaces import Workspaces
+from nbcluster.jupyter.execution.workspaces import Workspace, Workspaces
 from nbcluster.jupyter.frontend import NotebookFrontend
 from nbcluster.jupyter.variables.local_cells import Fetcher
 from nbcluster.jupyter.variables.namespace import Variables
@@ -25,10 +26,12 @@ class Notebook:
         self.shell = shell = frontend.shell
         self.variables = Variables(frontend)
         self.workspaces = Workspaces(self.variables)
+        self.kept = KeptWorkers(self.variables)
         self.background = BackgroundRuns(self.variables)
         self._state = NotebookState(frontend.notice)
         self._afterwards: list[Callable[[], None]] = []
         frontend.on_shutdown, frontend.on_close = self._before_shutdown, self.workspaces.close
+        frontend.on_kept_worker_ended = self.kept.worker_ended
         shell.ast_transformers.append(Fetcher(self.variables, self._state.catch_up))
         shell.events.register("post_execute", self._cell_ends)
 
@@ -37,11 +40,12 @@ class Notebook:
         code = source.prepare(self.shell, line, body, self.variables.frontend.count)
         code.reads.names.update(options.also_in)
         if not options.workspace:
-            return CellRun(self.variables, self._state, options, code, None)
+            return self._new_run(options, code, None)
         workspace = self.workspaces.for_cell(options)
-        return CellRun(
-            self.variables, self._state, replace(options, layout=workspace.layout), code, workspace
-        )
+        return self._new_run(replace(options, layout=workspace.layout), code, workspace)
+
+    def _new_run(self, options: CellOptions, code: source.Source, workspace: Workspace | None) -> CellRun:
+        return CellRun(self.variables, self._state, self.kept, options, code, workspace)
 
     def run(self, run: CellRun) -> Any:
         """The cell's last value."""
@@ -78,12 +82,19 @@ class Notebook:
         workspace, namespace = self.workspaces.adopt(name), self.variables.namespace
         options = CellOptions(workspace.layout, name=f"attaching {name}", workspace=name)
         nothing = source.prepare(self.shell, "", "", self.variables.frontend.count)
-        run, before = CellRun(self.variables, self._state, options, nothing, workspace), namespace.copy()
+        run, before = self._new_run(options, nothing, workspace), namespace.copy()
         run.adopts = True
         self.run(run)
         self.workspaces.by_name[name] = workspace
         bound = (key for key, value in namespace.items() if key not in before or before[key] is not value)
         return sorted(key for key in bound if not key.startswith("_"))
+
+    def keep(self, name: str) -> Workspace:
+        """Turn a kept worker into a workspace of this name."""
+        process = self.kept.find(name)
+        if self.kept.is_in_use(process):
+            raise ClusterError(f"A background cell is using {process.title}. Try again when it has ended.")
+        return self.workspaces.take_over(name, process)
 
     def _cell_ends(self) -> None:
         vars(self.shell.displayhook).pop("compute_format_data", None)
@@ -92,6 +103,7 @@ class Notebook:
             show()
         with own_faults("freeing variables"):
             self.workspaces.forget_unstarted()
+            self.kept.tidy()
             self.variables.tidy()
 
     def _before_shutdown(self, discard: bool) -> None:
@@ -105,6 +117,7 @@ class Notebook:
                 ) from None
         for run in self.background.unfinished:
             run.is_cancelled = True
+        self.kept.leave()
         self.workspaces.leave()
 
     def _save_all(self) -> None:
@@ -113,4 +126,7 @@ class Notebook:
             raise ClusterError(f"{listed(labels)} is still running in the background.")
         detached = (each for each in self.workspaces.by_name.values() if each.detached)
         staying = [process for each in detached for process in each.processes.values()]
-        self.variables.rescue(lambda location: location.process not in staying)
+        kept = self.kept.alive
+        self.variables.rescue(
+            lambda it: it.process not in staying and not (it.process in kept and it.unpicklable)
+        )

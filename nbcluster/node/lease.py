@@ -13,7 +13,7 @@ INTERRUPT_GRACE = 5.0
 
 class LeaseState(Enum):
     WAITING = auto()
-    """It has no worker yet, as another process must first leave its GPU or make room under a limit."""
+    """It has no worker yet, as another process must first leave its GPU or make room, or its own is busy."""
     ACTIVE = auto()
     LENDING = auto()
     """Its worker is blocked on other work, which may use its cores meanwhile."""
@@ -36,6 +36,8 @@ class NodeLease:
         self.reason = message.reason
         self.pinned_cores = message.cores
         """Empty if its work reserved no CPU, and so runs on the node's shared cores."""
+        self.gpus = message.gpus
+        """Those that it was granted."""
         self.key = key
         self.worker: WorkerHandle | None = None
         self.tasks: dict[str, None] = {}

@@ -108,7 +108,7 @@ class Monitor:
         return None
 
     def _free_memory(self, now: float, shortage: str, urgent: bool) -> None:
-        """Spill the store if there is time for that, or else kill the largest worker."""
+        """Spill the store if there is time, or else end the largest worker, an idle kept one first."""
         workers = list(self._worker_pool.workers.values())
         if any(worker.stopping for worker in workers):
             return  # That worker's memory is about to be freed, which may be enough.
@@ -120,10 +120,14 @@ class Monitor:
             return
         for worker in workers:
             _sample(worker)
-        largest = max(workers, key=lambda worker: worker.memory, default=None)
         # When other programs fill the machine, ending small work would help no one.
-        if largest is None or largest.memory < min(100e6, self._spec.memory / 10):
+        large = [worker for worker in workers if worker.memory >= min(100e6, self._spec.memory / 10)]
+        kept = [worker for worker in self._worker_pool.kept_workers() if worker in large]
+        largest = max(kept or large, key=lambda worker: worker.memory, default=None)
+        if largest is None:
             return
+        if kept:
+            return largest.make_way(f"node {self._spec.name} ran short of memory ({shortage})")
         reason = (
             f"was stopped because node {self._spec.name} ran short of memory ({shortage}), and it was the "
             f"largest work there, at {show_size(largest.memory)}. Give work a memory= so that less of it "

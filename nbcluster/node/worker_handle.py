@@ -97,6 +97,8 @@ class WorkerHandle:
         self.reason = "a spare, kept ready for the next piece of work"
         self.cores: tuple[int, ...] = ()
         self.idle_since = 0.0
+        self.kept_for = 0.0
+        """While it holds live values, the seconds for which it may be idle."""
         self.has_finished_a_task = False
         self.stop_reason: StopReason | None = None
         self.cpu = 0.0
@@ -189,12 +191,19 @@ class WorkerHandle:
             self._change_state(WorkerState.IDLE)
             self.idle_since = time.monotonic()
 
-    def ask_to_exit(self) -> None:
+    def make_way(self, why: str) -> None:
+        """End a worker that has no lease. A kept one may first close its files."""
+        if self.kept_for:
+            self.ask_to_exit(StopReason(STOPPED.error, f"was stopped, as {why}."))
+        else:
+            self.kill()
+
+    def ask_to_exit(self, reason: StopReason = STOPPED) -> None:
         """Let a worker that runs nothing close its files and exit."""
         if self.stopping:
             return
         self._change_state(WorkerState.EXITING)
-        self.stop_reason = STOPPED
+        self.stop_reason = reason
         self._exit_deadline = time.monotonic() + EXIT_GRACE
         with contextlib.suppress(OSError):
             self._assignments.send(b"")  # The worker takes an empty datagram for the end of its work.
@@ -235,7 +244,7 @@ class WorkerHandle:
         """Its row in `nbc.workers()`."""
         reason = self.reason
         if self._state is WorkerState.IDLE:
-            reason = f"kept warm after {reason}"
+            reason = f"{'keeps values alive' if self.kept_for else 'kept warm'} after {reason}"
         if self._first_reason not in ("", self.reason):
             reason += f"; first started for {self._first_reason}"
         return m.Process(self.pid, _STATES_IN_LISTINGS[self._state], reason, round(self.cpu, 2), self.memory)

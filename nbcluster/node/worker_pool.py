@@ -2,6 +2,9 @@
 
 A lease gets an idle worker with an equal `WorkerKey` if there is one, else the spare, else a new process.
 When the lease closes, its worker stays idle until it times out or a new worker needs its place.
+
+A kept worker holds live values of a notebook. It serves only the leases that name it, and it gives way only
+to work that cannot start otherwise.
 """
 
 import contextlib
@@ -23,7 +26,7 @@ from nbcluster.node.worker_handle import (
     describe_exit,
 )
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import UNIT
+from nbcluster.protocol.amounts import UNIT, show_duration
 from nbcluster.transport.loop import Loop
 
 log = logging.getLogger("nbcluster")
@@ -68,7 +71,7 @@ class WorkerPool:
         """`ended` may be the id of a task spec or of a client. No other client can use a client's workers."""
         if self._task_specs.pop(ended, None):
             return
-        for worker in self._idle_workers():
+        for worker in (*self._idle_workers(), *self.kept_workers()):
             if worker.key and worker.key.client == ended:
                 worker.ask_to_exit()
 
@@ -78,12 +81,15 @@ class WorkerPool:
             self._update_shared_cores(also_pinned=message.cores)
         cores = message.cores or self._shared_cores
         threads = _thread_count(message, cores)
-        gpus = request.visible_gpus or message.gpus
-        env = dict.fromkeys(system.THREAD_VARIABLES, str(threads))
-        env |= self._devices.environment(gpus)
-        env |= dict(request.env)
-        allocation = m.encode(m.Allocation(self._spec.name, cores, message.gpus, env))
-        key = WorkerKey(message.client, request.env, gpus, threads, request.memory)
+        gpus = message.gpus
+        key = WorkerKey(message.client, request.env, request.visible_gpus or gpus, threads, request.memory)
+        if (kept := self._workers_by_id.get(request.worker)) and kept.key:
+            gpus = kept.key.gpus or gpus
+            key = kept.key._replace(gpus=gpus)
+        env = dict.fromkeys(system.THREAD_VARIABLES, str(key.threads))
+        env |= self._devices.environment(key.gpus)
+        env |= dict(key.env)
+        allocation = m.encode(m.Allocation(self._spec.name, cores, gpus, env))
         lease = self.leases[message.lease] = NodeLease(message, key, allocation)
         self._serve(lease)
 
@@ -130,6 +136,8 @@ class WorkerPool:
             worker.end_lease()
             if lease.request.single_use:
                 worker.ask_to_exit()
+            if worker.kept_for or lease.request.worker:
+                self.serve_waiting_leases()
 
     def relay(self, message: m.Relay) -> None:
         if worker := self._workers_by_id.get(message.process):
@@ -138,15 +146,22 @@ class WorkerPool:
     # Finding a worker for a lease.
 
     def serve_waiting_leases(self) -> None:
-        """Call it after workers have ended, as that is what leases wait for."""
+        """Call it after a worker has ended, or a kept one has become idle: leases wait for nothing else."""
         for lease in list(self.leases.values()):
             if lease.state is LeaseState.WAITING:
                 self._serve(lease)
 
     def _serve(self, lease: NodeLease) -> None:
         """Give a lease its worker, or leave it waiting for other processes to end."""
-        worker = self._reusable_worker(lease)
-        if lease.key.gpus and not self._vacate_gpus(lease.key.gpus, keep=worker):
+        if lease.request.worker:
+            worker = self._workers_by_id.get(lease.request.worker)
+            if worker is None or not worker.kept_for:
+                return self._refuse(lease, "ObjectLostError", "needs a worker that has ended.")
+            if worker.state is not WorkerState.IDLE:
+                return
+        else:
+            worker = self._reusable_worker(lease)
+        if lease.gpus and not self._vacate_gpus(lease, keep=worker):
             return
         if worker is None:
             if not self._make_room(lease):
@@ -154,19 +169,25 @@ class WorkerPool:
             try:
                 worker = self._fresh_worker(lease)
             except OSError as error:
-                self._remove_lease(lease)
                 reason = f"got no worker: node {self._spec.name} could not start one ({error})."
-                self._send(m.Exited("", lease.id, "UnschedulableError", reason, list(lease.tasks)))
-                return
+                return self._refuse(lease, "UnschedulableError", reason)
         worker.begin_lease(lease.id, lease.key, lease.reason, lease.actor)
         worker.pin(lease.pinned_cores or self._shared_cores)
         self._send(m.Opened(lease.id, worker.id, worker.pid))
         lease.activate(worker)
 
-    def _idle_workers(self) -> list[WorkerHandle]:
+    def _refuse(self, lease: NodeLease, error: str, reason: str) -> None:
+        self._remove_lease(lease)
+        self._send(m.Exited("", lease.id, error, reason, list(lease.tasks)))
+
+    def _idle_workers(self, kept: bool = False) -> list[WorkerHandle]:
         """The one that has been idle longest comes first."""
         idle = [worker for worker in self.workers.values() if worker.state is WorkerState.IDLE]
-        return sorted(idle, key=lambda worker: worker.idle_since)
+        return sorted((each for each in idle if bool(each.kept_for) == kept), key=lambda it: it.idle_since)
+
+    def kept_workers(self) -> list[WorkerHandle]:
+        """Those that are idle."""
+        return self._idle_workers(kept=True)
 
     def _spare(self) -> WorkerHandle | None:
         return next((worker for worker in self.workers.values() if worker.state is WorkerState.SPARE), None)
@@ -184,12 +205,16 @@ class WorkerPool:
         """The user's environment variables must be set before Python starts, which rules out the spare."""
         return None if lease.key.env else self._spare()
 
-    def _vacate_gpus(self, gpus: tuple[int, ...], keep: WorkerHandle | None) -> bool:
-        """Kill the workers without a lease that may hold memory on these GPUs. True if none is left."""
+    def _vacate_gpus(self, lease: NodeLease, keep: WorkerHandle | None) -> bool:
+        """End the workers that may hold memory on its GPUs without a grant. True if none is left."""
         vacant = True
         for worker in self.workers.values():
-            if worker is not keep and not worker.lease and worker.key and set(worker.key.gpus) & set(gpus):
-                worker.kill()
+            if worker is keep or not worker.key or set(worker.key.gpus).isdisjoint(lease.key.gpus):
+                continue
+            theirs = self.leases.get(worker.lease)
+            if theirs is None:
+                worker.make_way(f"its GPU was needed for {lease.reason}")
+            if theirs is None or (theirs.request.worker and not theirs.gpus):
                 vacant = False
         return vacant
 
@@ -201,7 +226,8 @@ class WorkerPool:
         task_leases = sum(not lease.actor for lease in self.leases.values())
         surplus = unleased + task_leases - self._whole_cpus
         if self._spec.max_workers:
-            surplus = max(surplus, unleased + len(self.leases) - self._spec.max_workers)
+            others = len(self.leases) + len(self.kept_workers())
+            surplus = max(surplus, unleased + others - self._spec.max_workers)
         return max(0, min(unleased, surplus))
 
     def _at_max_workers(self) -> bool:
@@ -216,6 +242,8 @@ class WorkerPool:
             return True
         if self._at_max_workers() and not self._leaving_workers() and (spare := self._spare()):
             spare.kill()
+        if self._at_max_workers() and not self._leaving_workers() and (kept := self.kept_workers()):
+            kept[0].make_way(f"node {self._spec.name} is at its max_workers, and {lease.reason} needed one")
         leaving = self._leaving_workers()
         if not leaving:
             return True
@@ -276,6 +304,8 @@ class WorkerPool:
                 if lease:
                     lease.task_started(message.id, time.monotonic())
             else:
+                if isinstance(message, m.Keep):
+                    worker.kept_for = message.seconds
                 if isinstance(message, m.Blocked) and lease and lease.pinned_cores:
                     lease.set_lending(bool(message.ids))
                     self._update_shared_cores()
@@ -330,6 +360,9 @@ class WorkerPool:
                 timeout = min(timeout, SURPLUS_IDLE_TIMEOUT)
             if now - worker.idle_since > timeout:
                 worker.ask_to_exit()
+        for worker in self.kept_workers():
+            if now - worker.idle_since > worker.kept_for:
+                worker.make_way(f"no cell had used it for {show_duration(worker.kept_for)}")
 
     @property
     def quiet(self) -> bool:

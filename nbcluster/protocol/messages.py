@@ -13,7 +13,7 @@ from nbcluster.protocol.request import Request
 
 T = TypeVar("T")
 
-WIRE_VERSION = 3
+WIRE_VERSION = 4
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024
@@ -128,7 +128,7 @@ class TaskSpec(Message):
     """Where the user submitted it, such as `In[7]`."""
     parent: str = ""
     runtime_env: str = ""
-    """The value that holds the working directory, `sys.path` and local modules."""
+    """The value that holds the client's process state and local modules."""
     refs: tuple[str, ...] = ()
 
 
@@ -192,6 +192,13 @@ class Blocked(Message):
     ids: list[str]
     count: int = 0
     forever: bool = False
+
+
+class Keep(Message):
+    """A worker holds live values, so only work that names it may use it. With 0 seconds it holds none."""
+
+    seconds: float
+    """For how long its node keeps it while it is idle."""
 
 
 class Ask(Message):
@@ -276,6 +283,12 @@ class Notice(Message):
     """Something that the user did not ask about but must know."""
 
     text: str
+
+
+class KeptWorkerEnded(Message):
+    process: str
+    reason: str
+    """The rest of a sentence that starts with the worker."""
 
 
 # From the head to a node.
@@ -598,6 +611,7 @@ AnyMessage = Union[  # noqa: UP007
     TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
     Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
     Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,
+    Keep, KeptWorkerEnded,
 ]  # fmt: skip
 
 encode = msgspec.msgpack.Encoder().encode

@@ -125,6 +125,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     reserve_nothing: bool = False
     visible_gpus: tuple[int, ...] = ()
     single_use: bool = False
+    worker: str = ""
+    """The id of a kept worker on `node`, which alone can run it."""
 
     @property
     def wants_gpu(self) -> bool:

@@ -188,6 +188,7 @@ FROM_PROCESS: dict[type, Callable[[SchedulerState, Process, Any], None]] = {
     m.Cancel: _cancel,
     m.End: _end,
     m.Blocked: leases.blocked,
+    m.Keep: workers.keep,
     m.Ask: _ask,
     m.Promise: pools.promise,
     m.Write: lambda state, _, message: state.send(m.HEAD, message),

@@ -1,11 +1,10 @@
-"""Running a notebook's cell: once, or as one of many in a workspace."""
+"""Running a notebook's cell: once, or as one of many in a workspace or a kept worker."""
 
 import functools
 import gc
 import inspect
 import linecache
 import sys
-import threading
 from typing import Any
 
 from nbcluster import system
@@ -13,15 +12,16 @@ from nbcluster.cells import pickled_variables, scope, syncing
 from nbcluster.cells.analysis.compiling import compile_cell, parse_cell
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.inputs import InputCache
-from nbcluster.cells.messages import CellRequest, Export, Outcome, Retained
+from nbcluster.cells.messages import CellRequest, Export, KeptWorker, Outcome, Retained
 from nbcluster.cells.objects.replica import Lenders
 from nbcluster.cells.pickled_variables import PickledVariables
-from nbcluster.cells.results import ResultPacker
+from nbcluster.cells.results import Home, ResultPacker
 from nbcluster.errors import ObjectLostError, SerializationError
 from nbcluster.node import hardware
+from nbcluster.protocol import messages as m
 from nbcluster.values import exceptions, pickling
 from nbcluster.values.pickling import Pickled
-from nbcluster.worker import process
+from nbcluster.worker import leftovers, process
 from nbcluster.worker.runner import Noted
 
 
@@ -39,47 +39,71 @@ def _warm_budget() -> int:
     return min(hardware.memory_limits().values()) // (4 * min(hardware.cpu_limits().values()))
 
 
-def _has_users_threads() -> bool:
-    others = (each for each in threading.enumerate() if each is not threading.main_thread())
-    return any(not each.name.startswith("nbcluster") for each in others)
-
-
 def run_once(request: CellRequest, *payloads: Pickled) -> Noted:
     runner, shell = process.runner, _shell()
+    if runner.kept:
+        return _run(request, payloads, shell, runner.kept.cache, Home.KEPT)
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")  # An earlier task's.
     # It is taken from the runner, and given back only with inputs that are known to be as they came.
     cache, runner.warm_inputs = runner.warm_inputs or InputCache(shell.user_ns), None
     try:
-        noted = _run(request, payloads, shell, cache, in_workspace=False)
+        noted = _run(request, payloads, shell, cache, Home.PLAIN)
+        if noted.value.kept:
+            cache.unchanged = ()
+            runner.kept = Workspace(cache)
+            return noted
         spoiled = {given.key for given in request.inputs if noted.value.error or not given.reusable}
         cache.retain(cache.by_key.keys() - spoiled - set(noted.value.changed))
         # Any other may have been changed through a module that holds it, and any at all by a thread.
-        cache.unchanged = () if _has_users_threads() else [given.key for given in request.inputs]
+        cache.unchanged = () if leftovers.users_threads() else [given.key for given in request.inputs]
         cache.trim(_warm_budget())
         runner.warm_inputs = cache
         return noted
     finally:
-        scope.retain(shell.user_ns, shell.own_names, [])
-        for filename in request.sources:
-            linecache.cache.pop(filename, None)
-        if runner.allocation.gpus and system.has_loaded_cuda():
-            gc.collect()  # The next cell on this GPU needs the memory that cycles hold.
+        if not runner.kept:
+            for filename in request.sources:
+                linecache.cache.pop(filename, None)
+            _forget_variables(shell)
+
+
+def _forget_variables(shell: Any) -> None:
+    scope.retain(shell.user_ns, shell.own_names, [])
+    if process.runner.allocation.gpus and system.has_loaded_cuda():
+        gc.collect()  # The next cell on this GPU needs the memory that cycles hold.
+
+
+def call_kept(method: str, *args: Any) -> Any:
+    """What a workspace's actor would be asked, for a kept worker."""
+    return getattr(process.runner.kept, method)(*args)
+
+
+def release_kept() -> None:
+    """It is an ordinary worker again."""
+    runner = process.runner
+    runner.kept = runner.namespace = None
+    _forget_variables(_shell())
+    runner.client.send(m.Keep(0))
 
 
 class Workspace:
-    def __init__(self) -> None:
+    def __init__(self, cache: InputCache | None = None) -> None:
+        """In a kept worker it takes over the values there."""
+        runner = process.runner
         self._shell = _shell()
         self._namespace: dict[str, Any] = self._shell.user_ns
-        self._cache = InputCache(self._namespace)
-        process.runner.namespace = self._namespace
+        if runner.kept:
+            cache, runner.kept = runner.kept.cache, None
+            runner.client.send(m.Keep(0))
+        self.cache = cache or InputCache(self._namespace)
+        runner.namespace = self._namespace
 
     def run(self, request: CellRequest, *payloads: Pickled) -> Noted:
-        return _run(request, payloads, self._shell, self._cache, in_workspace=True)
+        return _run(request, payloads, self._shell, self.cache, Home.WORKSPACE)
 
     def retain(self, retained: Retained, collect: bool) -> None:
         scope.retain(self._namespace, self._shell.own_names, retained.names)
-        self._cache.retain(retained.keys)
+        self.cache.retain(retained.keys)
         if collect:
             gc.collect()
 
@@ -89,8 +113,8 @@ class Workspace:
 
     def share(self, names: list[str], keys: list[str]) -> Export:
         """For the notebook, which has the replicas with these keys."""
-        lenders = self._cache.lenders(keys)
-        return syncing.export(self._cache, self._namespace, self._dump(names, lenders), lenders)
+        lenders = self.cache.lenders(keys)
+        return syncing.export(self.cache, self._namespace, self._dump(names, lenders), lenders)
 
     def _dump(self, names: list[str], lenders: Lenders | None) -> PickledVariables:
         namespace = self._namespace
@@ -106,7 +130,7 @@ class Workspace:
 
 
 def _run(
-    request: CellRequest, payloads: tuple[Pickled, ...], shell: Any, cache: InputCache, in_workspace: bool
+    request: CellRequest, payloads: tuple[Pickled, ...], shell: Any, cache: InputCache, home: Home
 ) -> Noted:
     shell.show_widgets(request.widgets)
     for filename, source in request.sources.items():
@@ -119,6 +143,7 @@ def _run(
         if request.generators is not None:  # Only now, as loading a value may draw.
             state.set_generators(request.generators)
     outcome = Outcome(process.runner.allocation.node, not_loaded=cell_scope.not_loaded)
+    earlier = leftovers.running(shell.user_ns)
     note = _execute(request, shell, outcome)
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
     with shell.holding_displays(outcome.afterwards):
@@ -130,13 +155,20 @@ def _run(
             cell_scope.name_classes()
             outcome.settings = state.changes()
             outcome.generators = state.generators() if request.returns_generators else {}
-            _pack(cell_scope, outcome, in_workspace)
+            home = _pack(cell_scope, outcome, home)
+    outcome.warnings += leftovers.warnings(shell.user_ns, earlier, keeps_variables=home is not Home.PLAIN)
+    if home is Home.KEPT:
+        runner = process.runner
+        outcome.kept = KeptWorker(runner.client.id, runner.allocation.gpus, system.has_loaded_cuda())
+        runner.client.send(m.Keep(request.keep_for))
     return Noted(outcome, note)
 
 
-def _pack(cell_scope: scope.CellScope, outcome: Outcome, in_workspace: bool) -> None:
+def _pack(cell_scope: scope.CellScope, outcome: Outcome, home: Home) -> Home:
     try:
-        ResultPacker(cell_scope, outcome, in_workspace).pack(_put)
+        packer = ResultPacker(cell_scope, outcome, home)
+        packer.pack(_put)
+        return packer.home
     except BaseException:
         cell_scope.undo()  # The notebook hears of no new binding, so a workspace must not keep any.
         raise

@@ -50,7 +50,9 @@ class Runner:
         self.client, self.interrupts, self.output_pipe = client, interrupts, output_pipe
         self.allocation = m.Allocation("", (), (), {})
         self.namespace: dict[str, Any] | None = None
-        """A workspace's variables."""
+        """The variables of a workspace, or of a kept worker."""
+        self.kept: Any = None
+        """While it is a kept worker, the `Workspace` that has its values."""
         self.function: Any = None
         """The function or method that is running, or in an actor the last that did. None in a cell."""
         self.warm_inputs: Any = None
@@ -68,7 +70,7 @@ class Runner:
         """Whether each call on its actor has a time limit."""
         self.restarts = 0
         self._executor: Any = None
-        self._loop: Any = None
+        self.loop: Any = None
 
     def take(self, assignment: m.Assignment) -> None:
         """On the main thread, for each assignment in order."""
@@ -104,7 +106,7 @@ class Runner:
 
     def retire(self) -> None:
         """Let go of users' objects, so that their files are closed before the process ends."""
-        self._actor = self.function = None
+        self._actor = self.function = self.kept = None
         if self.namespace:
             self.namespace.clear()
 
@@ -143,15 +145,15 @@ class Runner:
 
         if threading.current_thread() is not threading.main_thread():
             return asyncio.run(coroutine)
-        if self._loop is None or self._loop.is_closed():
-            self._loop = asyncio.new_event_loop()
-        task = self._loop.create_task(coroutine)
+        if self.loop is None or self.loop.is_closed():
+            self.loop = asyncio.new_event_loop()
+        task = self.loop.create_task(coroutine)
         try:
-            return self._loop.run_until_complete(task)
+            return self.loop.run_until_complete(task)
         finally:
             if not task.done():  # It was interrupted while it waited.
                 task.cancel()
-                self._loop.run_until_complete(asyncio.wait([task], timeout=1))
+                self.loop.run_until_complete(asyncio.wait([task], timeout=1))
 
     def load(self, task_spec: m.TaskSpec, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         client = self.client

@@ -7,7 +7,7 @@ import numpy as np
 from nbcluster.cells import pickled_variables
 from nbcluster.cells.inputs import InputCache
 from nbcluster.cells.messages import CellRequest, Input, Outcome, Retained, changes_name
-from nbcluster.cells.results import ResultPacker
+from nbcluster.cells.results import Home, ResultPacker
 from nbcluster.cells.scope import CellScope
 from tests.cells.two_sides import over_the_wire
 
@@ -21,7 +21,9 @@ def run(code, in_workspace=False, **values):
     scope = CellScope(request, namespace, {"__builtins__": {}}, InputCache(namespace))
     scope.enter(payloads)
     exec(code, {"np": np, "threading": threading}, namespace)
-    ResultPacker(scope, outcome, in_workspace).pack(lambda pickled: "stored")
+    ResultPacker(scope, outcome, Home.WORKSPACE if in_workspace else Home.PLAIN).pack(
+        lambda pickled: "stored"
+    )
     return outcome, {" ".join(sorted(result.about)): result for result in outcome.results}
 
 

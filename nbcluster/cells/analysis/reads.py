@@ -37,6 +37,8 @@ class Reads:
     surely_assigned: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
     """Names that look as if they are changed in place, as in `a[0] = 1` or `a.fit(X)`."""
+    augmented: set[str] = field(default_factory=set)
+    """The targets of `+=` and the like, which changes a list or an array in place."""
     handed_over: set[str] = field(default_factory=set)
     """Arguments of calls that are made for their effect, as in `train(model)`."""
     later: set[str] = field(default_factory=set)
@@ -179,7 +181,9 @@ class _Finder:
         yield from [node.value, *node.targets]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Visits:
-        self._read([node.target.id] if isinstance(node.target, ast.Name) else [])
+        if isinstance(node.target, ast.Name):
+            self.found.augmented.add(node.target.id)
+            self._read([node.target.id])
         yield from [node.value, node.target]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Visits:

@@ -95,9 +95,13 @@ class Arrival:
             self.assigned[name] = self._variables.table.stand_in(version)
 
     def _location_of(self, result: Result) -> Location | None:
-        if self.plan.process:
-            return InWorkspace(result, self.plan.process)
-        if result.unpicklable:
+        stored = self._stored(result) if result.payload is not None else None
+        if self.plan.process and result.is_resident:
+            return InWorkspace(result, self.plan.process, stored)
+        return stored
+
+    def _stored(self, result: Result) -> Stored | None:
+        if self.plan.process and not self.plan.process.is_kept:
             return None
         ref = result.payload
         if not isinstance(ref, Ref):
@@ -115,7 +119,7 @@ class Arrival:
         self.assigned |= {name: found[version] for name, version in versions.items()}  # Aliases stay aliases.
         self.warnings += (
             f"This cell changed a copy of `{each.name}`. The values that hold it in {each.process.title} "
-            f"keep the old one. To avoid that, change it in a cell with `-w {each.process.workspace}`."
+            f"keep the old one. To avoid that, change it in {each.process.its_cells}."
             for each in self.plan.held_elsewhere
             if each in found and each.process
         )
@@ -149,6 +153,8 @@ class Arrival:
         """The keys of the replaced copies that other code has changed. To be asked before any write-back."""
         replaced = {key for replica in self.outcome.replicas for key in replica.replaces}
         sent = ((key, self.plan.inputs[key]) for key in replaced)
+        if self.plan.is_first:  # There is no copy to tell by.
+            return {key for key, each in sent if each.base}
         return {key for key, each in sent if each.base and each.copy and not each.copy.is_current()}
 
     def workspace_event(self, drifted: set[str], rebound: dict[str, Any]) -> WorkspaceRan:
@@ -161,6 +167,7 @@ class Arrival:
         in_place = {name for result in self.outcome.results for name in result.in_place}
         overwritten = self.assigned.keys() - (in_place & self.plan.request.residents.keys())
         copies = [each.copy for each in self.plan.inputs.values() if each.copy and not each.bundle.same_as]
+        copies = [each for each in copies if not each.payload]
         replaced = {key for given in self.plan.request.inputs for key in given.updates}
         for replica in self.outcome.replicas if self._is_complete else ():
             replaced.update(replica.replaces)

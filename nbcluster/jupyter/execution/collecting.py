@@ -1,7 +1,7 @@
 """Following what a cell reads to all that must go with it: functions' globals, classes, absent values."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbcluster.cells.analysis.mentions import PANDAS_EXPRESSIONS, at_names
@@ -13,7 +13,7 @@ from nbcluster.jupyter.execution.packing import Bundle, Packer
 from nbcluster.jupyter.variables import lookups
 from nbcluster.jupyter.variables.locations import Location, WorkspaceProcess
 from nbcluster.jupyter.variables.namespace import NotReady, Variables, not_assigned
-from nbcluster.jupyter.variables.versions import UNBOUND, Cell, Version, latest, version_of
+from nbcluster.jupyter.variables.versions import UNBOUND, Cell, Version, latest, version_of, versions_in
 
 _THE_SHELLS = ("get_ipython", "exit", "quit", "open", "__builtins__", "__builtin__")
 _REPLACED_WHOLE = (Kind.TABLE, Kind.OPAQUE)
@@ -157,10 +157,10 @@ class Collector:
         return names
 
     def _take_absent(self, name: str, version: Version) -> None:
-        location = version.location
         is_here = self._process is not None and version.process is self._process
-        if location and location.process and not is_here:
-            self._variables.is_lost(location)
+        if version.location and version.process and not is_here:
+            self._variables.is_lost(version.location)
+        location = version.location
         problem = None if is_here else version.problem()
         if problem or not location:
             problem = problem or ClusterError(f"`{name}` is {version.where}.")
@@ -181,9 +181,18 @@ class Collector:
         self._extras |= location.needs
         if location.process and location.process is self._process:
             self._extras |= location.process.needs
+            self._extras.update(self._held_under_other_names() if location.unpicklable else ())
         if location.borrowed:
             self._view[location.borrowed_name] = location.borrowed
             self._extras.add(location.borrowed_name)
+
+    def _held_under_other_names(self) -> Iterator[str]:
+        """A backup is renewed by the cells that read its value, and any holder may change one of these."""
+        needed = {name for each in self._locations if each.unpicklable for name in each.needs}
+        for name, version in versions_in(self._view):
+            if version.process is self._process and version.location and version.location.backup:
+                if name not in needed:
+                    yield name
 
     def _sharers(self) -> list[str]:
         """Names that the cell does not read, but that must change with those it does.

@@ -77,7 +77,7 @@ def _note_copies(
         variables.handle(arrival.workspace_event(drifted, rebound))
     elif plan.process:
         variables.handle(workspace_event_without_results(plan))
-    elif arrival:
+    if arrival:
         copies = (plan.inputs[key].copy for key in arrival.changes)
-        if outdated := [copy for copy in copies if copy]:
+        if outdated := [copy for copy in copies if copy and copy.payload]:
             variables.handle(e.CopiesOutdated(outdated))

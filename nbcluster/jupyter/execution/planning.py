@@ -50,6 +50,8 @@ class Plan:
     """The names that it reads whose values are in the cluster."""
     locations: list[Location] = field(default_factory=list)
     held_elsewhere: list[Version] = field(default_factory=list)
+    is_first: bool = False
+    """It was made for any worker, and that one has become its `process` by keeping the cell's variables."""
 
     def without(self, keys: Collection[str]) -> "Plan":
         """As the worker saw it, which could not load the inputs with these keys."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from nbcluster.api import session
 from nbcluster.cells import pickler
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.messages import LARGE, CellRequest, Outcome, Retained
@@ -17,11 +18,12 @@ from nbcluster.cells.pickled_variables import collector_paused
 from nbcluster.client.client import EXPLAIN_AFTER
 from nbcluster.client.connection import Connection
 from nbcluster.client.frontend import Origin
-from nbcluster.errors import ObjectLostError
+from nbcluster.errors import ObjectLostError, UnschedulableError
 from nbcluster.jupyter import interrupts
 from nbcluster.jupyter.execution import gathering, layouts, verdict
 from nbcluster.jupyter.execution.arrival import Arrival
 from nbcluster.jupyter.execution.commit import commit
+from nbcluster.jupyter.execution.keeping import KeptWorkers
 from nbcluster.jupyter.execution.layouts import CellOptions, Key
 from nbcluster.jupyter.execution.planning import Plan, Planner
 from nbcluster.jupyter.execution.source import Source
@@ -31,6 +33,7 @@ from nbcluster.jupyter.execution.workspaces import Workspace
 from nbcluster.jupyter.output.destination import Destination, Labelled, StatusLine
 from nbcluster.jupyter.variables import events as e
 from nbcluster.jupyter.variables import foresight
+from nbcluster.jupyter.variables.kept import KeptProcess
 from nbcluster.jupyter.variables.namespace import NotReady, Variables
 from nbcluster.jupyter.variables.versions import Cell, versions_in
 from nbcluster.protocol.amounts import show_duration
@@ -71,6 +74,7 @@ class CellRun:
         self,
         variables: Variables,
         state: NotebookState,
+        kept: KeptWorkers,
         options: CellOptions,
         source: Source,
         workspace: Workspace | None,
@@ -84,6 +88,10 @@ class CellRun:
         processes = frozenset(workspace.processes.values() if workspace else ())
         self.cell = Cell(self.label, source.reads, processes, has_results=not options.no_out)
         self._state = CellState(state, workspace.own_state if workspace else None)
+        self._kept = kept
+        self._may_keep = not workspace and None in self.tasks.requests
+        self._process: KeptProcess | None = None
+        """The kept worker that it runs in."""
         self.phase, self.ending = Phase.QUEUED, Ending()
         self.need: NotReady | None = None
         """What it waits for while it is queued."""
@@ -138,17 +146,32 @@ class CellRun:
         variables = self._variables
         with variables.lock, variables.without_waiting(self.cell), own_faults("sending the cell's inputs"):
             try:
+                self._route()
                 self._wait_for_workspace()
                 self._plans, self.need = self._make_plans(), None
             except NotReady as need:
                 self.need = need.with_traceback(None)
                 return
             variables.handle(e.CellPlanned(self.cell))
+            if self.cell.has_results and not self.cell.is_detached:
+                variables.warn_of_overtaking(self.source.reads)
         self._move(Phase.RESERVING)
 
+    def _route(self) -> None:
+        if not (self._may_keep and (self._process or self._kept.alive)):
+            return
+        cell, asked = self.cell, self.options.layout.request
+        self._variables.handle(e.CellRouted(cell, None))
+        process = self._process = self._kept.needed_by(cell, asked)
+        if not (process or self.options.background or self._has_retried):
+            process = self._process = self._kept.handy_for(cell, asked)
+        self.tasks.requests = {None: process.request_for(asked) if process else asked}
+        self._variables.handle(e.CellRouted(cell, process))
+
     def _wait_for_workspace(self) -> None:
-        users = self._variables.table.users_of(self.cell.processes) if self.workspace else ()
-        if earlier := [each for each in users if each.time < self.cell.time]:
+        cell = self.cell
+        users = self._variables.table.users_of(cell.processes) if cell.processes else ()
+        if earlier := [it for it in users if it.time < cell.time or (it.is_planned and it is not cell)]:
             raise NotReady(earlier[-1])
         if not self._variables.fetching.isdisjoint(self.cell.processes):
             raise NotReady(None)
@@ -164,7 +187,7 @@ class CellRun:
             if are_alike and plans:
                 plans[key] = next(iter(plans.values()))
                 continue
-            process = self.workspace.processes[key] if self.workspace else None
+            process = self.workspace.processes[key] if self.workspace else self._process
             plan = plans[key] = Plan(self._request(cell_id), process)
             Planner(variables, client, plan, resources).fill(
                 self.cell, gathering.view_for(view, key, requests)
@@ -186,6 +209,7 @@ class CellRun:
             limit=None if options.no_out else 0 if options.out else LARGE,
             retained=None if self.adopts else Retained(),
             is_one_of_many=None not in self.tasks.requests,
+            keep_for=session.current().config.keep_alive if self._may_keep else 0.0,
             widgets=self.destination.is_notebook,
         )
 
@@ -217,10 +241,12 @@ class CellRun:
     def _arrive(self) -> None:
         variables, tasks = self._variables, self.tasks
         outcomes, failures = tasks.results()
-        lost_inputs = not outcomes and all(isinstance(each, ObjectLostError) for each in failures.values())
+        losses = (ObjectLostError, UnschedulableError) if self._process else ObjectLostError
+        lost_inputs = not outcomes and all(isinstance(each, losses) for each in failures.values())
         if lost_inputs and not self._has_retried and not tasks.by_user:
             return self._queue_again()
         with own_faults("receiving the cell's results"):
+            self._note_kept_worker(outcomes.get(None))
             arrivals = {
                 key: Arrival(variables, tasks.client, self._plans[key], each)
                 for key, each in outcomes.items()
@@ -236,7 +262,18 @@ class CellRun:
                 self._move(Phase.DONE)
                 committed = commit(variables, self.cell, self._plans, arrivals, failed=error is not None)
                 remarks += self._state.receive(list(outcomes.values()), self.cell.is_detached)
+                remarks += self._kept.after_cell(self._process) if self._process else ()
                 self._end(outcomes, committed.updates, error, [*committed.warnings, *remarks])
+
+    def _note_kept_worker(self, outcome: Outcome | None) -> None:
+        if not (outcome and outcome.kept):
+            return
+        request, plan = self.tasks.requests[None], self._plans[None]
+        if not self._process:
+            self._process = KeptProcess(self.tasks.client, outcome.node, outcome.kept, request, self.label)
+            plan.process, plan.is_first = self._process, True
+        self._process.note_cell(outcome.kept, request)
+        self._process.needs |= self.source.reads.later
 
     def _queue_again(self) -> None:
         variables = self._variables

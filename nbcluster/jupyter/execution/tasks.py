@@ -59,9 +59,9 @@ class CellTasks:
     def submit(
         self, key: Key, plan: Plan, origin: Origin, runtime_env: Ref[Any] | None, wake: Callable[[], None]
     ) -> None:
-        client, name, process = self.client, self._name, plan.process
-        request = replace(Request() if process else self.requests[key], name=self._options.name)
-        actor, function = (process.actor, None) if process else (None, cell.run_once)
+        client, name, actor = self.client, self._name, plan.process.actor if plan.process else None
+        request = replace(Request() if actor else self.requests[key], name=self._options.name)
+        function = None if actor else cell.run_once
         arguments = calls.arguments(name, (plan.request, *plan.payloads), {}, function)
         task_spec = calls.define(
             client, "cell", name, request, origin, runtime_env, actor=actor, method="run"

@@ -13,6 +13,7 @@ from nbcluster.errors import ClusterError
 from nbcluster.jupyter.execution import layouts
 from nbcluster.jupyter.execution.layouts import CellOptions, Key, Layout
 from nbcluster.jupyter.execution.state import OwnState
+from nbcluster.jupyter.variables.kept import KeptProcess
 from nbcluster.jupyter.variables.locations import WorkspaceProcess
 from nbcluster.jupyter.variables.namespace import Variables
 from nbcluster.jupyter.variables.versions import versions_in
@@ -149,6 +150,21 @@ class Workspaces:
         workspace.processes[None].actor = actor
         workspace.started = workspace.has_run = True
         client.ask(m.FollowOutput(actor.id, client.frontend.origin(client.id).tag))
+        return workspace
+
+    def take_over(self, name: str, process: KeptProcess) -> Workspace:
+        """A new workspace, in a worker that has values already."""
+        if (old := self.by_name.get(name)) and not old.ending():
+            raise ValueError(
+                f"There is a workspace called {name!r} already. Run `%cluster close {name}` first."
+            )
+        workspace = self.by_name[name] = Workspace(name, Layout(process.request), False)
+        workspace.processes, workspace.has_run = {None: process}, True
+        with self._variables.atomically():
+            workspace.start({None: process.request_for(process.request)}, None)
+            process.set_name(name)
+        assert process.actor
+        process.actor.result()
         return workspace
 
     def _fetch_from(self, workspace: Workspace) -> None:

@@ -82,6 +82,7 @@ class ClusterMagics(Magics):
         %cluster cancel [WHAT]                              that work, or all of this notebook's
 
         %cluster fetch NAME...                              bring variables here, whatever their size
+        %cluster keep NAME                                  make a workspace of the worker that keeps NAME
         %cluster close WORKSPACE [--discard]                fetch what lives only there, then end it
         %cluster attach WORKSPACE                           bind a detached workspace's variables
 

@@ -72,6 +72,8 @@ def _status(notebook: Notebook) -> Text:
         lines.append(f"Pool {pool.pool}: {pool.error or pool.failure or pool.status or 'idle'}")
     if workspaces := notebook.workspaces.by_name:
         lines.append(f"Workspaces: {listed(workspaces)}")
+    if kept := [name for each in notebook.kept.alive for name in notebook.kept.names_in(each)]:
+        lines.append(f"Kept alive in workers: {listed(kept)}")
     if cells := notebook.background.unfinished:
         lines.append(f"In the background: {listed(each.label for each in cells)}")
     return Text("\n".join(lines))
@@ -147,6 +149,14 @@ def _close(notebook: Notebook, name: Any, discard: bool = False) -> None:
     notebook.workspaces.close(str(name), discard)
 
 
+def _keep(notebook: Notebook, name: Any) -> Text:
+    workspace = notebook.keep(str(name))
+    return Text(
+        f"That worker is now workspace {workspace.name!r}, and reserves {workspace.describe()} until "
+        f"`%cluster close {workspace.name}`. Run its cells with `%%remote -w {workspace.name}`."
+    )
+
+
 def _attach(notebook: Notebook, name: Any) -> Text:
     names = notebook.attach(str(name))
     return Text(f"Attached to {str(name)!r}, and bound {listed(names, most=20) or 'no variables'}.")
@@ -182,6 +192,7 @@ COMMANDS = {
     "logs": Command(_logs, "[NODE]", ["lines"]),
     "cancel": Command(_cancel, "[WHAT]"),
     "fetch": Command(_fetch, "NAME..."),
+    "keep": Command(_keep, "NAME"),
     "close": Command(_close, "WORKSPACE", switches=["discard"]),
     "attach": Command(_attach, "WORKSPACE"),
     "add": Command(_add, "KIND", None),

@@ -14,6 +14,8 @@ def _candidates(notebook: Notebook, magic: str, before: list[str]) -> list[str]:
     last = before[-1] if before else ""
     if last in ("-w", "--workspace") or before == ["close"]:
         return list(notebook.workspaces.by_name)
+    if before == ["keep"]:
+        return [name for each in notebook.kept.alive for name in notebook.kept.names_in(each)]
     if magic == "%%remote":
         return ["node", "gpu"] if last == "--each" else options.FLAGS
     if not before:

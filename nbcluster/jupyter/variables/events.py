@@ -33,6 +33,14 @@ class CellDetached:
 
 
 @dataclass(frozen=True)
+class CellRouted:
+    """It is to run in this kept worker, or with None in any worker."""
+
+    cell: Cell
+    process: WorkspaceProcess | None
+
+
+@dataclass(frozen=True)
 class CellPlanned:
     cell: Cell
 
@@ -107,6 +115,7 @@ Event = (
     CellStarted
     | CellForeseen
     | CellDetached
+    | CellRouted
     | CellPlanned
     | CellEnded
     | WorkspaceRan

@@ -48,6 +48,7 @@ class Fetcher(ast.NodeTransformer):
             return
         if has_absent_values:
             self._fetch(found)
+            variables.warn_of_overtaking(found)
         # A copy holds its values, and `del data` must free them at once.
         rebound = found.surely_assigned | found.deleted
         if outdated := [each for each in table.stored_copies if rebound.issuperset(each.values)]:

@@ -1,4 +1,4 @@
-"""The places in the cluster where values live: a node's object store, or a workspace's process."""
+"""The places in the cluster where values live: a node's object store, or a process that keeps them."""
 
 import uuid
 from typing import Any
@@ -16,13 +16,21 @@ from nbcluster.values.pickling import Pickled
 
 class WorkspaceProcess:
     def __init__(self, workspace: str, label: str = "") -> None:
-        self.workspace = workspace
-        self.title = f"workspace {workspace!r}{label and f' ({label})'}"
+        self.set_name(workspace, label)
         self.actor: Ref[Any] | None = None
         self.needs: set[str] = set()
         """The globals of all code that was defined in it, which values that never leave it may run."""
         self.ending = ""
         """Why it has gone, if that is known."""
+
+    def set_name(self, workspace: str, label: str = "") -> None:
+        self.title = f"workspace {workspace!r}{label and f' ({label})'}"
+        self.its_cells = f"a cell that has `--workspace {workspace}`"
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it is a plain worker that holds values for a while, and no workspace's."""
+        return False
 
     def has_ended(self) -> bool:
         """Asks the head, unless that is known."""
@@ -47,9 +55,11 @@ class WorkspaceProcess:
 class Location:
     """Values that share objects, and so stay, travel and are fetched together."""
 
-    where: str
     subject: Ref[Any] | None
     process: WorkspaceProcess | None = None
+    backup: "Stored | None" = None
+    """Where the values are once the process has ended."""
+    unpicklable = ""
 
     def __init__(self, result: Result) -> None:
         self.key = uuid.uuid4().hex
@@ -59,6 +69,10 @@ class Location:
         """The names that must go wherever these values are used."""
         self.borrowed: dict[int, Any] = {}
         """The notebook's own objects that the values hold, by the numbers that their pickle has for them."""
+
+    @property
+    def where(self) -> str:
+        raise NotImplementedError
 
     @property
     def borrowed_name(self) -> str:
@@ -86,8 +100,11 @@ class Stored(Location):
         super().__init__(result)
         self.ref = self.subject = ref
         self.borrowed = borrowed
-        self.where = f"in the cluster, on {node}{', for a GPU' if self.gpu else ''}"
-        self._lost_because = ""
+        self._node, self._lost_because = node, ""
+
+    @property
+    def where(self) -> str:
+        return f"in the cluster, on {self._node}{', for a GPU' if self.gpu else ''}"
 
     def payload(self, names: list[str]) -> Ref[Pickled]:
         return self.ref
@@ -114,11 +131,14 @@ class InWorkspace(Location):
 
     process: WorkspaceProcess
 
-    def __init__(self, result: Result, process: WorkspaceProcess) -> None:
+    def __init__(self, result: Result, process: WorkspaceProcess, backup: Stored | None = None) -> None:
         super().__init__(result)
-        self.process, self.subject = process, process.actor
-        self.where = f"in {process.title}{', on its GPU' if self.gpu else ''}"
-        self._unpicklable = result.unpicklable
+        self.process, self.backup, self.unpicklable = process, backup, result.unpicklable
+        self.subject = backup.ref if backup else process.actor
+
+    @property
+    def where(self) -> str:
+        return f"in {self.process.title}{', on its GPU' if self.gpu else ''}"
 
     def payload(self, names: list[str]) -> Ref[Pickled]:
         return self.process.call("export", "fetching variables", names)
@@ -127,7 +147,7 @@ class InWorkspace(Location):
         return self.process.has_ended()
 
     def loss(self, name: str) -> ClusterError | None:
-        if not self.process.ending:
+        if self.backup or not self.process.ending:
             return None
         return ObjectLostError(
             f"`{name}` lived only in {self.process.title}, and is lost. "
@@ -135,9 +155,9 @@ class InWorkspace(Location):
         )
 
     def obstacle(self, name: str) -> ClusterError | None:
-        if not self._unpicklable:
+        if not self.unpicklable:
             return None
         return SerializationError(
-            f"`{name}` cannot leave {self.process.title}, as it cannot be pickled: {self._unpicklable}. "
-            f"Use it in a cell that has `--workspace {self.process.workspace}`."
+            f"`{name}` cannot leave {self.process.title}, as it cannot be pickled: {self.unpicklable}. "
+            f"Use it in {self.process.its_cells}."
         )

@@ -7,11 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from nbcluster.cells.analysis.reads import Reads
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.pickler import Namespace
 from nbcluster.cells.stand_ins import Gathered, entries_of
 from nbcluster.client.refs import client_of
-from nbcluster.errors import ActorDiedError, ClusterError, ObjectLostError, SerializationError
+from nbcluster.errors import (
+    ActorDiedError,
+    ClusterError,
+    ObjectLostError,
+    SerializationError,
+    UnschedulableError,
+)
 from nbcluster.jupyter import interrupts
 from nbcluster.jupyter.frontend import NotebookFrontend
 from nbcluster.jupyter.output.destination import StatusLine
@@ -124,6 +131,11 @@ class Variables:
     def foresee(self, cell: Cell) -> None:
         self.handle(foresight.foresee(cell, self.view(cell), self.namespace))
 
+    def warn_of_overtaking(self, found: Reads) -> None:
+        with self.lock:
+            for text in foresight.overtaking(found, self.table.cells, self.namespace):
+                self.frontend.notice(text)
+
     def tidy(self) -> None:
         if self.table.is_empty:
             return
@@ -191,7 +203,7 @@ class Variables:
                 with self._turn_at(location), own_faults(f"fetching `{version.name}`"):
                     if version.location is location:
                         self.handle(self._download(location, version.name, line, limited))
-            except (ActorDiedError, ObjectLostError):
+            except (ActorDiedError, ObjectLostError, UnschedulableError):
                 if not self.is_lost(location):
                     raise
         return version_of(version.successor) or version
@@ -236,10 +248,14 @@ class Variables:
         for _, version in versions_in({name: self.namespace.get(name)}):
             self.fetch(version, limited=False)
 
+    def named(self) -> dict[str, Any]:
+        """The namespace without the output history."""
+        pairs = self.namespace.copy().items()
+        return {key: each for key, each in pairs if not _HISTORY_NAME.fullmatch(str(key))}
+
     def rescue(self, doomed: Callable[[Location], bool]) -> None:
         """Fetch every value whose location is about to end. Raises if one exists but cannot be fetched."""
-        named = {key: each for key, each in self.namespace.copy().items() if not _HISTORY_NAME.fullmatch(key)}
-        for _, version in versions_in(named):
+        for _, version in versions_in(self.named()):
             self._rescue(version, doomed)
         for number, version in versions_in(self.namespace.get("_oh", {})):
             try:
@@ -253,5 +269,5 @@ class Variables:
             try:
                 self.fetch(version)
             except ClusterError:
-                if not self.is_lost(location):
+                if not self.is_lost(version.location or location):
                     raise

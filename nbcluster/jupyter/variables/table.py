@@ -180,6 +180,8 @@ class VariableTable:
                 cell.inputs, cell.changes = set(inputs), set(changes)
             case e.CellDetached(cell, assigns):
                 self._detach(cell, assigns, namespace)
+            case e.CellRouted(cell, process):
+                cell.processes = frozenset([process] if process else ())
             case e.CellPlanned(cell):
                 cell.is_planned = True
             case e.CellEnded():
@@ -196,7 +198,7 @@ class VariableTable:
                 self.stored_copies = [each for each in self.stored_copies if each not in copies]
             case e.OriginalsUnusable(copies):
                 for copy in copies:
-                    copy.origin = None
+                    copy.origin = copy.origin and copy.origin.backup
             case e.KernelIdle(fetching):
                 return self._tidy(fetching, namespace)
         return []
@@ -307,16 +309,23 @@ class VariableTable:
 
     def _note_losses(self, versions: list[Version]) -> None:
         for version in versions:
+            if version.process and version.process.ending and version.location and version.location.backup:
+                version.fall_back(version.location.backup)
             if version.location and (error := version.location.loss(version.name)):
                 version.move(State.LOST, error=error)
 
     def _tidy(self, fetching: Collection[WorkspaceProcess], namespace: Names) -> list[e.Instruction]:
         """Let go of what belongs to names that have been rebound."""
         self._note_losses(list(self._versions))
+        for process in [each for each in self._workspaces if each.ending]:
+            for copy in self._workspaces.pop(process).copies:
+                if copy.origin and copy.origin.process:
+                    copy.origin = copy.origin.backup
+                if copy.origin:
+                    self.stored_copies = [*self.stored_copies, copy]
         locations = self.locations(namespace)
         is_bound = partial(self._is_bound, namespace, {each.borrowed_name for each in locations})
         self.stored_copies = [each for each in self.stored_copies if each.is_worth_keeping(is_bound)]
-        self._workspaces = {key: each for key, each in self._workspaces.items() if not key.ending}
         releases: list[e.Instruction] = []
         for process, contents in self._workspaces.items():
             if process in fetching or any(self.users_of([process])):

@@ -27,7 +27,7 @@ class State(enum.Enum):
     LOCAL = "in the notebook"
     PENDING = "being computed by a background cell"
     STORED = "in a node's store"
-    IN_WORKSPACE = "in a workspace"
+    IN_WORKSPACE = "in a workspace or a kept worker"
     SUPERSEDED = "replaced by a newer version, which is not in the notebook either"
     LOST = "lost"
 
@@ -35,7 +35,7 @@ class State(enum.Enum):
 TRANSITIONS: dict[State, set[State]] = {
     State.PENDING: {State.LOCAL, State.SUPERSEDED},
     State.STORED: {State.LOCAL, State.SUPERSEDED, State.LOST},
-    State.IN_WORKSPACE: {State.LOCAL, State.SUPERSEDED, State.LOST},
+    State.IN_WORKSPACE: {State.STORED, State.LOCAL, State.SUPERSEDED, State.LOST},
     State.LOST: {State.LOCAL, State.SUPERSEDED},  # A cell that had loaded it before the loss has ended.
     State.LOCAL: set(),
     State.SUPERSEDED: set(),
@@ -55,7 +55,7 @@ class Cell:
     label: str
     reads: Reads = field(default_factory=Reads)
     processes: frozenset[WorkspaceProcess] = frozenset()
-    """Those of its workspace."""
+    """Those of its workspace, or its kept worker."""
     has_results: bool = True
     time: int = 0
     """Its place in the order in which the user ran the cells."""
@@ -118,6 +118,10 @@ class Version:
         checked_transition(TRANSITIONS, self.state, state)
         self.state, self.successor, self.error = state, successor, error
         self.location = self.producer = None
+
+    def fall_back(self, backup: Location) -> None:
+        self.move(State.STORED)
+        self.location = backup
 
 
 def version_of(value: Any) -> Version | None:

@@ -124,16 +124,24 @@ def _find_room(
 ) -> tuple[Capacity, Grant] | None:
     candidates = sched_class.candidates
     nearest = _input_location(state, task)
-    while candidates:
+    last_resorts: dict[Capacity, Grant] = {}
+    room = None
+    while candidates and not room:
         capacity = nearest if nearest in candidates and nearest else next(iter(candidates))
         grant = admission.try_fit(state, sched_class, task, capacity)
         del candidates[capacity]
-        if isinstance(grant, Grant):
+        if not isinstance(grant, Grant):
+            capacity.watchers[sched_class] = state.counter
+        elif grant.gpus and any(capacity.has_kept_worker(index) for index, _ in grant.gpus):
+            last_resorts[capacity] = grant
+        else:
             candidates[capacity] = None  # At the back, so that work spreads over the nodes.
-            return capacity, grant
-        capacity.watchers[sched_class] = state.counter
-    candidates.clear()  # A dict that was emptied key by key stays slow to iterate.
-    return None
+            room = capacity, grant
+    if not candidates:
+        candidates.clear()  # A dict that was emptied key by key stays slow to iterate.
+    if last_resorts:
+        candidates.update(dict.fromkeys(last_resorts))
+    return room or next(iter(last_resorts.items()), None)
 
 
 def _place(state: SchedulerState, sched_class: SchedulingClass, task: Task, opened: list[Lease]) -> bool:

@@ -96,6 +96,8 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
     if not expected:
         state.lost_nodes.append(node)
         state.broadcast(m.Notice(f"Node {node.name} was lost: {reason}."))
+    for process_id in list(node.kept_workers):
+        workers.tell_if_kept(state, node, process_id, f"ended with node {node.name}: {reason}.")
     for segment_id in node.segments:
         segment = state.segments[segment_id]
         segment.stores.remove(node.id)

@@ -1,4 +1,4 @@
-"""Workers taking a lease, and exiting."""
+"""Workers taking a lease, being kept, and exiting."""
 
 from nbcluster.protocol import messages as m
 from nbcluster.scheduler.lifecycle import actors, clients, tasks
@@ -21,7 +21,22 @@ def opened(state: SchedulerState, node: Node, message: m.Opened) -> None:
     process.lease, lease.process, lease.pid = lease, process, message.pid
 
 
+def keep(state: SchedulerState, process: Process, message: m.Keep) -> None:
+    node, lease = process.node, process.lease
+    if node and lease and message.seconds:
+        node.kept_workers[process.id] = tuple(index for index, _ in lease.grant.gpus)
+    elif node:
+        node.kept_workers.pop(process.id, None)
+
+
+def tell_if_kept(state: SchedulerState, node: Node, process_id: str, reason: str) -> None:
+    """Its owner must know that it has ended before the work that needed it fails."""
+    if node.kept_workers.pop(process_id, None) is not None:
+        state.send(node.processes[process_id].owner.id, m.KeptWorkerEnded(process_id, reason))
+
+
 def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
+    tell_if_kept(state, node, message.process, message.reason)
     lease = state.leases.get(message.lease)
     if lease and lease.node is node:
         error, reason = message.error, message.reason

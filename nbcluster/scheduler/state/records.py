@@ -268,6 +268,9 @@ class Capacity(ResourceSet):
         total, slots, gpus = dict(grant.amounts), dict(grant.slots), dict(grant.gpus)
         return cls(total, slots, gpus, node.gpus, gpu_usage={}, node=node, is_bundle=True)
 
+    def has_kept_worker(self, gpu: int) -> bool:
+        return any(gpu in gpus for gpus in self.node.kept_workers.values())
+
     def emptied(self) -> Capacity:
         return Capacity(
             self.total, self.slot_total, self.gpu_total, self.gpus, self.gpu_usage, self.node, self.is_bundle
@@ -288,6 +291,8 @@ class Node:
     leases: dict[Lease, None] = field(default_factory=dict)
     groups: dict[Group, None] = field(default_factory=dict)
     processes: dict[str, Process] = field(default_factory=dict)
+    kept_workers: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The ids of the processes that hold live values, each with its GPUs."""
     segments: set[str] = field(default_factory=set)
     preparing: dict[str, None] = field(default_factory=dict)
     usage: m.Usage = field(default_factory=m.Usage)

@@ -41,6 +41,10 @@ class ResourceSet:
         self.slot_free = dict(self.slot_total)
         self.gpu_free = dict(self.gpu_total)
 
+    def has_kept_worker(self, gpu: int) -> bool:
+        """Whether granting this GPU would end a worker that holds live values."""
+        return False
+
     def adjust(self, grant: Grant, sign: int) -> None:
         """Take a grant (-1) or give it back (+1)."""
         for name, amount in grant.amounts.items():
@@ -119,7 +123,7 @@ class ResourceSet:
                 # Coarse steps, so that noise does not send a re-run away from its warm worker.
                 filled = others * 20 // memory if memory else 0
                 busy = (seen.utilization or 0) // 25 if seen and others else 0
-                usable.append(((-free, filled, busy, index), share))
+                usable.append(((self.has_kept_worker(index), -free, filled, busy, index), share))
         if len(usable) < request.gpu_count:
             return ()
         if not request.gpu_ids:
