@@ -5,6 +5,7 @@ import gc
 import inspect
 import linecache
 import sys
+from types import CodeType
 from typing import Any
 
 from nbcluster import system
@@ -156,7 +157,7 @@ def _run(
             outcome.settings = state.changes()
             outcome.generators = state.generators() if request.returns_generators else {}
             home = _pack(cell_scope, outcome, home)
-    outcome.warnings += leftovers.warnings(shell.user_ns, earlier, keeps_variables=home is not Home.PLAIN)
+    outcome.warnings += leftovers.settle(shell.user_ns, earlier, keeps_variables=home is not Home.PLAIN)
     if home is Home.KEPT:
         runner = process.runner
         outcome.kept = KeptWorker(runner.client.id, runner.allocation.gpus, system.has_loaded_cuda())
@@ -201,12 +202,23 @@ def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
 
 def _evaluate(request: CellRequest, shell: Any, outcome: Outcome) -> None:
     shell.events.trigger("pre_execute")
-    value = None
     tree = parse_cell(request.code, request.filename, request.flags)
-    for part in compile_cell(tree, request.filename, request.flags):
-        value = eval(part, shell.user_ns)
-        if part.co_flags & inspect.CO_COROUTINE:
-            value = process.runner.run_coroutine(value)
+    parts = compile_cell(tree, request.filename, request.flags)
+    if any(part.co_flags & inspect.CO_COROUTINE for part in parts):
+        value = process.runner.run_coroutine(_await_parts(parts, shell.user_ns))
+    else:
+        for part in parts:
+            value = eval(part, shell.user_ns)
     if value is not None and request.result_name:
         shell.user_ns[request.result_name] = value
         outcome.shown = shell.display_formatter.format(value)
+
+
+async def _await_parts(parts: list[CodeType], namespace: dict[str, Any]) -> Any:
+    """All of a cell that awaits anything runs in the event loop."""
+    value = None
+    for part in parts:
+        value = eval(part, namespace)
+        if part.co_flags & inspect.CO_COROUTINE:
+            value = await value
+    return value

@@ -22,10 +22,11 @@ class Running(NamedTuple):
 
 
 def running(namespace: Namespace) -> Running:
-    loop = process.runner.loop
+    import asyncio
+
     return Running(
         {each for each in users_threads() if _runs_code_of(each, namespace)},
-        sys.modules["asyncio"].all_tasks(loop) if loop else set(),
+        asyncio.all_tasks(process.runner.event_loop()),
         set(_widgets()),
     )
 
@@ -46,8 +47,8 @@ def _runs_code_of(thread: threading.Thread, namespace: Namespace) -> bool:
     return bool(frame or calls.code_in(vars(thread).get("function"), namespace))  # A `Timer` waits first.
 
 
-def warnings(namespace: Namespace, earlier: Running, keeps_variables: bool) -> list[str]:
-    """For those that were not running `earlier`."""
+def settle(namespace: Namespace, earlier: Running, keeps_variables: bool) -> list[str]:
+    """Returns warnings for those that were not running `earlier`. A task that loses its variables ends."""
     now, texts = running(namespace), []
     threads = now.threads - earlier.threads
     if threads:
@@ -60,6 +61,8 @@ def warnings(namespace: Namespace, earlier: Running, keeps_variables: bool) -> l
             f"The thread {min(each.name for each in threads)!r} has outlived this cell. {fate} "
             "Join it in the cell, or use --background to go on while a cell runs."
         )
+    for task in () if keeps_variables else now.tasks:
+        task.cancel()
     if now.tasks - earlier.tasks:
         texts.append(
             "An asyncio task has outlived this cell, and a worker runs none between cells. "

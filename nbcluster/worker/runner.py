@@ -70,7 +70,7 @@ class Runner:
         """Whether each call on its actor has a time limit."""
         self.restarts = 0
         self._executor: Any = None
-        self.loop: Any = None
+        self._loop: Any = None
 
     def take(self, assignment: m.Assignment) -> None:
         """On the main thread, for each assignment in order."""
@@ -140,20 +140,27 @@ class Runner:
         else:
             self.finish(task_spec, run, began, result, None)
 
+    def event_loop(self) -> Any:
+        """The main thread's. It runs only while work awaits something."""
+        import asyncio
+
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        return self._loop
+
     def run_coroutine(self, coroutine: Any) -> Any:
         import asyncio
 
         if threading.current_thread() is not threading.main_thread():
             return asyncio.run(coroutine)
-        if self.loop is None or self.loop.is_closed():
-            self.loop = asyncio.new_event_loop()
-        task = self.loop.create_task(coroutine)
+        task = self.event_loop().create_task(coroutine)
         try:
-            return self.loop.run_until_complete(task)
+            return self._loop.run_until_complete(task)
         finally:
             if not task.done():  # It was interrupted while it waited.
                 task.cancel()
-                self.loop.run_until_complete(asyncio.wait([task], timeout=1))
+                self._loop.run_until_complete(asyncio.wait([task], timeout=1))
 
     def load(self, task_spec: m.TaskSpec, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         client = self.client

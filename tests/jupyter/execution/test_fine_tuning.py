@@ -28,3 +28,34 @@ def test_fine_tuning_in_remote_cells_gives_the_local_losses_and_the_local_model(
     assert kernel.value("len(losses), losses[-1] < losses[0]") == "(9, True)"
     assert fine_tune(kernel, "%%remote --gpus 1\n") == expected
     assert fine_tune(kernel, "%%remote -w fit --gpus 1\n") == expected
+
+
+MAKE_TRAINER = """
+from transformers import Trainer, TrainingArguments
+rows = [{key: batch[key][n] for key in batch} | {"labels": labels[n]} for n in range(len(texts))]
+arguments = TrainingArguments("out", max_steps=2, save_strategy="no", report_to=[])
+trainer = Trainer(model, arguments, train_dataset=rows)
+loss = trainer.train().training_loss
+"""
+
+
+def with_a_trainer(kernel, header):
+    kernel.run(LOAD, timeout=170)
+    kernel.run(header + MAKE_TRAINER, timeout=170)
+    kernel.run("model.bert.embeddings.requires_grad_(False);")
+    kernel.run(header + "trainer.train()\nevaluated = trainer.evaluate(rows)['eval_loss']", timeout=170)
+    kernel.run("nbc.remote(gpus=1)(int).remote().result()")
+    return kernel.value(
+        "with torch.no_grad(): logits = model(**batch).logits.tolist()\nloss, evaluated, logits"
+    )
+
+
+@pytest.mark.timeout(600)
+def test_a_trainer_lives_on_between_plain_cells_and_its_model_outlives_it(new_kernel):
+    need(modules=["accelerate", "torch", "transformers"])
+    kernel = new_kernel(env={"OMP_NUM_THREADS": "1"})
+    kernel.run("nbc.init(cpus=1, simulate_gpus=1, gpu_ids=[])")
+    expected = with_a_trainer(kernel, "")
+    kernel.run("del trainer")
+    assert with_a_trainer(kernel, "%%remote --gpus 1\n") == expected
+    assert "its GPU was needed" in kernel.attempt("%%remote\ntrainer").error

@@ -244,4 +244,4 @@ def test_changing_a_held_value_that_cannot_be_fetched_says_that_its_holders_keep
         "model = [OnGpu()]\ntrainer = (model, threading.Lock())"
     )
     assert kernel.run("%%remote\nlen(model)").stderr == ""
-    assert "change it in a cell with `-w w`" in kernel.run("%%remote\nmodel.append(1)").stderr
+    assert "change it in a cell that has `--workspace w`" in kernel.run("%%remote\nmodel.append(1)").stderr
