@@ -10,6 +10,9 @@ c.NBCluster.version = 1
 ## The most that a local cell fetches from another machine without being asked to.
 # c.NBCluster.fetch_limit = "1GB"
 
+## How long an idle worker keeps a cell's results that cannot be pickled.
+# c.NBCluster.keep_alive = "30m"
+
 ## Defaults for nbc.init(). On a login node, run no work on this machine:
 # c.NBCluster.local_nodes = 0
 
