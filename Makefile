@@ -18,7 +18,7 @@ lab: $(VENV)/has-demo $(VENV)/has-lab
 test: $(VENV)/has-test
 	$(BIN)/pytest -n 3 -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/has-test $(VENV)/has-browser $(VENV)/has-bench
+test-slow: $(VENV)/has-test $(VENV)/has-browser $(VENV)/has-bench $(VENV)/has-libraries
 	$(BIN)/pytest -n 4 -m slow $(ARGS)
 
 lint: $(VENV)/has-lint

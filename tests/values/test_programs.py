@@ -36,10 +36,10 @@ ROUTES = {
 def cases():
     for path in sorted((Path(__file__).parent / "programs").glob("*.txt")):
         _, *parts = re.split(r"^=== (.*)\n(?:needs (.*)\n)?", path.read_text(), flags=re.M)
-        marks = [pytest.mark.slow] if path.stem == "torch" else []
         for name, needs, source in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
             version = tuple(map(int, re.findall(r"\d+", needs or "")))
             modules = [needs] if needs and not version else []
+            marks = [pytest.mark.slow] if set(modules) - {"numpy"} else []
             for route, cells in ROUTES.items():
                 # Annotations are looked up in `__main__`, and an actor does not bind the notebook's names.
                 if sys.version_info >= version and (path.stem, route) != ("annotations", "from an actor"):
