@@ -37,19 +37,18 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return stat.st_mtime_ns, stat.st_size
 
 
-def _loaded_elsewhere(found: Sources) -> list[tuple[str, str, bool]]:
-    """Modules that were imported from a folder that the program has left, or has taken off `sys.path`."""
-    paths = {
-        name: vars(module).get("__file__") or ""
-        for name, module in sys.modules.copy().items()
-        if type(module) is type(sys) and name.isidentifier() and name not in found and name not in _NEVER_SENT
-    }
-    listing = []
-    for name, path in paths.items():
-        is_package = path.endswith(os.path.join(name, "__init__.py"))
-        if (is_package or os.path.basename(path) == f"{name}.py") and not is_installation(path):
-            listing.append((name, os.path.dirname(path) if is_package else path, is_package))
-    return [each for each in listing if not _is_installed_as_editable(each[0])]
+def _place_of(name: str) -> str:
+    """The file or folder that a top-level module was imported from. Empty if there is none."""
+    module = sys.modules.get(name)
+    attributes = vars(module) if type(module) is type(sys) else {}  # Reading a lazy one would load it.
+    place = next(iter(attributes.get("__path__") or ()), None) or attributes.get("__file__")
+    return os.path.normpath(place) if isinstance(place, str) else ""
+
+
+def _loaded_places() -> dict[str, str]:
+    """Of the user's own top-level modules, by name."""
+    names = (name for name in list(sys.modules) if name.isidentifier() and name not in _NEVER_SENT)
+    return {name: place for name in names if (place := _place_of(name)) and not is_installation(place)}
 
 
 def _is_installed_as_editable(name: str) -> bool:
@@ -66,6 +65,8 @@ class Watcher:
         """Top-level names that cells import. With `sys.modules`, they tell code folders from data folders."""
         self._current: Sources = {}
         self._outline: object = None
+        self._loaded: dict[str, str] = {}
+        self._module_count = 0
         self._stamps: dict[str, tuple[int, int] | None] = {}
         self._plain_folders: set[str] = set()
         self._trusted = False
@@ -77,7 +78,11 @@ class Watcher:
             directory = os.getcwd()
         except OSError:
             directory = ""
-        outline = (directory, *sys.path)
+        if len(sys.modules) != self._module_count or any(
+            _place_of(name) != place for name, place in self._loaded.items()
+        ):
+            self._module_count, self._loaded = len(sys.modules), _loaded_places()
+        outline = (directory, self._loaded, *sys.path)
         if not (
             self._trusted
             and outline == self._outline
@@ -99,14 +104,13 @@ class Watcher:
         known = known if self._trusted else {}
         self._stamps, self._sources, self._plain_folders, self._size = {}, {}, set(), 0
         found: Sources = {}
+        self._add_loaded(found, known)
         earlier: list[str] = []
         for entry in (os.path.join(directory, each) for each in sys.path if isinstance(each, str)):
             entry = os.path.normpath(entry)
             if entry not in earlier and not is_installation(entry) and os.path.isdir(entry):
                 self._add_root(found, entry, earlier, known)
             earlier.append(entry)
-        for name, path, is_folder in _loaded_elsewhere(found):
-            self._add(found, name, path, is_folder, known)
         self._trusted = all(abs(began - stamp[0]) > _UNSETTLED_NS for stamp in self._stamps.values() if stamp)
         return found
 
@@ -122,19 +126,26 @@ class Watcher:
             return []  # `pip install --target` was here.
         return sorted(e for e in listing if e[0].isidentifier() and e[2] != e[1].endswith(".py"))
 
+    def _add_loaded(self, found: Sources, known: dict[str, bytes]) -> None:
+        """The program goes on using these, whatever has become of its folder and `sys.path` since."""
+        for folder in sorted(set(map(os.path.dirname, self._loaded.values()))):
+            for name, path, is_folder in self._list(folder):
+                if self._loaded.get(name) == path and not _is_installed_as_editable(name):
+                    self._add(found, name, path, is_folder, known)
+
     def _add_root(self, found: Sources, root: str, earlier: list[str], known: dict[str, bytes]) -> None:
         # What is in use goes first, in case there is too much to take it all.
         for name, path, is_folder in sorted(
             self._list(root), key=lambda entry: not self._is_wanted(entry[0])
         ):
-            if name in _NEVER_SENT:
+            if name in _NEVER_SENT or name in found:
                 continue
             plain = is_folder and not os.path.isfile(os.path.join(path, "__init__.py"))
             if plain and not self._is_wanted(name):
                 self._plain_folders.add(name)
                 continue
             rival = PathFinder.find_spec(name, sys.path if plain else earlier)
-            if name not in found and not (rival and rival.origin):
+            if not (rival and rival.origin):
                 self._add(found, name, path, is_folder, known)
 
     def _add(self, found: Sources, name: str, path: str, is_folder: bool, known: dict[str, bytes]) -> None:
