@@ -99,10 +99,10 @@ def test_only_the_changed_object_travels_back():
     assert rows[7]["next"] is rows[8]
 
 
-def test_what_cannot_be_written_into_is_replaced_in_its_holder():
+def test_a_changed_table_is_written_into_for_every_holder():
     frame = pd.DataFrame({"a": [1]})
     holder = {"frame": frame}
     sides = TwoSides(holder=holder)
     sides.there["holder"]["frame"].iloc[0, 0] = 2
     sides.write_back()
-    assert (holder["frame"].iloc[0, 0], frame.iloc[0, 0]) == (2, 1)
+    assert holder["frame"] is frame and frame.iloc[0, 0] == 2

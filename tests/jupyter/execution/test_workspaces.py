@@ -70,16 +70,17 @@ def test_a_closed_file_does_not_keep_a_workspace_open(kernel):
     assert kernel.value("%cluster workspaces") == "No workspaces."
 
 
-def test_finding_that_a_value_is_too_large_does_not_pickle_all_of_it(kernel):
+def test_finding_that_a_value_is_too_large_does_not_pickle_all_of_it(kernel, tmp_path):
+    count = tmp_path / "pickled"
     kernel.run(
-        "%%remote -w w\nimport os\n"
+        "%%remote -w w\n"
         "class Chunk:\n"
         "    def __reduce__(self):\n"
-        "        os.environ['PICKLED'] = os.environ.get('PICKLED', '') + 'x'\n"
+        f"        with open({str(count)!r}, 'a') as file: file.write('x')\n"
         "        return bytes, (bytes(10_000_000),)\n"
         "chunks = [Chunk() for _ in range(100)]"
     )
-    assert kernel.value("%%remote -w w\nlen(os.environ['PICKLED'])") == "7"
+    assert len(count.read_text()) == 7
 
 
 def test_rebinding_a_name_frees_the_value_in_the_workspace(kernel):
