@@ -14,10 +14,10 @@ import tempfile
 
 import psutil
 
-from benchmarks import fine_tuning, report, scale, table, variables
+from benchmarks import fine_tuning, libraries, report, scale, table, variables
 from benchmarks.workloads import WORKERS
 
-PARTS = ("table", "variables", "fine_tuning", "scale", "panel")
+PARTS = ("table", "variables", "fine_tuning", "libraries", "scale", "panel")
 ROWS = {"table": table.ROWS, "variables": variables.VALUES, "scale": scale.MEASUREMENTS}
 PEERS = ("ray", "distributed", "ipyparallel")
 
@@ -81,6 +81,11 @@ def run_fine_tuning(arguments):
     return f"{report.findings(found)}\n\n{machine}", all(each.holds for each in found)
 
 
+def run_libraries(arguments):
+    found = libraries.measure()
+    return f"{report.findings([found])}\n\n{report.machine(libraries.PACKAGES)}", found.holds
+
+
 def run_scale(arguments):
     found = []
     for name, measurement in scale.MEASUREMENTS.items():
@@ -99,7 +104,7 @@ def main():
     arguments, missed = parse_arguments(), False
     with tempfile.TemporaryDirectory() as home:
         level_the_field(home)
-        runs = (run_table, run_variables, run_fine_tuning, run_scale, run_panel)
+        runs = (run_table, run_variables, run_fine_tuning, run_libraries, run_scale, run_panel)
         for part, run in zip(PARTS, runs, strict=True):
             if part in arguments.parts:
                 busy = psutil.cpu_percent(1)
