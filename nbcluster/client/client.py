@@ -83,13 +83,13 @@ class Client:
     def send(self, message: m.Message) -> None:
         raise NotImplementedError
 
-    def sources(self) -> Ref[Any]:
-        """The local modules that work submitted now should have."""
+    def sources(self, with_data: bool) -> Ref[Any]:
+        """The local modules that work submitted now should have. `with_data` reads their globals too."""
         raise NotImplementedError
 
     def runtime_env(self, state: State | None = None) -> Ref[Any]:
         """For work that is submitted now. `state` has its settings, if those are not this process's now."""
-        sources = self.sources()
+        sources = self.sources(with_data=state is None)
         state, sent = state or settings.read(), self._sent_runtime_env
         if sent and sent[0] is state and sent[1] is sources and sent[2] == len(sys.modules):
             return sent[3]

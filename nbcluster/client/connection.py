@@ -67,7 +67,7 @@ class Connection(Client):
                 time.sleep(0.01)
         self._submitted_at = time.perf_counter()
 
-    def sources(self) -> Ref[Any]:
+    def sources(self, with_data: bool) -> Ref[Any]:
         """Look at the disk, and into modules' data, for each call, except in a burst or if that is slow."""
         now, sent = time.perf_counter(), self._sent_sources
         age = now - self._looked_at
@@ -79,7 +79,8 @@ class Connection(Client):
         with self._sources_lock:
             began = time.thread_time()
             found, sent = self.watcher.look(), self._sent_sources
-            settings.read(thoroughly=True)
+            if with_data:
+                settings.read(thoroughly=True)
             if sent is None or sent[0] is not found:
                 sent = self._sent_sources = found, self.put(pickling.dumps(found), "local modules")
                 began = time.thread_time()

@@ -1,5 +1,6 @@
 """The global generators of random numbers: those of `random`, numpy and torch."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ class _Generator(NamedTuple):
     """Each function takes the module."""
 
     get: Callable[[Any], Any]
+    stamp: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
     seed: Callable[[Any, int], object]
     draw: Callable[[Any], object]
@@ -31,6 +33,14 @@ def _get_numpy(random: Any) -> Any:
     return type(random.get_bit_generator()), random.get_state(legacy=False)
 
 
+def _stamp_numpy(random: Any) -> Any:
+    """The default generator has all its state inside two objects, whose memory is far quicker to read."""
+    parts, header = (random.mtrand._rand, random.get_bit_generator()), object.__basicsize__
+    if type(parts[1]) is not random.MT19937:
+        return object()
+    return [ctypes.string_at(id(each) + header, type(each).__basicsize__ - header) for each in parts]
+
+
 def _set_numpy(random: Any, state: Any) -> None:
     if type(random.get_bit_generator()) is not state[0]:
         random.set_bit_generator(state[0]())
@@ -39,6 +49,10 @@ def _set_numpy(random: Any, state: Any) -> None:
 
 def _words(seed: int) -> list[int]:
     return [seed >> 32, seed & 0xFFFFFFFF]
+
+
+def _bytes_of(state: Any) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 class _Torch:
@@ -55,10 +69,10 @@ class _Torch:
     def get(self, torch: Any) -> Any:
         seeding, on_gpu = self._carried
         if torch.cuda.is_initialized():
-            on_gpu = bytes(torch.cuda.get_rng_state().tolist())
+            on_gpu = _bytes_of(torch.cuda.get_rng_state())
         elif seeding != self._last_seeding(torch):
             on_gpu = None
-        return bytes(torch.get_rng_state().tolist()), on_gpu
+        return _bytes_of(torch.get_rng_state()), on_gpu
 
     def set(self, torch: Any, state: tuple[bytes, bytes | None]) -> None:
         on_host, on_gpu = (each and torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in state)
@@ -80,6 +94,7 @@ _torch = _Torch()
 _BY_MODULE = {
     "random": _Generator(
         lambda random: random.getstate(),
+        lambda random: random.getstate(),
         lambda random, state: random.setstate(state),
         lambda random, seed: random.seed(seed),
         lambda random: random.random(),
@@ -87,12 +102,14 @@ _BY_MODULE = {
     ),
     "numpy.random": _Generator(
         _get_numpy,
+        _stamp_numpy,
         _set_numpy,
         lambda random, seed: random.seed(_words(seed)),
         lambda random: random.random(),
         lambda random, seed: _twin(random.random, random.RandomState(_words(seed)).random),
     ),
     "torch": _Generator(
+        _torch.get,
         _torch.get,
         _torch.set,
         _torch.seed,
@@ -108,7 +125,10 @@ def _entry(name: str, generator: _Generator) -> Entry:
         _witnesses.pop(name, None)
         (generator.seed if key == SEED else generator.set)(sys.modules[name], value)
 
-    return Entry(name, name, lambda: {"state": generator.get(sys.modules[name])}, set_)
+    def get() -> dict[str, Any]:
+        return {"state": generator.get(sys.modules[name])}
+
+    return Entry(name, name, get, set_, lambda: generator.stamp(sys.modules[name]))
 
 
 ENTRIES = [_entry(name, generator) for name, generator in _BY_MODULE.items()]

@@ -65,7 +65,7 @@ class WorkerClient(Client):
         self._waits: dict[object, m.Blocked] = {}
         threading.Thread(target=self._read, name="nbcluster-reader", daemon=True).start()
 
-    def sources(self) -> Ref[Any]:
+    def sources(self, with_data: bool) -> Ref[Any]:
         assert self.local_modules
         return self.local_modules
 

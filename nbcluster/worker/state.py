@@ -104,7 +104,8 @@ class WorkerState:
         generators.forget_pending()
         random_state.unseed(lambda name: name not in wanted and generators.is_loaded(name))
         self._generators = wanted
-        self._unset |= generators.change({name: {**values} for name, values in wanted.items()})
+        now = generators.read()
+        self._unset |= generators.change({name: {**it} for name, it in wanted.items() if it != now.get(name)})
         self._report_unset()
 
     def generators(self) -> Changes:
