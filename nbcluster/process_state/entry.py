@@ -60,6 +60,12 @@ def _addresses(items: tuple[Any, ...]) -> bytes:
     return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
 
 
+def memory_of(obj: Any) -> bytes:
+    """A stamp for an object of a C type that has all its state in itself."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(obj) + header, type(obj).__basicsize__ - header)
+
+
 def _hides_values(obj: Any) -> bool:
     """Some releases of Python 3.13 do not show the collector the values in an instance's `__dict__`."""
     return type(obj) is dict and len(gc.get_referents(obj)) < len(obj)

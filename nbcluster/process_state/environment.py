@@ -57,7 +57,7 @@ def _set(name: str, value: Any) -> None:
 
 def _stamp() -> dict[bytes, bytes]:
     """Reading `os.environ` itself decodes every variable."""
-    return dict(vars(os.environ)["_data"])
+    return os.environ._data.copy()  # type: ignore[attr-defined, no-any-return]
 
 
 ENTRY = Entry(NAME, "os", _get, _set, _stamp)

@@ -1,5 +1,6 @@
 """The working directory and `sys.path`."""
 
+import ctypes
 import os
 import sys
 from typing import Any
@@ -10,6 +11,8 @@ from nbcluster.process_state.entry import Entry
 DIRECTORY = "the working directory"
 _workers_own: list[str] = []
 _sent: set[str] = set()
+_getcwd, _path_buffer = ctypes.PyDLL(None).getcwd, ctypes.create_string_buffer(4096)
+_getcwd.argtypes, _getcwd.restype = (ctypes.c_char_p, ctypes.c_size_t), ctypes.c_void_p
 
 
 def _directory() -> dict[str, str]:
@@ -17,6 +20,11 @@ def _directory() -> dict[str, str]:
         return {"": os.getcwd()}
     except OSError:  # It has been removed.
         return {"": ""}
+
+
+def _stamp_directory() -> bytes:
+    """`os.getcwd` lets other threads run, after which each task of a burst would be sent by itself."""
+    return _path_buffer.value if _getcwd(_path_buffer, len(_path_buffer)) else b""
 
 
 def keep_own_path() -> None:
@@ -53,6 +61,6 @@ def _set_path(key: str, zones: Any) -> None:
 
 
 ENTRIES = [
-    Entry(DIRECTORY, "os", _directory, lambda key, path: os.chdir(path), _directory),
+    Entry(DIRECTORY, "os", _directory, lambda key, path: os.chdir(path), _stamp_directory),
     Entry("sys.path", "sys", _get_path, _set_path, lambda: sys.path.copy()),
 ]

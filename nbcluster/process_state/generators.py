@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nbcluster.process_state import encoding
 from nbcluster.process_state.encoding import State
-from nbcluster.process_state.entry import Entry
+from nbcluster.process_state.entry import Entry, memory_of
 from nbcluster.process_state.registry import SEED
 
 
@@ -35,10 +35,8 @@ def _get_numpy(random: Any) -> Any:
 
 def _stamp_numpy(random: Any) -> Any:
     """The default generator has all its state inside two objects, whose memory is far quicker to read."""
-    parts, header = (random.mtrand._rand, random.get_bit_generator()), object.__basicsize__
-    if type(parts[1]) is not random.MT19937:
-        return object()
-    return [ctypes.string_at(id(each) + header, type(each).__basicsize__ - header) for each in parts]
+    parts = random.mtrand._rand, random.get_bit_generator()
+    return list(map(memory_of, parts)) if type(parts[1]) is random.MT19937 else object()
 
 
 def _set_numpy(random: Any, state: Any) -> None:

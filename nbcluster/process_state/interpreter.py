@@ -5,7 +5,7 @@ import warnings
 from functools import cache
 from typing import Any
 
-from nbcluster.process_state.entry import Entry
+from nbcluster.process_state.entry import Entry, memory_of
 from nbcluster.values.introspection import full_name
 
 _DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
@@ -53,6 +53,11 @@ def _get_decimal() -> dict[str, Any]:
     return {**{name: getattr(context, name) for name in _DECIMAL}, "traps": traps}
 
 
+def _stamp_decimal() -> Any:
+    context = sys.modules["decimal"].getcontext()
+    return memory_of(context) if "_decimal" in sys.modules else repr(context)
+
+
 def _set_decimal(key: str, value: Any) -> None:
     context = sys.modules["decimal"].getcontext()
     if key == "traps":
@@ -67,7 +72,7 @@ ENTRIES = [
         "decimal",
         _get_decimal,
         _set_decimal,
-        lambda: repr(sys.modules["decimal"].getcontext()),
+        _stamp_decimal,
     ),
     Entry(
         "the recursion limit",

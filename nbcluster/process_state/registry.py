@@ -45,6 +45,9 @@ class Registry:
         self._pending: State = {}
         """Values that came for entries whose modules have not been imported."""
         self._state: State | None = None
+        self._stamps: list[Callable[[], Any]] = []
+        self._stamped: list[Any] = []
+        """What they gave when the state was last read."""
 
     def add(self, *entries: Entry) -> None:
         """One that has the name of an earlier one replaces it."""
@@ -54,6 +57,7 @@ class Registry:
     def _load(self, entry: Entry, module: object) -> None:
         with self.lock:
             self._loaded = {**self._loaded, entry.name: _Loaded(entry)}
+            self._stamps = [each.entry.stamp or object for each in self._loaded.values()]
             self._state = None
             self.on_load(entry.name)
 
@@ -69,9 +73,15 @@ class Registry:
     def read(self, thoroughly: bool = False) -> State:
         """It gives the same object until something changes. Without `thoroughly`, it trusts all stamps."""
         with self.lock:
+            try:  # This runs twice for each task.
+                if self._state and not thoroughly and [stamp() for stamp in self._stamps] == self._stamped:
+                    return self._state
+            except Exception:
+                self._state = None
             for each in self._loaded.values():
                 if each.read(thoroughly):
                     self._state = None
+            self._stamped = [each.stamp for each in self._loaded.values()]
             if self._state is None:
                 self._state = self._pending | {name: each.values for name, each in self._loaded.items()}
             return self._state
