@@ -73,7 +73,7 @@ class InputCache:
         extended = self.by_key[key].replica if (key := given.objects.extends) else None
         patched = [patch.target for patch in edits]
         replica = pickled_variables.selected_replica(
-            values, given.objects, old + new.objects, self._namespace, extended, patched, gpu=not given.stay
+            values, given.objects, old + new.objects, self._namespace, extended, patched
         )
         return LoadedInput(values, replica)
 

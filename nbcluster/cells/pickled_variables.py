@@ -21,7 +21,7 @@ from nbcluster.cells.objects.replica import Lenders, Replica, Selection
 from nbcluster.cells.objects.sharing import Footprint
 from nbcluster.cells.pickler import Borrowed, CellPickler, ModuleAttribute, Namespace
 from nbcluster.process_state import local_modules
-from nbcluster.values import culprit, tensors
+from nbcluster.values import arrays, culprit
 from nbcluster.values.introspection import class_name, module_name
 from nbcluster.values.pickling import Pickled, all_atoms
 
@@ -90,9 +90,9 @@ class _Trial(CellPickler):
         return super().reducer_override(obj)
 
     def reduce_contents(self, obj: Any) -> Any:
-        on_gpu = tensors.on_gpu(obj)
+        on_gpu = arrays.is_on_gpu(obj)
         if on_gpu or kind_of(obj) in (Kind.ARRAY, Kind.TENSOR):
-            size = tensors.size_of(obj)
+            size = arrays.size_of(obj)
             if on_gpu or size > self.limit:
                 self.gpu |= on_gpu
                 self.skipped += size or 1
@@ -247,14 +247,13 @@ def replica_of(
     values: Mapping[str, Any],
     listing: Listing,
     namespace: Namespace,
-    gpu: bool = True,
     borrowed: Collection[Any] = (),
 ) -> Replica:
     """Of values as they are now, whose objects the other side has listed. The `borrowed` are left out."""
     with collector_paused():
         roots = [] if listing.is_complete else list(as_sent(values, namespace).values())
         stop_at = dict(zip(map(id, borrowed), borrowed, strict=True))
-        return Replica(ObjectGraph(roots, namespace, stop_at, listing), namespace, listing.objects, gpu)
+        return Replica(ObjectGraph(roots, namespace, stop_at, listing), namespace, listing.objects)
 
 
 def selected_replica(
@@ -264,13 +263,12 @@ def selected_replica(
     namespace: Namespace,
     extended: Replica | None,
     patched: Collection[Any],
-    gpu: bool = True,
 ) -> Replica:
     """For the side that was sent a `Selection` of `objects`, and has applied patches to the `patched`."""
     listing = selection.pick(objects, extended)
     if not extended:
-        return replica_of(values, listing, namespace, gpu)
+        return replica_of(values, listing, namespace)
     with collector_paused():
         roots = [*as_sent(values, namespace).values(), *selection.pick(objects).objects]
         graph = ObjectGraph(roots, namespace, start=Earlier(extended.graph, patched))
-        return Replica(graph, namespace, listing.objects, gpu)
+        return Replica(graph, namespace, listing.objects)

@@ -11,7 +11,7 @@ from typing import Any
 from nbcluster.cells import autograd, memory, views
 from nbcluster.cells.analysis.mentions import Mentions, mentions_of
 from nbcluster.cells.by_value import ByValue
-from nbcluster.values import annotations, pickling, tensors
+from nbcluster.values import annotations, arrays, pickling, tensors
 from nbcluster.values.pickling import Pickled
 
 Namespace = dict[str, Any]
@@ -56,7 +56,7 @@ class CellPickler(pickling.Pickler):
         return self.reduce_contents(obj)
 
     def reduce_contents(self, obj: Any) -> Any:
-        self.gpu |= tensors.on_gpu(obj)
+        self.gpu |= arrays.is_on_gpu(obj)
         return super().reducer_override(obj)
 
     def view_of(self, obj: Any) -> views.View | None:
@@ -64,7 +64,7 @@ class CellPickler(pickling.Pickler):
 
     def _reduce_data(self, obj: Any) -> Any:
         if view := self.view_of(obj):
-            self.gpu |= tensors.on_gpu(obj)
+            self.gpu |= arrays.is_on_gpu(obj)
             return views.reduce(obj, view)
         if views.is_packed_on_the_way(obj):
             make, arguments, *rest = ByValue(obj).reduce(self.reduce_contents)

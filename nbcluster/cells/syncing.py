@@ -90,8 +90,7 @@ def _join(
         graph = pickled_variables.graph_of(values, namespace)
         selection = lenders.select(graph, new)
     objects = selection.pick(lenders.objects + new, extended).objects
-    stays = any(each.given.stay and not each.has_changed for each in inputs)
-    return LoadedInput(values, Replica(graph, namespace, objects, gpu=not stays)), selection
+    return LoadedInput(values, Replica(graph, namespace, objects)), selection
 
 
 def _is_worth_keeping(result: PickledVariables) -> bool:
@@ -108,9 +107,7 @@ def export(cache: InputCache, namespace: Namespace, pickled: PickledVariables, l
     graph = pickled_variables.graph_of(values, namespace)
     selection = lenders.select(graph, pickled.listing.objects)
     objects = selection.pick(lenders.objects + pickled.listing.objects).objects
-    replica = _keep(
-        cache, LoadedInput(values, Replica(graph, namespace, objects, gpu=False)), selection, keys
-    )
+    replica = _keep(cache, LoadedInput(values, Replica(graph, namespace, objects)), selection, keys)
     holds = lenders.keys_of(pickled.borrowed, ignore=is_notebook_class)
     return Export(pickled.pickled, pickled.mentions, holds, replica)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nbcluster.cells import memory
 from nbcluster.cells.memory import Layout
-from nbcluster.values import tensors
+from nbcluster.values import arrays, tensors
 
 _MOST_WASTE = 4
 """Views of a base that does not travel take the gaps between them along, up to this many times their size."""
@@ -253,7 +253,7 @@ def _array_view(
 ) -> Any:
     import numpy
 
-    if tensors.on_gpu(anchor):  # It has been moved since the view was taken.
+    if arrays.is_on_gpu(anchor):  # It has been moved since the view was taken.
         anchor = anchor.cpu()
     layout = _layout_in(anchor, place, shape, dtype.itemsize)
     is_base = memory.is_array(anchor) and anchor.flags.forc

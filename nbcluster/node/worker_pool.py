@@ -89,7 +89,7 @@ class WorkerPool:
         env = dict.fromkeys(system.THREAD_VARIABLES, str(key.threads))
         env |= self._devices.environment(key.gpus)
         env |= dict(key.env)
-        allocation = m.encode(m.Allocation(self._spec.name, cores, gpus, env))
+        allocation = m.encode(m.Allocation(self._spec.name, cores, gpus, env, key.gpus))
         lease = self.leases[message.lease] = NodeLease(message, key, allocation)
         self._serve(lease)
 

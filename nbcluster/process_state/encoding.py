@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbcluster.protocol.amounts import show_size
-from nbcluster.values import pickling, tensors
+from nbcluster.values import arrays, pickling
 from nbcluster.values.pickling import Pickled
 
 Values = dict[str, bytes]
@@ -21,7 +21,7 @@ _STUCK = b"!"
 
 class _HostOnly(pickling.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if tensors.on_gpu(obj):
+        if arrays.is_on_gpu(obj):
             raise TypeError("it is on a GPU")
         return super().reducer_override(obj)
 

@@ -13,7 +13,7 @@ from nbcluster.protocol.request import Request
 
 T = TypeVar("T")
 
-WIRE_VERSION = 4
+WIRE_VERSION = 5
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024
@@ -436,6 +436,8 @@ class Allocation(Record):
     cores: tuple[int, ...]
     gpus: tuple[int, ...]
     env: dict[str, str]
+    visible_gpus: tuple[int, ...] = ()
+    """In the order in which its process numbers them. They include its own."""
 
 
 class Assignment(Record):

@@ -16,14 +16,13 @@ import cloudpickle
 from nbcluster.errors import ClusterError, SerializationError
 from nbcluster.values import (
     annotations,
+    arrays,
     classes,
     decorated,
     enums,
     exception_state,
     instances,
-    jax_arrays,
     sentinels,
-    tensors,
     torch_modules,
     typing_forms,
 )
@@ -177,9 +176,9 @@ def _reducers_for(kind: type) -> list[_Reducer]:
         return [Pickler._exception]
     if issubclass(kind, enum.Enum):
         return [_plain(enums.reduce_member)]
-    if tensors.is_plain(kind):
-        return [_plain(tensors.reduce)]
-    for family in (decorated, typing_forms, torch_modules, jax_arrays):
+    if adapter := arrays.adapter_for(kind):
+        return [_plain(adapter.reduce)]
+    for family in (decorated, typing_forms, torch_modules):
         if reducer := family.reducer_for(kind):
             return [_plain(reducer)]
     reducers: list[_Reducer] = [Pickler._sentinel] if sentinels.may_be_one(kind) else []

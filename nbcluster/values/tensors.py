@@ -4,45 +4,90 @@ import ctypes
 import pickle
 from typing import Any
 
+from nbcluster.values import checksums, devices, mirror
 from nbcluster.values.introspection import full_name
-
-load_on_gpu = False
-"""True in a worker that was granted a GPU. Everywhere else, GPU tensors load as CPU copies."""
 
 
 def is_plain(kind: type) -> bool:
     return full_name(kind) in ("torch.Tensor", "torch.nn.parameter.Parameter")
 
 
-def on_gpu(obj: Any) -> bool:
-    """True for a torch tensor on a GPU, and for arrays that offer CUDA's array interface, as CuPy's do."""
-    return hasattr(type(obj), "__cuda_array_interface__") and bool(getattr(obj, "is_cuda", True))
+def is_on_gpu(tensor: Any) -> bool:
+    return tensor.device.type not in ("cpu", "meta")
+
+
+def _is_dense(tensor: Any) -> bool:
+    import torch
+
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def _as_bytes(tensor: Any) -> tuple[Any, list[int]]:
+    """Its memory, or a copy without gaps, and the order of its axes there, which keeps channels-last."""
+    import torch
+
+    dense = tensor.detach().resolve_conj().resolve_neg()
+    order = sorted(range(dense.dim()), key=lambda axis: -dense.stride(axis))
+    dense = dense.permute(order).contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8), order
+
+
+def _checksum(data: Any) -> str:
+    devices.synchronize(data.device)
+    return checksums.of_tensor(data)
+
+
+def fingerprint(tensor: Any) -> Any:
+    """`_version` would miss a write through `.data`."""
+    if not _is_dense(tensor):
+        return None
+    data, order = _as_bytes(tensor)
+    form = str(tensor.dtype), tuple(tensor.shape), order, tensor.requires_grad
+    return _checksum(data), form, state_of(tensor)
+
+
+def _buffer_of(data: Any) -> memoryview:
+    size = len(data)
+    # ctypes keeps one array type for each length for ever, so lengths are rounded to a power of two.
+    memory: Any = (ctypes.c_char * (1 << size.bit_length())).from_address(data.data_ptr() or 1)
+    memory.owner = data
+    return memoryview(memory).cast("B")[:size]
+
+
+def _to_host(data: Any) -> tuple[memoryview, str]:
+    """With the checksum, unless the GPU has no room to compute one."""
+    import torch
+
+    try:
+        checksum = _checksum(data)
+    except torch.cuda.OutOfMemoryError:
+        return _buffer_of(data.cpu()), ""
+    known = mirror.current.get()
+    host = known.on_host.get(checksum) if known else None
+    host = _buffer_of(data.cpu()) if host is None else host
+    if known:
+        known.note(checksum, data, host)
+    return host, checksum
 
 
 def reduce(tensor: Any) -> Any:
     import torch
 
-    if tensor.is_quantized or tensor.is_nested or tensor.device.type not in ("cpu", "cuda"):
-        return NotImplemented
-    if _is_sparse(tensor):
+    if _is_sparse(tensor) and not tensor.is_meta:
         return _reduce_sparse(tensor)
-    if tensor.layout != torch.strided:
+    if not _is_dense(tensor):
         return NotImplemented
-    dense = tensor.detach().resolve_conj().resolve_neg()
-    order = sorted(range(dense.dim()), key=lambda axis: -dense.stride(axis))
-    dense = dense.permute(order).contiguous().cpu()  # Keeps a layout such as channels-last.
-    size = dense.numel() * dense.element_size()
-    # ctypes keeps one array type for each length for ever, so lengths are rounded to a power of two.
-    memory: Any = (ctypes.c_char * (1 << size.bit_length())).from_address(dense.data_ptr() or 1)
-    memory.owner = dense
+    data, order = _as_bytes(tensor)
+    buffer, checksum = _to_host(data) if is_on_gpu(tensor) else (_buffer_of(data), "")
     arguments = (
-        pickle.PickleBuffer(memoryview(memory).cast("B")[:size]),
-        str(dense.dtype).removeprefix("torch."),
-        tuple(dense.shape),
+        pickle.PickleBuffer(buffer),
+        str(tensor.dtype).removeprefix("torch."),
+        tuple(tensor.shape[axis] for axis in order),
         [order.index(axis) for axis in range(len(order))],
-        tensor.device.index if tensor.is_cuda else None,
+        devices.position_of(tensor.device),
         type(tensor) is torch.nn.Parameter,
         tensor.requires_grad,
+        checksum,
     )
     return _rebuild, arguments, state_of(tensor), None, None, set_state
 
@@ -65,20 +110,85 @@ def _rebuild(
     gpu: int | None,
     parameter: bool,
     learns: bool,
+    checksum: str = "",
 ) -> Any:
     import torch
 
-    view = memoryview(buffer)
+    view, device = memoryview(buffer), devices.at(gpu)
     if not view.nbytes:
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
     else:
-        tensor = torch.frombuffer(bytearray(view) if view.readonly else view, dtype=getattr(torch, dtype))
-        # A small one gets storage of its own, which is aligned and can be resized.
-        tensor = (tensor.clone() if view.nbytes < 1 << 20 else tensor).view(shape)
+        data = _from_buffer(view) if device.type == "cpu" else _to_device(view, device, checksum)
+        tensor = data.view(getattr(torch, dtype)).view(shape)
     tensor = tensor.permute(order).detach()
-    if gpu is not None and load_on_gpu and torch.cuda.is_available():
-        tensor = tensor.to(torch.device("cuda", gpu if gpu < torch.cuda.device_count() else 0))
     return torch.nn.Parameter(tensor, learns) if parameter else tensor.requires_grad_(learns)
+
+
+def _from_buffer(view: memoryview) -> Any:
+    import torch
+
+    data = torch.frombuffer(bytearray(view) if view.readonly else view, dtype=torch.uint8)
+    # A small one gets storage of its own, which is aligned and can be resized.
+    return data.clone() if view.nbytes < 1 << 20 else data
+
+
+def _to_device(view: memoryview, device: Any, checksum: str) -> Any:
+    import torch
+
+    known = mirror.current.get()
+    if not (known and checksum):
+        return _from_buffer(view).to(device)
+    try:
+        data = known.take(checksum, device)
+        data = _from_buffer(view).to(device) if data is None else data
+    except torch.cuda.OutOfMemoryError:
+        known.on_device.clear()
+        data = _from_buffer(view).to(device)
+    known.note(checksum, data, view)
+    return data
+
+
+def reduce_storage(storage: Any) -> Any:
+    """torch's own pickle would load it on the GPU that it came from, in any process."""
+    import torch
+
+    untyped = getattr(storage, "_untyped_storage", storage)
+    if not is_on_gpu(untyped):
+        return NotImplemented
+    data = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped, 0, (len(untyped),), (1,))
+    return _rebuild_storage, (data, None if storage is untyped else storage.dtype)
+
+
+def _rebuild_storage(data: Any, dtype: Any) -> Any:
+    import torch
+
+    untyped = data.untyped_storage()
+    return (
+        untyped
+        if dtype is None
+        else torch.storage.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+    )
+
+
+class _Device:
+    """It loads as the device on which tensors from this one do."""
+
+    def __init__(self, device: Any) -> None:
+        self._position = devices.position_of(device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return devices.at, (self._position,)
+
+
+def reduce_subclass(tensor: Any) -> Any:
+    """One that only wraps other tensors has its device among the arguments of its own pickle."""
+
+    def movable(part: Any) -> Any:
+        if type(part) is tuple:
+            return tuple(map(movable, part))
+        return _Device(part) if type(part) is type(tensor.device) else part
+
+    return movable(tensor.__reduce_ex__(5)) if is_on_gpu(tensor) else NotImplemented
 
 
 def _is_sparse(tensor: Any) -> bool:
@@ -128,10 +238,10 @@ def _rebuild_sparse(
 
 
 def size_of(array: Any) -> int:
-    """In bytes, of an array or a tensor. A sparse tensor refuses to tell its `nbytes`."""
+    """In bytes. A sparse tensor refuses to tell its `nbytes`."""
     if _is_sparse(array):
         return sum(part.nbytes for part in _sparse_parts(array))
-    return int(getattr(array, "nbytes", 0))
+    return int(array.numel() * array.element_size())
 
 
 def overwrite(tensor: Any, data: Any) -> None:

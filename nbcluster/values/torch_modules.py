@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from nbcluster.values import classes, tensors
+from nbcluster.values import classes, devices
 from nbcluster.values.introspection import bases_in_order, class_attribute, full_name, module_name
 
 _DYNAMO = "torch._dynamo.eval_frame"
@@ -118,7 +118,7 @@ def _reduce_script(script: Any) -> Any:
 def _load_script(archive: bytes) -> Any:
     import torch
 
-    has_gpu = tensors.load_on_gpu and torch.cuda.is_available()
+    has_gpu = devices.at(0).type != "cpu"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That TorchScript is deprecated, as the user has been told.
         return torch.jit.load(io.BytesIO(archive), map_location=None if has_gpu else "cpu")

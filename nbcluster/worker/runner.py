@@ -17,7 +17,7 @@ from nbcluster.errors import ClusterError
 from nbcluster.process_state import environment
 from nbcluster.process_state.encoding import State
 from nbcluster.protocol import messages as m
-from nbcluster.values import classes, pickling, tensors
+from nbcluster.values import classes, devices, pickling
 from nbcluster.values.importer import Importer
 from nbcluster.values.pickling import ATOMS
 from nbcluster.values.runtime_env import RuntimeEnv
@@ -115,7 +115,7 @@ class Runner:
         self.allocation = msgspec.msgpack.decode(allocation, type=m.Allocation)
         environment.grant(self.allocation.env)
         self.state.granted = self.allocation.env
-        tensors.load_on_gpu = bool(self.allocation.gpus)
+        devices.granted = tuple(map(self.allocation.visible_gpus.index, self.allocation.gpus))
 
     def run(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         interrupts = self.interrupts

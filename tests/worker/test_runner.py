@@ -43,7 +43,7 @@ def test_only_a_constant_function_is_loaded_once_for_many_tasks(worker, constant
 
 
 def test_a_new_allocation_sets_the_environment_and_the_context(worker):
-    worker.allocation = m.Allocation("b", (0,), (3,), {"RANK": "1", "WORLD_SIZE": "4"})
+    worker.allocation = m.Allocation("b", (0,), (3,), {"RANK": "1", "WORLD_SIZE": "4"}, (3,))
     task = worker.assign(worker.define(), arguments(function=lambda: nbc.context()), attempt=2)
     context = worker.result(task)
     assert (context.node, context.rank, context.world_size, context.attempt) == ("b", 1, 4, 2)

@@ -12,7 +12,7 @@ import xxhash
 from nbcluster import system
 from nbcluster.cells.pickler import CellPickler, Namespace
 from nbcluster.cells.stand_ins import RemoteVariable
-from nbcluster.values import tensors
+from nbcluster.values import arrays
 from nbcluster.values.introspection import full_name
 from nbcluster.values.pickling import all_atoms
 
@@ -29,18 +29,13 @@ class _HashingFile(io.BytesIO):
         return 0
 
 
-class _OnGpu(Exception):
-    pass
-
-
 class Hasher(CellPickler):
     """The objects whose ids are in `known` count by their identity alone."""
 
-    def __init__(self, namespace: Namespace, known: Container[int] = (), gpu: bool = True) -> None:
-        """Without `gpu`, what is on a GPU has no hash, as hashing would copy it to the host."""
+    def __init__(self, namespace: Namespace, known: Container[int] = ()) -> None:
         self._sink = _HashingFile()
         super().__init__(namespace, self._sink)
-        self._known, self._hashes_gpu = known, gpu
+        self._known = known
         self._own: Container[int] = ()
         self.held: set[int] = set()
         """The known objects that the last value held."""
@@ -60,13 +55,15 @@ class Hasher(CellPickler):
             return str, (hash(obj),)
         if issubclass(kind, type) or kind is RemoteVariable:
             return str, (id(obj),)
-        if not self._hashes_gpu and tensors.on_gpu(obj):
-            raise _OnGpu
         if full_name(kind) == "numpy.ndarray" and obj.dtype.kind == "O":
             items = obj.ravel().tolist()
             if all_atoms(items):
                 return str, (obj.shape, _hash_atoms(items))
         return super().reducer_override(obj)
+
+    def reduce_contents(self, obj: Any) -> Any:
+        fingerprint = arrays.fingerprint(obj)
+        return super().reduce_contents(obj) if fingerprint is None else (str, (), fingerprint)
 
     def hash(self, value: Any, own: Container[int] = ()) -> bytes | None:
         """None if it cannot be pickled. The objects in `own` count by their contents, although known."""

@@ -60,14 +60,9 @@ class _ArrayForm(NamedTuple):
 
 
 class Replica:
-    def __init__(
-        self, graph: ObjectGraph, namespace: Namespace, objects: list[Any], gpu: bool = True
-    ) -> None:
-        """`objects` are those that both sides know by number.
-
-        Without `gpu`, what is on a GPU always counts as changed, which is cheaper than copying it to look.
-        """
-        self.graph, self._namespace, self._hashes_gpu = graph, namespace, gpu
+    def __init__(self, graph: ObjectGraph, namespace: Namespace, objects: list[Any]) -> None:
+        """`objects` are those that both sides know by number."""
+        self.graph, self._namespace = graph, namespace
         self.objects = objects
         self._hashed = list(self._hash())
 
@@ -82,7 +77,7 @@ class Replica:
         # There is no telling what opaque objects share inside, so they are hashed, and sent, as one.
         groups += filter(None, (graph.by_content[Kind.OPAQUE], list(graph.values.values())))
         if groups:
-            hasher = Hasher(self._namespace, graph.objects, self._hashes_gpu)
+            hasher = Hasher(self._namespace, graph.objects)
             for objects in groups:
                 digest = hasher.hash(objects, set(map(id, objects)))
                 yield _Hashed(objects, digest, hasher.held, memory.layout_of(objects[0]))
