@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import nbcluster as nbc
+from tests.support import accelerator
 from tests.support.gates import Gate
 from tests.support.kernel import Kernel
 from tests.support.lab import new_lab
@@ -15,6 +16,10 @@ from tests.support.slurm import Slurm
 from tests.support.waiting import cluster_processes, is_running, until
 
 pytest.register_assert_rewrite("tests.support.differential")
+CLEAN_UP = """%cluster cancel
+workspaces = get_ipython().magics_manager.registry['ClusterMagics'].notebook.workspaces
+for name in list(workspaces.by_name): workspaces.close(name, discard=True)
+%reset -f"""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -90,12 +95,7 @@ def kernel(_module_kernel):
         "%load_ext nbcluster\nimport nbcluster as nbc\nnbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])"
     )
     yield _module_kernel
-    _module_kernel.run(
-        "%cluster cancel\n"
-        "workspaces = get_ipython().magics_manager.registry['ClusterMagics'].notebook.workspaces\n"
-        "for name in list(workspaces.by_name): workspaces.close(name, discard=True)\n"
-        "%reset -f"
-    )
+    _module_kernel.run(CLEAN_UP)
 
 
 @pytest.fixture
@@ -200,3 +200,24 @@ def slurm(_module_slurm):
     yield _module_slurm
     _module_slurm.kernel.run("nbc.shutdown(discard=True)")
     _module_slurm.wait_until_clean()
+
+
+@pytest.fixture(scope="module", params=accelerator.DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def _module_gpu_kernel(device, tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("notebook"), accelerator.environment(device))
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def gpu_kernel(_module_gpu_kernel, device):
+    """Like `kernel`, with torch, a device and `accelerator.prelude`'s names."""
+    start = f"%load_ext nbcluster\nimport nbcluster as nbc\n{accelerator.init(device)}"
+    _module_gpu_kernel.run(f"{start}\n{accelerator.prelude(device)}", timeout=170)
+    yield _module_gpu_kernel
+    _module_gpu_kernel.run(CLEAN_UP)

@@ -93,6 +93,8 @@ class CellRequest:
     """None makes a workspace keep every variable, and report each as new."""
     keep_for: float = 0.0
     """The idle seconds for which a plain worker is kept if a result cannot be pickled. With 0 it is not."""
+    warm_for: float = 0.0
+    """The idle seconds for which a plain worker keeps the cell's stored values on its GPUs."""
     widgets: bool = False
     is_one_of_many: bool = False
     generators: State | None = None
@@ -167,6 +169,9 @@ class Outcome:
     node: str = ""
     kept: KeptWorker | None = None
     """Given if the worker is no workspace's, and yet keeps the cell's variables."""
+    warm_worker: str = ""
+    """Its id, if it keeps the cell's stored values on its GPUs."""
+    gpu_has_failed: bool = False
     results: list[Result] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)

@@ -53,6 +53,8 @@ class ResultPacker:
             self._lenders.unreliable.update(key for each in self._changes for key in each.diff.patched)
         self._stored = [given for given in scope.request.inputs if not given.in_notebook]
         """The inputs from a store that can go on living there."""
+        self.left_out: set[str] = set()
+        """The names that hold memory of a GPU which has failed."""
 
     def _report_in_place(self, names: Iterable[str]) -> None:
         self._values |= {name: self._scope.before[name] for name in names if name not in self._rebound}
@@ -92,7 +94,7 @@ class ResultPacker:
         """The last expression's value is not, as the user may not even know that `Out` holds it."""
         request = self._scope.request
         named = (value for name, value in unpicklable.values.items() if name != request.result_name)
-        return bool(request.keep_for) and not all(map(is_spent, named))
+        return bool(request.keep_for) and not self._outcome.gpu_has_failed and not all(map(is_spent, named))
 
     def _choose_residents(self) -> None:
         results = self._outcome.results
@@ -121,6 +123,9 @@ class ResultPacker:
                     trial.footprint.data = ()  # Looking at a slice must not tie it to a large base.
             of_changes = {self._try_changes(each): each for each in changed}
             everything = [*trials, *of_changes]
+            if self._outcome.gpu_has_failed and any(each.gpu for each in everything):
+                self._leave_out([each for each in everything if each.gpu], of_changes)
+                continue
             picklable = [each for each in everything if not each.error]
             groups = sharing.groups(picklable, lambda each: each.footprint, self._lenders)
             on_gpu = {each for group in groups if any(each.gpu for each in group) for each in group}
@@ -136,6 +141,19 @@ class ResultPacker:
                 self._store_again(given)
             for trial, changes in stuck:
                 self._keep_here(changes, trial, [each for each in trials if each.error])
+
+    def _leave_out(self, on_gpu: Group, of_changes: dict[PickledVariables, InputChanges]) -> None:
+        """They cannot be read any more, so the notebook keeps what it had."""
+        for trial in on_gpu:
+            if changes := of_changes.get(trial):
+                self.left_out.update(changes.values)
+                changes.give_up()
+                continue
+            for name in trial.values:
+                self.left_out.add(name)
+                self._rebound.discard(name)
+                self._scope.unbind(name)
+                del self._values[name]
 
     def _try(self, values: dict[str, Any]) -> PickledVariables:
         limit = max(self._limit, INLINE_LIMIT) if self.home is Home.WORKSPACE else sys.maxsize

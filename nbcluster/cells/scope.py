@@ -87,6 +87,12 @@ class CellScope:
     def _is_set_by_python(self, name: str) -> bool:
         return name.startswith("__") and (name in self._shells_own or name in _SET_BY_PYTHON)
 
+    def unbind(self, name: str) -> None:
+        """Take back the cell's assignment."""
+        self.namespace.pop(name, None)
+        if name in self.before:
+            self.namespace[name] = self.before[name]
+
     def undo(self) -> list[str]:
         """Put the bindings back as they were. Returns the keys of the inputs that may have changed."""
         self.namespace.update(self.before)

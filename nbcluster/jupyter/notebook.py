@@ -13,6 +13,7 @@ from nbcluster.jupyter.execution.keeping import KeptWorkers
 from nbcluster.jupyter.execution.layouts import CellOptions
 from nbcluster.jupyter.execution.run import CellRun, Ending
 from nbcluster.jupyter.execution.state import NotebookState
+from nbcluster.jupyter.execution.warm import WarmWorkers
 from nbcluster.jupyter.execution.workspaces import Workspace, Workspaces
 from nbcluster.jupyter.frontend import NotebookFrontend
 from nbcluster.jupyter.variables.local_cells import Fetcher
@@ -27,6 +28,7 @@ class Notebook:
         self.variables = Variables(frontend)
         self.workspaces = Workspaces(self.variables)
         self.kept = KeptWorkers(self.variables)
+        self._warm = WarmWorkers(self.variables)
         self.background = BackgroundRuns(self.variables)
         self._state = NotebookState(frontend.notice)
         self._afterwards: list[Callable[[], None]] = []
@@ -45,7 +47,7 @@ class Notebook:
         return self._new_run(replace(options, layout=workspace.layout), code, workspace)
 
     def _new_run(self, options: CellOptions, code: source.Source, workspace: Workspace | None) -> CellRun:
-        return CellRun(self.variables, self._state, self.kept, options, code, workspace)
+        return CellRun(self.variables, self._state, self.kept, self._warm, options, code, workspace)
 
     def run(self, run: CellRun) -> Any:
         """The cell's last value."""
@@ -105,6 +107,7 @@ class Notebook:
             self.workspaces.forget_unstarted()
             self.kept.tidy()
             self.variables.tidy()
+            self._warm.tidy()
 
     def _before_shutdown(self, discard: bool) -> None:
         if not discard:

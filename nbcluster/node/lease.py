@@ -49,6 +49,8 @@ class NodeLease:
         self._started_at: dict[str, float] = {}
         """Only tasks with a time limit report their start."""
         self._interrupted_at: dict[str, float] = {}
+        self._packing: set[str] = set()
+        """The tasks whose user code has ended. They have no deadline."""
 
     @property
     def state(self) -> LeaseState:
@@ -97,12 +99,18 @@ class NodeLease:
 
     def task_interrupted(self, task: str, now: float) -> None:
         """Interrupting a task again gives it no more time."""
-        self._interrupted_at.setdefault(task, now)
+        if task not in self._packing:
+            self._interrupted_at.setdefault(task, now)
 
-    def task_finished(self, task: str) -> None:
-        self.tasks.pop(task, None)
+    def code_finished(self, task: str) -> None:
+        self._packing.add(task)
         self._started_at.pop(task, None)
         self._interrupted_at.pop(task, None)
+
+    def task_finished(self, task: str) -> None:
+        self.code_finished(task)
+        self._packing.remove(task)
+        self.tasks.pop(task, None)
 
     def missed_deadline(self, now: float) -> StopReason | None:
         """Why its worker must be killed now, if it must. An interrupt's grace replaces the time limit."""

@@ -99,6 +99,8 @@ class WorkerHandle:
         self.idle_since = 0.0
         self.kept_for = 0.0
         """While it holds live values, the seconds for which it may be idle."""
+        self.warm_for = 0.0
+        """Likewise while it has stored values on its GPUs."""
         self.has_finished_a_task = False
         self.stop_reason: StopReason | None = None
         self.cpu = 0.0
@@ -170,6 +172,10 @@ class WorkerHandle:
         return self._state in (WorkerState.EXITING, WorkerState.KILLED)
 
     @property
+    def holds_values_for(self) -> float:
+        return self.kept_for or self.warm_for
+
+    @property
     def failed_to_start(self) -> bool:
         """For a dead worker: it finished no task, and it crashed or was too large for its memory limit."""
         if self.has_finished_a_task:
@@ -200,7 +206,8 @@ class WorkerHandle:
 
     def ask_to_exit(self, reason: StopReason = STOPPED) -> None:
         """Let a worker that runs nothing close its files and exit."""
-        if self.stopping:
+        if self._state in (WorkerState.EXITING, WorkerState.KILLED, WorkerState.DEAD):
+            self.stop_reason = self.stop_reason or reason
             return
         self._change_state(WorkerState.EXITING)
         self.stop_reason = reason
@@ -244,7 +251,8 @@ class WorkerHandle:
         """Its row in `nbc.workers()`."""
         reason = self.reason
         if self._state is WorkerState.IDLE:
-            reason = f"{'keeps values alive' if self.kept_for else 'kept warm'} after {reason}"
+            warm = "keeps values on its GPU" if self.warm_for else "kept warm"
+            reason = f"{'keeps values alive' if self.kept_for else warm} after {reason}"
         if self._first_reason not in ("", self.reason):
             reason += f"; first started for {self._first_reason}"
         return m.Process(self.pid, _STATES_IN_LISTINGS[self._state], reason, round(self.cpu, 2), self.memory)
@@ -310,7 +318,7 @@ class WorkerHandle:
     def _write_assignments(self) -> None:
         assignments = self._unsent_assignments
         try:
-            while assignments:
+            while assignments and not self.stopping:  # `take_back` reads no further than the call to exit.
                 pair.send_assignment(self._assignments, assignments[0][1])
                 assignments.popleft()
         except BlockingIOError:

@@ -4,7 +4,8 @@ A lease gets an idle worker with an equal `WorkerKey` if there is one, else the 
 When the lease closes, its worker stays idle until it times out or a new worker needs its place.
 
 A kept worker holds live values of a notebook. It serves only the leases that name it, and it gives way only
-to work that cannot start otherwise.
+to work that cannot start otherwise. A warm worker, which has stored values on its GPUs, stays as long, but
+serves any lease with its key.
 """
 
 import contextlib
@@ -102,7 +103,7 @@ class WorkerPool:
             self._send(m.Returned(lease.id, lease.take_back()))
 
     def interrupt(self, message: m.Interrupt) -> None:
-        """An actor is treated gently: its queued calls stay in order, and a slow stop does not kill it."""
+        """An actor is treated gently: its queued calls stay in order, and a slow stop need not kill it."""
         lease = self.leases.get(message.lease)
         if lease is None or message.id not in lease.tasks:
             return
@@ -114,7 +115,7 @@ class WorkerPool:
             lease.worker.kill(StopReason(m.CANCELLED, "was killed, as it did not stop when interrupted."))
             return
         lease.worker.send(message)
-        if not lease.actor:
+        if message.insists or not lease.actor:
             lease.task_interrupted(message.id, time.monotonic())
 
     def close(self, message: m.Close) -> None:
@@ -181,12 +182,13 @@ class WorkerPool:
         self._send(m.Exited("", lease.id, error, reason, list(lease.tasks)))
 
     def _idle_workers(self, kept: bool = False) -> list[WorkerHandle]:
-        """The one that has been idle longest comes first."""
-        idle = [worker for worker in self.workers.values() if worker.state is WorkerState.IDLE]
-        return sorted((each for each in idle if bool(each.kept_for) == kept), key=lambda it: it.idle_since)
+        """The one that is best to end comes first."""
+        idle = (worker for worker in self.workers.values() if worker.state is WorkerState.IDLE)
+        chosen = (worker for worker in idle if bool(worker.holds_values_for) == kept)
+        return sorted(chosen, key=lambda worker: (bool(worker.kept_for), worker.idle_since))
 
     def kept_workers(self) -> list[WorkerHandle]:
-        """Those that are idle."""
+        """Those that are idle, and the warm ones."""
         return self._idle_workers(kept=True)
 
     def _spare(self) -> WorkerHandle | None:
@@ -199,7 +201,8 @@ class WorkerPool:
     def _reusable_worker(self, lease: NodeLease) -> WorkerHandle | None:
         if lease.actor or lease.request.single_use:
             return None
-        return next((worker for worker in reversed(self._idle_workers()) if worker.key == lease.key), None)
+        idle = [*self._idle_workers(), *(worker for worker in self.kept_workers() if not worker.kept_for)]
+        return next((worker for worker in reversed(idle) if worker.key == lease.key), None)
 
     def _usable_spare(self, lease: NodeLease) -> WorkerHandle | None:
         """The user's environment variables must be set before Python starts, which rules out the spare."""
@@ -303,9 +306,16 @@ class WorkerPool:
             elif isinstance(message, m.Started):
                 if lease:
                     lease.task_started(message.id, time.monotonic())
+            elif isinstance(message, m.Finished):
+                if lease:
+                    lease.code_finished(message.id)
+            elif isinstance(message, m.GpuFailed):
+                worker.ask_to_exit(StopReason(STOPPED.error, "was stopped, as its GPU had failed."))
             else:
                 if isinstance(message, m.Keep):
                     worker.kept_for = message.seconds
+                if isinstance(message, m.Warm):
+                    worker.warm_for = message.seconds
                 if isinstance(message, m.Blocked) and lease and lease.pinned_cores:
                     lease.set_lending(bool(message.ids))
                     self._update_shared_cores()
@@ -361,8 +371,8 @@ class WorkerPool:
             if now - worker.idle_since > timeout:
                 worker.ask_to_exit()
         for worker in self.kept_workers():
-            if now - worker.idle_since > worker.kept_for:
-                worker.make_way(f"no cell had used it for {show_duration(worker.kept_for)}")
+            if now - worker.idle_since > worker.holds_values_for:
+                worker.make_way(f"no cell had used it for {show_duration(worker.holds_values_for)}")
 
     @property
     def quiet(self) -> bool:

@@ -201,6 +201,19 @@ class Keep(Message):
     """For how long its node keeps it while it is idle."""
 
 
+class Warm(Message):
+    """A worker has stored values on its GPUs too, which spares the next cell loading them."""
+
+    seconds: float
+    """For how long its node keeps it while it is idle and no other work needs those GPUs. 0 ends that."""
+
+
+class Cool(Message):
+    """From a client to one of its warm workers: no variable has those values any more."""
+
+    process: str
+
+
 class Ask(Message):
     """A query on its way. The `Answer` comes back with the same `id`."""
 
@@ -325,6 +338,8 @@ class Interrupt(Message):
     lease: str
     id: str
     kill: bool = False
+    insists: bool = False
+    """Even an actor is killed if this work does not stop in time."""
 
 
 class Close(Message):
@@ -427,6 +442,16 @@ class Started(Message):
     """User code with a time limit begins."""
 
     id: str
+
+
+class Finished(Message):
+    """User code has ended. Packing its results may take as long as it needs."""
+
+    id: str
+
+
+class GpuFailed(Message):
+    """The worker's next result is its last."""
 
 
 class Allocation(Record):
@@ -613,7 +638,7 @@ AnyMessage = Union[  # noqa: UP007
     TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
     Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
     Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,
-    Keep, KeptWorkerEnded,
+    Keep, KeptWorkerEnded, Warm, Cool, Finished, GpuFailed,
 ]  # fmt: skip
 
 encode = msgspec.msgpack.Encoder().encode

@@ -127,6 +127,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     single_use: bool = False
     worker: str = ""
     """The id of a kept worker on `node`, which alone can run it."""
+    near: str = ""
+    """The id of a warm worker, whose GPUs it gets if they are free."""
 
     @property
     def wants_gpu(self) -> bool:

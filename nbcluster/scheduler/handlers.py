@@ -189,6 +189,8 @@ FROM_PROCESS: dict[type, Callable[[SchedulerState, Process, Any], None]] = {
     m.End: _end,
     m.Blocked: leases.blocked,
     m.Keep: workers.keep,
+    m.Warm: workers.warm,
+    m.Cool: workers.cool,
     m.Ask: _ask,
     m.Promise: pools.promise,
     m.Write: lambda state, _, message: state.send(m.HEAD, message),

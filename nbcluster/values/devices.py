@@ -52,12 +52,14 @@ def synchronize(device: Any) -> None:
 
 
 def failure() -> Exception | None:
-    """Wait for the work's GPUs. After an error here, such as a device-side assert, only a new process works."""
+    """Wait for the work's GPUs. An error here, such as a device-side assert, lasts for good."""
     try:
         for position in range(len(granted)) if torch_has_started() else ():
             synchronize(at(position))
         if granted and (cupy := sys.modules.get("cupy")) and cupy.cuda.driver.ctxGetCurrent():
             cupy.cuda.runtime.deviceSynchronize()
+        if (bridge := sys.modules.get("jax._src.xla_bridge")) and bridge.backends_are_initialized():
+            sys.modules["jax"].device_put(0).block_until_ready()
     except Exception as error:
         return error.with_traceback(None)
     return None

@@ -4,6 +4,7 @@ Contents are known by their checksum. So it does not matter which variable holds
 pickled, and of a model that has partly changed only that part crosses the bus.
 """
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,22 +51,19 @@ class Mirror:
 
     def keep_device_side(self) -> None:
         """For a worker whose variables are about to go."""
-        import torch
-
         for place in self._places.values():
             if (storage := place.storage()) is not None and storage.nbytes() >= place.start + place.size:
+                torch = sys.modules["torch"]
                 data = torch.empty(0, dtype=torch.uint8, device=storage.device)
                 self.on_device[place.checksum] = data.set_(storage, place.start, (place.size,), (1,))
+
+    def drop_host_side(self) -> None:
         self.on_host, self._places = {}, {}
 
     def keep_host_side(self) -> None:
         """For a worker whose variables live on."""
         self._places = {key: each for key, each in self._places.items() if each.storage() is not None}
         self.on_host = {each.checksum: self.on_host[each.checksum] for each in self._places.values()}
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.on_device or self._places)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Torch tensors as out-of-band buffers, like arrays. torch itself copies them into the pickle."""
 
+import contextlib
 import ctypes
 import pickle
 from typing import Any
@@ -138,10 +139,11 @@ def _to_device(view: memoryview, device: Any, checksum: str) -> Any:
     known = mirror.current.get()
     if not (known and checksum):
         return _from_buffer(view).to(device)
-    try:
+    data = None
+    with contextlib.suppress(torch.cuda.OutOfMemoryError):
         data = known.take(checksum, device)
         data = _from_buffer(view).to(device) if data is None else data
-    except torch.cuda.OutOfMemoryError:
+    if data is None:
         known.on_device.clear()
         data = _from_buffer(view).to(device)
     known.note(checksum, data, view)

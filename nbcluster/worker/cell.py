@@ -12,15 +12,16 @@ from nbcluster import system
 from nbcluster.cells import pickled_variables, scope, syncing
 from nbcluster.cells.analysis.compiling import compile_cell, parse_cell
 from nbcluster.cells.faults import own_faults
-from nbcluster.cells.inputs import InputCache
+from nbcluster.cells.inputs import InputCache, quoted
 from nbcluster.cells.messages import CellRequest, Export, KeptWorker, Outcome, Retained
 from nbcluster.cells.objects.replica import Lenders
 from nbcluster.cells.pickled_variables import PickledVariables
 from nbcluster.cells.results import Home, ResultPacker
-from nbcluster.errors import ObjectLostError, SerializationError
+from nbcluster.errors import ClusterError, ObjectLostError, SerializationError
 from nbcluster.node import hardware
 from nbcluster.protocol import messages as m
 from nbcluster.values import exceptions, pickling
+from nbcluster.values.mirror import Mirror
 from nbcluster.values.pickling import Pickled
 from nbcluster.worker import leftovers, process
 from nbcluster.worker.runner import Noted
@@ -55,23 +56,27 @@ def run_once(request: CellRequest, *payloads: Pickled) -> Noted:
             runner.kept = Workspace(cache)
             return noted
         spoiled = {given.key for given in request.inputs if noted.value.error or not given.reusable}
+        if request.warm_for and not runner.gpus.has_failed:
+            runner.gpus.mirror.keep_device_side()
         cache.retain(cache.by_key.keys() - spoiled - set(noted.value.changed))
         # Any other may have been changed through a module that holds it, and any at all by a thread.
         cache.unchanged = () if leftovers.users_threads() else [given.key for given in request.inputs]
         cache.trim(_warm_budget())
         runner.warm_inputs = cache
-        return noted
     finally:
+        is_warm = runner.gpus.stay_warm(request.warm_for)
         if not runner.kept:
             for filename in request.sources:
                 linecache.cache.pop(filename, None)
             _forget_variables(shell)
+    noted.value.warm_worker = runner.client.id if is_warm else ""
+    return noted
 
 
 def _forget_variables(shell: Any) -> None:
     scope.retain(shell.user_ns, shell.own_names, [])
-    if process.runner.allocation.gpus and system.has_loaded_cuda():
-        gc.collect()  # The next cell on this GPU needs the memory that cycles hold.
+    process.runner.gpus.mirror.drop_host_side()
+    process.runner.gpus.free_garbage()
 
 
 def call_kept(method: str, *args: Any) -> Any:
@@ -96,10 +101,13 @@ class Workspace:
         if runner.kept:
             cache, runner.kept = runner.kept.cache, None
             runner.client.send(m.Keep(0))
+            runner.gpus.mirror.drop_host_side()
         self.cache = cache or InputCache(self._namespace)
         runner.namespace = self._namespace
 
     def run(self, request: CellRequest, *payloads: Pickled) -> Noted:
+        if process.runner.gpus.has_failed:
+            raise ClusterError("This cell was not run, as its workspace's GPU has failed. Run it again.")
         return _run(request, payloads, self._shell, self.cache, Home.WORKSPACE)
 
     def retain(self, retained: Retained, collect: bool) -> None:
@@ -107,6 +115,7 @@ class Workspace:
         self.cache.retain(retained.keys)
         if collect:
             gc.collect()
+            process.runner.gpus.free_garbage()
 
     def export(self, names: list[str]) -> Pickled | None:
         """For a cell that runs somewhere else."""
@@ -121,7 +130,8 @@ class Workspace:
         namespace = self._namespace
         if gone := [name for name in names if name not in namespace]:
             raise ObjectLostError(f"`{gone[0]}` is no longer in its workspace: it was rebound or deleted.")
-        dumped = pickled_variables.dump({name: namespace[name] for name in names}, namespace, lenders)
+        with Mirror().in_use():  # Views take a second pass.
+            dumped = pickled_variables.dump({name: namespace[name] for name in names}, namespace, lenders)
         if dumped.error:
             raise SerializationError(
                 f"`{names[0]}` cannot leave its workspace, as it cannot be pickled: "
@@ -137,10 +147,13 @@ def _run(
     for filename, source in request.sources.items():
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     cell_scope = scope.CellScope(request, shell.user_ns, shell.own_names, cache)
-    state = process.runner.state
+    state, gpus = process.runner.state, process.runner.gpus
+    mirror = Mirror() if home is Home.WORKSPACE else gpus.mirror
     with own_faults("loading the cell's inputs"):
         state.enter(process.runner.settings, request.own_settings)
-        cell_scope.enter(payloads)
+        with mirror.in_use():
+            cell_scope.enter(payloads)
+        gpus.drop_unused()
         if request.generators is not None:  # Only now, as loading a value may draw.
             state.set_generators(request.generators)
     outcome = Outcome(process.runner.allocation.node, not_loaded=cell_scope.not_loaded)
@@ -149,7 +162,7 @@ def _run(
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
     with shell.holding_displays(outcome.afterwards):
         shell.events.trigger("post_execute")
-    with own_faults("packing the cell's results"):
+    with own_faults("packing the cell's results"), mirror.in_use():
         if request.limit is None:
             outcome.changed = cell_scope.undo()
         else:
@@ -160,6 +173,7 @@ def _run(
     outcome.warnings += leftovers.settle(shell.user_ns, earlier, keeps_variables=home is not Home.PLAIN)
     if home is Home.KEPT:
         runner = process.runner
+        mirror.keep_host_side()
         outcome.kept = KeptWorker(runner.client.id, runner.allocation.gpus, system.has_loaded_cuda())
         runner.client.send(m.Keep(request.keep_for))
     return Noted(outcome, note)
@@ -169,14 +183,33 @@ def _pack(cell_scope: scope.CellScope, outcome: Outcome, home: Home) -> Home:
     try:
         packer = ResultPacker(cell_scope, outcome, home)
         packer.pack(_put)
-        return packer.home
     except BaseException:
         cell_scope.undo()  # The notebook hears of no new binding, so a workspace must not keep any.
         raise
+    if outcome.gpu_has_failed:
+        outcome.warnings.append(_after_failure(packer.left_out - {cell_scope.request.result_name}, home))
+    return packer.home
+
+
+def _after_failure(left_out: set[str], home: Home) -> str:
+    text = "After this error the process cannot use its GPU again, so "
+    if home is Home.WORKSPACE:
+        return text + "the workspace starts anew with its next cell. What lived only on its GPU is lost."
+    text += "the next cell gets a new one."
+    names = quoted(sorted(left_out))
+    return (
+        f"{text} Whatever this cell did to {names} is lost, and any earlier value is intact."
+        if names
+        else text
+    )
 
 
 def _put(pickled: Pickled) -> Any:
-    return process.runner.client.put(pickling.dumps(pickled), "a cell's result")
+    client, mirror = process.runner.client, process.runner.gpus.mirror
+    ref = client.put(pickling.dumps(pickled), "a cell's result")
+    if mirror.on_host:
+        mirror.point_to(pickled.buffers, ref.result().buffers)
+    return ref
 
 
 def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
@@ -184,19 +217,26 @@ def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
     runner, history = process.runner, shell.own_names["Out"]
     numbered = [name for name in shell.user_ns if name[:1] == "_" and name[1:].isdecimal()]
     history.update((int(name[1:]), shell.user_ns[name]) for name in numbered)
+    task_spec, run = runner.client.work.current()
+    runner.start_clock(task_spec, run)
     try:
         try:
             _evaluate(request, shell, outcome)
         finally:
             # What it has assigned is worth more than a quick stop.
-            task, runner.interrupts.running = runner.interrupts.running, ""
-            outcome.was_interrupted = task in runner.interrupts.wanted
+            runner.interrupts.running = ""
+            outcome.was_interrupted = run.id in runner.interrupts.wanted
+            history.clear()
+            gpu_failure = runner.gpus.check()
+            outcome.gpu_has_failed = gpu_failure is not None
+            runner.client.send(m.Finished(run.id))
+        if gpu_failure:  # Kernels run asynchronously, so the cell's own code may not have met it.
+            raise gpu_failure
     except BaseException as error:
         runner.name_missing_module(error)
+        outcome.warnings += filter(None, [runner.explain_gpu_memory(error, shell.user_ns)])
         outcome.error = exceptions.pack(error)
         return exceptions.describe(error)
-    finally:
-        history.clear()
     return ""
 
 

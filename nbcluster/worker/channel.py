@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -59,6 +59,7 @@ class WorkerClient(Client):
         """Their source, which the work that it submits inherits."""
         self.sequential = True
         """The worker runs one task at a time, so nothing in it can go on while its main thread waits."""
+        self.on_cool: Callable[[], None] = lambda: None
         self._stream, self._interrupts = stream, interrupts
         self._outbox: deque[m.Message] = deque()
         self._writing = threading.RLock()
@@ -104,6 +105,8 @@ class WorkerClient(Client):
                     for message in messages:
                         if isinstance(message, m.Interrupt):
                             self._interrupts.request(message.id)
+                        elif isinstance(message, m.Cool):
+                            self.on_cool()
                     self.receive(messages)
                 if time.monotonic() > flushed + _FLUSH_INTERVAL:
                     flushed = time.monotonic()

@@ -85,7 +85,7 @@ def main() -> None:
     when_imported("IPython", _start_shell)
     when_imported("logging", _forward_logs)
     assignments = socket.socket(fileno=int(assignments_fd))
-    while assignment := pair.receive_assignment(assignments):
+    while not runner.is_spent and (assignment := pair.receive_assignment(assignments)):
         runner.take(assignment)
         del assignment
         runner.wait_for_room()

@@ -22,6 +22,7 @@ from nbcluster.values.importer import Importer
 from nbcluster.values.pickling import ATOMS
 from nbcluster.values.runtime_env import RuntimeEnv
 from nbcluster.worker.channel import WorkerClient
+from nbcluster.worker.gpu import Gpus
 from nbcluster.worker.interrupts import Interrupts
 from nbcluster.worker.state import WorkerState
 from nbcluster.worker.streams import OutputPipe
@@ -58,6 +59,10 @@ class Runner:
         self.warm_inputs: Any = None
         """What earlier cells loaded, kept for the next. Other work and edited modules end that."""
         self.state = WorkerState()
+        self.gpus = Gpus(client)
+        client.on_cool = self.gpus.cool
+        self.is_spent = False
+        """It must take no more work."""
         self._runtime_env: tuple[refs.Ref[Any], RuntimeEnv] | None = None
         self._last_function = ""
         self._importer = Importer()
@@ -166,6 +171,8 @@ class Runner:
         client = self.client
         if task_spec.kind != "cell" or task_spec.request.memory:
             self.warm_inputs = None
+        if task_spec.kind != "cell":
+            self.gpus.cool()
         if task_spec.runtime_env:
             self._enter(task_spec)
         refreshing = classes.refresh.set(not task_spec.actor)
@@ -188,11 +195,16 @@ class Runner:
                 value = refs.value_of(given) if isinstance(given, refs.Ref) else given
                 assert value
                 (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
-        if task_spec.request.time_limit or self._limited:
-            client.send(m.Started(run.id))
+        if task_spec.kind != "cell":
+            self.start_clock(task_spec, run)
         if task_spec.kind != "cell" and self.namespace is None:
             self.function = function
         return function, args, kwargs or {}
+
+    def start_clock(self, task_spec: m.TaskSpec, run: m.Run) -> None:
+        """User code begins."""
+        if task_spec.request.time_limit or self._limited:
+            self.client.send(m.Started(run.id))
 
     def _function(self, task_spec: m.TaskSpec) -> Any:
         value = task_spec.function
@@ -242,6 +254,9 @@ class Runner:
         if os.getpid() != self.client.pid:
             os._exit(0)  # User code forked, and the child came back here.
         pickled = None
+        gpu_failure = self.gpus.check() if devices.granted and task_spec.kind != "cell" else None
+        if task_spec.request.time_limit or self._limited:
+            self.client.send(m.Finished(run.id))
         if not task_spec.actor:
             self.function = None
         if error is None and task_spec.kind in ("actor", "workspace"):
@@ -257,7 +272,7 @@ class Runner:
                 value = shipping.pack(self.client, pickled)
                 value.note = note
             except BaseException as failure:
-                error = failure
+                error = gpu_failure or failure
         if error is not None:
             try:
                 value, pickled = self._failure(task_spec, run, error)
@@ -267,6 +282,9 @@ class Runner:
         if self.output_pipe.unsent:
             self.output_pipe.flush()
         self._flush_c(None)
+        if self.gpus.has_failed and self._actor is None:  # An actor's owner decides what is to be saved.
+            self.is_spent = True
+            self.client.send(m.GpuFailed())
         self.client.send(m.Done(run.lease, run.id, value, seconds))
         del pickled  # This kept the Refs in the result alive until the message was sent.
 
@@ -284,6 +302,8 @@ class Runner:
                 f"{task_spec.name} {what}. Return or raise an Exception instead."
             ).with_traceback(error.__traceback__)
         self.name_missing_module(error)
+        if text := self.explain_gpu_memory(error):
+            print(f"nbcluster: {text}", file=sys.stderr)
         note = exceptions.describe(error)
         try:
             pickled = pickling.dumps(exceptions.pack(error))
@@ -292,6 +312,20 @@ class Runner:
             return m.failure("ClusterError", note), None
         value.error, value.note = m.RAISED, note
         return value, pickled
+
+    def explain_gpu_memory(self, error: BaseException, variables: dict[str, Any] | None = None) -> str:
+        """Empty unless a GPU has run out of it."""
+        if not devices.granted:
+            return ""
+        from nbcluster.worker import gpu_memory
+
+        if not gpu_memory.has_run_out(error):
+            return ""
+        if variables is None:
+            attributes = getattr(self._actor, "__dict__", {})
+            variables = self.namespace or {f"self.{name}": each for name, each in attributes.items()}
+        task_spec, _ = self.client.work.current()
+        return gpu_memory.describe(self.client, self.allocation, task_spec.actor, variables)
 
     def name_missing_module(self, error: BaseException) -> None:
         """Say where an import failed. An error from a nested task keeps the node that it already names."""

@@ -52,6 +52,10 @@ class Plan:
     held_elsewhere: list[Version] = field(default_factory=list)
     is_first: bool = False
     """It was made for any worker, and that one has become its `process` by keeping the cell's variables."""
+    on_gpu: dict[str, int] = field(default_factory=dict)
+    """By key, the sizes of the inputs that load on a GPU."""
+    near: str = ""
+    """The warm worker that it should run in."""
 
     def without(self, keys: Collection[str]) -> "Plan":
         """As the worker saw it, which could not load the inputs with these keys."""
@@ -131,7 +135,7 @@ class Planner:
     def _add_bundle(self, bundle: Bundle, is_optional: bool) -> None:
         plan, copy = self._plan, bundle.same_as
         payload: Pickled | Ref[Pickled] | None = copy.payload if copy else None
-        on_gpu = bool(bundle.dumped and bundle.dumped.gpu)
+        on_gpu = copy.is_on_notebooks_gpu if copy else bool(bundle.dumped and bundle.dumped.gpu)
         if not copy:
             copy, payload = self._send(bundle)
         key = copy.key if copy else uuid.uuid4().hex
@@ -148,6 +152,8 @@ class Planner:
         )
         plan.request.inputs.append(given)
         plan.inputs[key] = SentInput(bundle, copy)
+        if on_gpu:
+            plan.on_gpu[key] = bundle.graph.weight
 
     def _may_stay_warm(self, on_gpu: bool) -> bool:
         """Memory that is reserved, or is a GPU's, goes to other work when the cell ends."""
@@ -160,8 +166,9 @@ class Planner:
         copy = None
         if in_workspace and (is_large or bundle.objects):
             copy = self._copy_of(bundle, uuid.uuid4().hex)
-        elif is_large and not on_gpu and not bundle.holds_stand_ins:
+        elif is_large and not bundle.holds_stand_ins:
             copy = self._copy_of(bundle, pickled.digest().hex())
+            copy.is_on_notebooks_gpu = on_gpu
         if not is_large:
             return copy, Pickled(pickled.data, list(map(_private, pickled.buffers)), pickled.refs)
         ref = self._client.put(pickling.dumps(pickled), "a cell's input")
@@ -187,6 +194,8 @@ class Planner:
         given.borrowed = location.borrowed_name if location.borrowed else ""
         given.reusable = not (location.process or location.borrowed) and self._may_stay_warm(location.gpu)
         plan.request.inputs.append(given)
+        if location.gpu:
+            plan.on_gpu[location.key] = location.size
         plan.payloads.append(location.payload(list(dict.fromkeys(names.values()))))
 
 

@@ -29,6 +29,7 @@ from nbcluster.jupyter.execution.planning import Plan, Planner
 from nbcluster.jupyter.execution.source import Source
 from nbcluster.jupyter.execution.state import CellState, NotebookState
 from nbcluster.jupyter.execution.tasks import CellTasks
+from nbcluster.jupyter.execution.warm import WarmWorkers
 from nbcluster.jupyter.execution.workspaces import Workspace
 from nbcluster.jupyter.output.destination import Destination, Labelled, StatusLine
 from nbcluster.jupyter.variables import events as e
@@ -75,6 +76,7 @@ class CellRun:
         variables: Variables,
         state: NotebookState,
         kept: KeptWorkers,
+        warm: WarmWorkers,
         options: CellOptions,
         source: Source,
         workspace: Workspace | None,
@@ -88,7 +90,7 @@ class CellRun:
         processes = frozenset(workspace.processes.values() if workspace else ())
         self.cell = Cell(self.label, source.reads, processes, has_results=not options.no_out)
         self._state = CellState(state, workspace.own_state if workspace else None)
-        self._kept = kept
+        self._kept, self._warm = kept, warm
         self._may_keep = not workspace and None in self.tasks.requests
         self._process: KeptProcess | None = None
         """The kept worker that it runs in."""
@@ -192,12 +194,14 @@ class CellRun:
             Planner(variables, client, plan, resources).fill(
                 self.cell, gathering.view_for(view, key, requests)
             )
+            if resources.wants_gpu and key is None and not process:
+                plan.near = self._warm.best_for(plan, self.source.reads.surely_assigned)
             if self.options.background or self.cell.is_detached or len(variables.table.cells) > 1:
                 plan.expect_other_writers()
         return plans
 
     def _request(self, cell_id: str) -> CellRequest:
-        source, options = self.source, self.options
+        source, options, keep_alive = self.source, self.options, session.current().config.keep_alive
         return CellRequest(
             cell_id,
             source.code,
@@ -209,7 +213,8 @@ class CellRun:
             limit=None if options.no_out else 0 if options.out else LARGE,
             retained=None if self.adopts else Retained(),
             is_one_of_many=None not in self.tasks.requests,
-            keep_for=session.current().config.keep_alive if self._may_keep else 0.0,
+            keep_for=keep_alive if self._may_keep else 0.0,
+            warm_for=keep_alive,
             widgets=self.destination.is_notebook,
         )
 
@@ -260,6 +265,10 @@ class CellRun:
             with variables.atomically(), collector_paused():
                 remarks += verdict.unnamed_variable(error, variables.view(self.cell), self.source.reads)
                 self._move(Phase.DONE)
+                for arrival in arrivals.values():
+                    self._warm.after_cell(tasks.client, arrival)
+                    if self.workspace and arrival.plan.process and arrival.outcome.gpu_has_failed:
+                        arrival.plan.process.gpu_has_failed = True
                 committed = commit(variables, self.cell, self._plans, arrivals, failed=error is not None)
                 remarks += self._state.receive(list(outcomes.values()), self.cell.is_detached)
                 remarks += self._kept.after_cell(self._process) if self._process else ()

@@ -1,7 +1,6 @@
 """The tasks that run the copies of one cell: reserving their gang, submitting, watching and stopping them."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, Literal
@@ -22,8 +21,6 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
 from nbcluster.worker import cell
 
-KILL_AFTER = 5.0
-
 
 class CellTasks:
     def __init__(self, options: CellOptions, name: str, workspace: Workspace | None) -> None:
@@ -35,8 +32,7 @@ class CellTasks:
         """The copies that were told to stop, by the user or because another rank failed."""
         self.by_user = False
         self._gang: PlacementGroup | None = None
-        self._kill_at: float | None = None
-        self._killed = ""
+        self._was_killed = False
 
     def reserve(self, wake: Callable[[], None]) -> bool:
         """True once the cell can be submitted. Ranks first need all their resources at once."""
@@ -60,7 +56,7 @@ class CellTasks:
         self, key: Key, plan: Plan, origin: Origin, runtime_env: Ref[Any] | None, wake: Callable[[], None]
     ) -> None:
         client, name, actor = self.client, self._name, plan.process.actor if plan.process else None
-        request = replace(Request() if actor else self.requests[key], name=self._options.name)
+        request = replace(Request() if actor else self.requests[key], name=self._options.name, near=plan.near)
         function = None if actor else cell.run_once
         arguments = calls.arguments(name, (plan.request, *plan.payloads), {}, function)
         task_spec = calls.define(
@@ -83,8 +79,6 @@ class CellTasks:
         if self._options.layout.ranks and not self.stopped:
             if any((value := value_of(ref)) and value.note for ref in self.refs.values()):
                 self._stop("interrupt")
-        if self._kill_at and time.monotonic() >= self._kill_at:
-            self._stop("kill")
         return False
 
     def interrupt(self) -> None:
@@ -93,12 +87,7 @@ class CellTasks:
         self.by_user = True
 
     def _stop(self, how: Literal["cancel", "interrupt", "kill"]) -> None:
-        workspace = self._workspace
-        # A node kills a task that does not stop, but leaves that choice to a workspace's notebook.
-        self._kill_at = time.monotonic() + KILL_AFTER if how == "interrupt" and workspace else None
-        if how == "kill":
-            cost = f" Workspace {workspace.name!r} has ended with it." if workspace else ""
-            self._killed = f"Cell {self._name} was killed, as it did not stop when interrupted.{cost}"
+        self._was_killed |= how == "kill"
         for key, ref in list(self.refs.items()):
             if value_of(ref) is None:
                 self.stopped.add(key)
@@ -114,12 +103,15 @@ class CellTasks:
             except Exception as error:
                 if isinstance(error, ClusterLostError) and self.client.lost and not self.client.ended:
                     raise
-                failures[key] = (
-                    CancelledError(self._killed) if self._killed and key in self.stopped else error
-                )
+                was_killed = key in self.stopped and (self._was_killed or isinstance(error, ActorDiedError))
+                failures[key] = self._killing() if was_killed else error
                 if isinstance(error, ActorDiedError) and self._workspace:
                     self._workspace.processes[key].has_ended()
         return outcomes, failures
+
+    def _killing(self) -> CancelledError:
+        cost = f" Workspace {self._workspace.name!r} has ended with it." if self._workspace else ""
+        return CancelledError(f"Cell {self._name} was killed, as it did not stop when interrupted.{cost}")
 
     def close(self) -> None:
         """Give back whatever it holds, however it ended."""

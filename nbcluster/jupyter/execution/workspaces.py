@@ -56,6 +56,8 @@ class Workspace:
         """Why it is gone; empty while all its processes live."""
         if self.client.ended:
             return "Its cluster has been shut down or lost."
+        if any(each.gpu_has_failed for each in self.processes.values()):
+            return f"The GPU of workspace {self.name!r} has failed."
         return next((each.ending for each in self.processes.values() if each.has_ended()), "")
 
     def end(self) -> None:

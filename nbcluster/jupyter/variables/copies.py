@@ -30,6 +30,7 @@ class Copy:
     """The pickle in a store. A workspace's copy has none."""
     gpu: bool = False
     """The cluster's copy is on a GPU."""
+    is_on_notebooks_gpu: bool = False
     origin: Location | None = None
     """For values that were fetched from a GPU, where the originals are."""
     stay: set[str] = field(default_factory=set)

@@ -22,6 +22,8 @@ class WorkspaceProcess:
         """The globals of all code that was defined in it, which values that never leave it may run."""
         self.ending = ""
         """Why it has gone, if that is known."""
+        self.gpu_has_failed = False
+        """It runs no more cells, and lives on only to hand over what it has on the host."""
 
     def set_name(self, workspace: str, label: str = "") -> None:
         self.title = f"workspace {workspace!r}{label and f' ({label})'}"
@@ -64,7 +66,7 @@ class Location:
     def __init__(self, result: Result) -> None:
         self.key = uuid.uuid4().hex
         self.gpu, self.holders, self.spent = result.gpu, result.holders, result.spent
-        self.mentions = result.mentions
+        self.mentions, self.size = result.mentions, result.size
         self.needs = {*result.mentions.names, *result.classes}
         """The names that must go wherever these values are used."""
         self.borrowed: dict[int, Any] = {}
@@ -144,14 +146,18 @@ class InWorkspace(Location):
         return self.process.call("export", "fetching variables", names)
 
     def is_lost(self) -> bool:
-        return self.process.has_ended()
+        return self._is_cut_off() or self.process.has_ended()
+
+    def _is_cut_off(self) -> bool:
+        return self.process.gpu_has_failed and bool(self.gpu or self.unpicklable)
 
     def loss(self, name: str) -> ClusterError | None:
-        if self.backup or not self.process.ending:
+        why = "That process's GPU has failed." if self._is_cut_off() else self.process.ending
+        if self.backup or not why:
             return None
         return ObjectLostError(
-            f"`{name}` lived only in {self.process.title}, and is lost. "
-            f"{self.process.ending} Run the cell that made it again."
+            f"`{name}` lived only in {self.process.title}, and is lost. {why} "
+            "Run the cell that made it again."
         )
 
     def obstacle(self, name: str) -> ClusterError | None:

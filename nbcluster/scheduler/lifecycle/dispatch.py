@@ -2,11 +2,12 @@
 
 import heapq
 
+from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import GroupState, NodeState
 from nbcluster.scheduler.lifecycle import actors, consequences, groups, leases
 from nbcluster.scheduler.policies import admission, placement, starvation
 from nbcluster.scheduler.state.records import Capacity, Lease, Owner, SchedulingClass, Task
-from nbcluster.scheduler.state.resources import Grant
+from nbcluster.scheduler.state.resources import Grant, Occupant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import (
     QUEUED,
@@ -119,11 +120,16 @@ def _input_location(state: SchedulerState, task: Task) -> Capacity | None:
     return next((state.nodes[store].capacity for store in stores if store in state.nodes), None)
 
 
+def _displaced(request: Request, capacity: Capacity, grant: Grant) -> Occupant:
+    return max(capacity.occupant(index, request) for index, _ in grant.gpus)
+
+
 def _find_room(
     state: SchedulerState, sched_class: SchedulingClass, task: Task
 ) -> tuple[Capacity, Grant] | None:
-    candidates = sched_class.candidates
-    nearest = _input_location(state, task)
+    candidates, request = sched_class.candidates, sched_class.request
+    warm = state.processes.get(request.near)
+    nearest = warm.node.capacity if warm and warm.node else _input_location(state, task)
     last_resorts: dict[Capacity, Grant] = {}
     room = None
     while candidates and not room:
@@ -132,7 +138,7 @@ def _find_room(
         del candidates[capacity]
         if not isinstance(grant, Grant):
             capacity.watchers[sched_class] = state.counter
-        elif grant.gpus and any(capacity.has_kept_worker(index) for index, _ in grant.gpus):
+        elif grant.gpus and _displaced(request, capacity, grant) > Occupant.NONE:
             last_resorts[capacity] = grant
         else:
             candidates[capacity] = None  # At the back, so that work spreads over the nodes.
@@ -141,7 +147,7 @@ def _find_room(
         candidates.clear()  # A dict that was emptied key by key stays slow to iterate.
     if last_resorts:
         candidates.update(dict.fromkeys(last_resorts))
-    return room or next(iter(last_resorts.items()), None)
+    return room or min(last_resorts.items(), key=lambda each: _displaced(request, *each), default=None)
 
 
 def _place(state: SchedulerState, sched_class: SchedulingClass, task: Task, opened: list[Lease]) -> bool:

@@ -128,7 +128,8 @@ def cancel(state: SchedulerState, task: Task, how: str, reason: str = "") -> Non
         if lease and how == "unless running":
             return  # Even one that was sent ahead may have started by now.
         if lease and lease.state is LeaseState.OPEN:
-            state.outbox[lease.node.id].append(m.Interrupt(lease.id, task.id, kill=running and how == "kill"))
+            kill, insists = running and how == "kill", running and how == "interrupt"
+            state.outbox[lease.node.id].append(m.Interrupt(lease.id, task.id, kill, insists))
         children = (state.tasks.get(child) for child in sorted(task.children or ()))
         # An actor or a group is ended by its own rules, not by the task that made it.
         todo += [child for child in children if child and child.definition.task_spec.kind in ("task", "call")]

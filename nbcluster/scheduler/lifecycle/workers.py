@@ -1,4 +1,4 @@
-"""Workers taking a lease, being kept, and exiting."""
+"""Workers taking a lease, being kept or warm, and exiting."""
 
 from nbcluster.protocol import messages as m
 from nbcluster.scheduler.lifecycle import actors, clients, tasks
@@ -29,6 +29,20 @@ def keep(state: SchedulerState, process: Process, message: m.Keep) -> None:
         node.kept_workers.pop(process.id, None)
 
 
+def warm(state: SchedulerState, process: Process, message: m.Warm) -> None:
+    node, lease = process.node, process.lease
+    if node and lease and message.seconds:
+        node.warm_workers[process.id] = tuple(index for index, _ in lease.grant.gpus)
+    elif node:
+        node.warm_workers.pop(process.id, None)
+
+
+def cool(state: SchedulerState, asker: Process, message: m.Cool) -> None:
+    process = state.processes.get(message.process)
+    if process and process.node and process.owner is asker.owner:
+        state.send(process.id, message)
+
+
 def tell_if_kept(state: SchedulerState, node: Node, process_id: str, reason: str) -> None:
     """Its owner must know that it has ended before the work that needed it fails."""
     if node.kept_workers.pop(process_id, None) is not None:
@@ -37,6 +51,7 @@ def tell_if_kept(state: SchedulerState, node: Node, process_id: str, reason: str
 
 def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
     tell_if_kept(state, node, message.process, message.reason)
+    node.warm_workers.pop(message.process, None)
     lease = state.leases.get(message.lease)
     if lease and lease.node is node:
         error, reason = message.error, message.reason

@@ -10,7 +10,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import ActorState, GroupState, NodeState
-from nbcluster.scheduler.state.resources import Grant, ResourceSet
+from nbcluster.scheduler.state.resources import Grant, Occupant, ResourceSet
 from nbcluster.scheduler.state.transitions import (
     NEEDS_INPUTS,
     LeaseState,
@@ -268,8 +268,13 @@ class Capacity(ResourceSet):
         total, slots, gpus = dict(grant.amounts), dict(grant.slots), dict(grant.gpus)
         return cls(total, slots, gpus, node.gpus, gpu_usage={}, node=node, is_bundle=True)
 
-    def has_kept_worker(self, gpu: int) -> bool:
-        return any(gpu in gpus for gpus in self.node.kept_workers.values())
+    def occupant(self, gpu: int, request: Request) -> Occupant:
+        if any(gpu in gpus for gpus in self.node.kept_workers.values()):
+            return Occupant.KEPT
+        if gpu in self.node.warm_workers.get(request.near, ()):
+            return Occupant.WANTED
+        is_warm = any(gpu in gpus for gpus in self.node.warm_workers.values())
+        return Occupant.WARM if is_warm else Occupant.NONE
 
     def emptied(self) -> Capacity:
         return Capacity(
@@ -293,6 +298,7 @@ class Node:
     processes: dict[str, Process] = field(default_factory=dict)
     kept_workers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The ids of the processes that hold live values, each with its GPUs."""
+    warm_workers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     segments: set[str] = field(default_factory=set)
     preparing: dict[str, None] = field(default_factory=dict)
     usage: m.Usage = field(default_factory=m.Usage)

@@ -2,12 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Request
 
 Shares = tuple[tuple[int, int], ...]
+
+
+class Occupant(IntEnum):
+    """The idle worker that has values on a GPU. The lower it is, the sooner work gets that GPU."""
+
+    WANTED = 0
+    """It has the work's own inputs."""
+    NONE = 1
+    WARM = 2
+    """Its values would have to be loaded again."""
+    KEPT = 3
+    """Its values would be lost."""
 
 
 @dataclass(slots=True)
@@ -41,9 +54,8 @@ class ResourceSet:
         self.slot_free = dict(self.slot_total)
         self.gpu_free = dict(self.gpu_total)
 
-    def has_kept_worker(self, gpu: int) -> bool:
-        """Whether granting this GPU would end a worker that holds live values."""
-        return False
+    def occupant(self, gpu: int, request: Request) -> Occupant:
+        return Occupant.NONE
 
     def adjust(self, grant: Grant, sign: int) -> None:
         """Take a grant (-1) or give it back (+1)."""
@@ -123,7 +135,7 @@ class ResourceSet:
                 # Coarse steps, so that noise does not send a re-run away from its warm worker.
                 filled = others * 20 // memory if memory else 0
                 busy = (seen.utilization or 0) // 25 if seen and others else 0
-                usable.append(((self.has_kept_worker(index), -free, filled, busy, index), share))
+                usable.append(((self.occupant(index, request), -free, filled, busy, index), share))
         if len(usable) < request.gpu_count:
             return ()
         if not request.gpu_ids:
