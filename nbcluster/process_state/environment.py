@@ -1,6 +1,7 @@
 """Environment variables. Only those that have changed since the process started are state."""
 
 import os
+import time
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -53,6 +54,8 @@ def _set(name: str, value: Any) -> None:
         os.environ.pop(name, None)
     else:
         os.environ[name] = value
+    if name == "TZ":
+        time.tzset()
 
 
 def _stamp() -> dict[bytes, bytes]:

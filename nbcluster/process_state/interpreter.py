@@ -1,4 +1,4 @@
-"""Settings of Python itself: warning filters, the decimal context and the recursion limit."""
+"""Settings of Python itself, such as warning filters and the decimal context."""
 
 import sys
 import warnings
@@ -65,6 +65,14 @@ def _set_decimal(key: str, value: Any) -> None:
     setattr(context, key, value)
 
 
+def _get_csv() -> dict[str, int]:
+    return {"": sys.modules["csv"].field_size_limit()}
+
+
+def _set_csv(key: str, limit: int) -> None:
+    sys.modules["csv"].field_size_limit(limit)
+
+
 ENTRIES = [
     Entry("warning filters", "warnings", _get_filters, _set_filters, lambda: list(warnings.filters)),
     Entry(
@@ -81,4 +89,5 @@ ENTRIES = [
         lambda key, limit: sys.setrecursionlimit(limit),
         sys.getrecursionlimit,
     ),
+    Entry("csv's field size limit", "csv", _get_csv, _set_csv, _get_csv),
 ]

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from nbcluster.values.introspection import attributes, pickles_by_default, set_attributes
+from nbcluster.values.introspection import attributes, full_name, pickles_by_default, set_attributes
 
 _CACHED = type(functools.cache(len))
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -53,7 +53,16 @@ def reducer_for(kind: type) -> Callable[[Any], Any] | None:
         return _reduce_cached_property
     if issubclass(kind, property) and kind is not property and pickles_by_default(kind):
         return _reduce_property
-    return None
+    return _reduce_custom_vjp if full_name(kind) == "jax._src.custom_derivatives.custom_vjp" else None
+
+
+def _reduce_custom_vjp(function: Any) -> Any:
+    """Its `__new__` wants arguments that pickle does not give it."""
+    return _empty, (type(function),), vars(function)
+
+
+def _empty(kind: type) -> Any:
+    return object.__new__(kind)
 
 
 def _under_its_name(function: Any) -> Any:

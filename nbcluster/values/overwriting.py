@@ -51,7 +51,7 @@ def _bit_generator(obj: Any, other: Any) -> None:
 
 
 def _tensor(obj: Any, other: Any) -> None:
-    obj.data.copy_(other)
+    obj.data.copy_(other.data)
 
 
 _WRITERS: dict[str, Writer] = {

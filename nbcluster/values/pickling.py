@@ -1,7 +1,6 @@
 """Pickling with large buffers kept apart, and with the Refs inside noted."""
 
 import enum
-import importlib
 import io
 import pickle
 import sys
@@ -18,10 +17,12 @@ from nbcluster.values import (
     annotations,
     arrays,
     classes,
+    closed_files,
     decorated,
     enums,
     exception_state,
     instances,
+    library_ties,
     sentinels,
     torch_modules,
     typing_forms,
@@ -128,7 +129,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _function(self, function: types.FunctionType) -> Any:
         if decorated.needs_its_own_class(function):
             return self._dynamic_function_reduce(function)
-        return super().reducer_override(function)
+        return library_ties.with_librarys_globals(function, super().reducer_override(function))
 
     def _code(self, code: types.CodeType) -> Any:
         """cloudpickle drops its file's name, which tracebacks need."""
@@ -178,7 +179,7 @@ def _reducers_for(kind: type) -> list[_Reducer]:
         return [_plain(enums.reduce_member)]
     if adapter := arrays.adapter_for(kind):
         return [_plain(adapter.reduce)]
-    for family in (decorated, typing_forms, torch_modules):
+    for family in (decorated, typing_forms, torch_modules, library_ties, closed_files):
         if reducer := family.reducer_for(kind):
             return [_plain(reducer)]
     reducers: list[_Reducer] = [Pickler._sentinel] if sentinels.may_be_one(kind) else []
@@ -221,8 +222,8 @@ def exporter_of(obj: Any) -> str:
     return module if offered is obj and module not in ("builtins", "__main__") else ""
 
 
-def module_attribute(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
+module_attribute = library_ties.module_attribute
+"""Pickles of release 0.1 name it here."""
 
 
 def _rebuild_code(parts: tuple[Any, ...], filename: str) -> types.CodeType:

@@ -6,11 +6,15 @@ import pickle
 from typing import Any
 
 from nbcluster.values import checksums, devices, mirror
-from nbcluster.values.introspection import full_name
+from nbcluster.values.introspection import bases_in_order, full_name
 
 
 def is_plain(kind: type) -> bool:
     return full_name(kind) in ("torch.Tensor", "torch.nn.parameter.Parameter")
+
+
+def is_subclass(kind: type) -> bool:
+    return not is_plain(kind) and any(map(is_plain, bases_in_order(kind)))
 
 
 def is_on_gpu(tensor: Any) -> bool:
@@ -137,7 +141,7 @@ def _to_device(view: memoryview, device: Any, checksum: str) -> Any:
     import torch
 
     known = mirror.current.get()
-    if not (known and checksum):
+    if not known:
         return _from_buffer(view).to(device)
     data = None
     with contextlib.suppress(torch.cuda.OutOfMemoryError):
@@ -146,7 +150,8 @@ def _to_device(view: memoryview, device: Any, checksum: str) -> Any:
     if data is None:
         known.on_device.clear()
         data = _from_buffer(view).to(device)
-    known.note(checksum, data, view)
+    if checksum:
+        known.note(checksum, data, view)
     return data
 
 

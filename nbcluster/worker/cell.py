@@ -154,6 +154,7 @@ def _run(
         with mirror.in_use():
             cell_scope.enter(payloads)
         gpus.drop_unused()
+        shell.show_figures(state.clients_modules)
         if request.generators is not None:  # Only now, as loading a value may draw.
             state.set_generators(request.generators)
     outcome = Outcome(process.runner.allocation.node, not_loaded=cell_scope.not_loaded)

@@ -3,7 +3,7 @@
 import builtins
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -19,6 +19,7 @@ from nbcluster.process_state.registry import settings
 from nbcluster.worker.streams import OutputPipe
 
 Message = tuple[str, dict[str, Any]]
+_BACKEND = "matplotlib_inline.backend_inline"
 
 
 class _Publisher(DisplayPublisher):
@@ -77,6 +78,11 @@ class ZMQInteractiveShell(InteractiveShell):
         if wanted and "IPKernelApp" not in self.config:
             self.config["IPKernelApp"] = Config()
             when_imported("tqdm", lambda _: importlib.import_module("ipykernel.zmqshell"))
+
+    def show_figures(self, clients_modules: Collection[str]) -> None:
+        """Only drawing one loads the backend, which a figure that came as an input needs too."""
+        if "matplotlib.figure" in sys.modules and _BACKEND in clients_modules:
+            importlib.import_module(_BACKEND)
 
     @contextmanager
     def holding_displays(self, held: list[Message]) -> Iterator[None]:

@@ -11,7 +11,7 @@ import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
-from nbcluster.values import iterators, torch_modules
+from nbcluster.values import iterators, tensors, torch_modules
 from nbcluster.values.introspection import class_attribute, full_name
 from nbcluster.values.pickling import ATOMS
 
@@ -144,7 +144,7 @@ def _classify(cls: type) -> Kind:
         return Kind.TABLE
     if name.startswith("nbcluster.") or (name.startswith("pandas.") and name.endswith("Index")):
         return Kind.VALUE
-    if torch_modules.is_script(cls):
+    if torch_modules.is_script(cls) or tensors.is_subclass(cls):
         return Kind.OPAQUE
     if is_plain(cls) and not name.startswith(("pandas.", "matplotlib.", "mpl_toolkits.")):
         return Kind.INSTANCE

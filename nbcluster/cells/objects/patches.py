@@ -84,6 +84,7 @@ def of_class(cls: type, before: dict[str, Any], replaced: Container[int]) -> Pat
 
 def make(obj: Any, has_new_class: bool, elements: Elements) -> Patch:
     kind = kind_of(obj)
+    has_new_class |= kind is Kind.TENSOR  # It may have been a lazy module's placeholder.
     return Patch(obj, kind, _state(obj, kind, elements), type(obj) if has_new_class else None)
 
 
@@ -109,7 +110,7 @@ def _state(obj: Any, kind: Kind, elements: Elements) -> Any:
 
 
 def set_class(patch: Patch) -> None:
-    if patch.new_class:
+    if patch.new_class and patch.new_class is not type(patch.target):
         object.__setattr__(patch.target, "__class__", patch.new_class)
 
 

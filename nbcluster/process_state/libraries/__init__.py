@@ -11,7 +11,8 @@ from nbcluster.process_state.libraries import (
     polars,
     sklearn,
     torch,
+    tqdm,
 )
 
-_MODULES = (copyreg, numpy, pandas, polars, sklearn, matplotlib, ipython, plotly, torch, jax)
+_MODULES = (copyreg, numpy, pandas, polars, sklearn, matplotlib, ipython, plotly, torch, jax, tqdm)
 ENTRIES = [entry for module in _MODULES for entry in module.ENTRIES]

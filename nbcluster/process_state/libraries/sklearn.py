@@ -1,5 +1,6 @@
-"""scikit-learn's `set_config`."""
+"""scikit-learn's `set_config`, and the estimators that importing from `sklearn.experimental` enables."""
 
+import importlib
 import sys
 from typing import Any
 
@@ -15,4 +16,17 @@ def _set(key: str, value: Any) -> None:
         sys.modules["sklearn"].set_config(**{key: value})
 
 
-ENTRIES = [Entry("scikit-learn's options", "sklearn", _get, _set, _get)]
+def _enabled() -> dict[str, bool]:
+    names = getattr(sys.modules.get("sklearn.experimental"), "__dict__", ())
+    return {name: True for name in names if name.startswith("enable_")}
+
+
+def _enable(name: str, value: Any) -> None:
+    if value is not REMOVED:
+        importlib.import_module(f"sklearn.experimental.{name}")
+
+
+ENTRIES = [
+    Entry("scikit-learn's options", "sklearn", _get, _set, _get),
+    Entry("scikit-learn's experiments", "sklearn", _enabled, _enable, _enabled),
+]

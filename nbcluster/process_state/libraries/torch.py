@@ -9,6 +9,7 @@ from typing import Any
 
 from nbcluster.process_state.entry import Entry
 from nbcluster.process_state.libraries.registrations import Registration, Registrations
+from nbcluster.values import devices
 
 _PRINTING = ("precision", "threshold", "edgeitems", "linewidth", "sci_mode")
 _CUDNN = ("enabled", "benchmark", "deterministic")
@@ -20,9 +21,33 @@ _PRECISIONS = (
 _read_printing, _read_cudnn = attrgetter(*_PRINTING), attrgetter(*_CUDNN)
 
 
+class _DefaultDevice:
+    """A process that was granted no GPU stays on the CPU, and carries the choice on to one that was."""
+
+    def __init__(self) -> None:
+        self._carried: tuple[object, str] = None, ""
+
+    def _context(self, torch: Any) -> Any:
+        """`get_default_device` would start the GPU."""
+        return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+    def get(self, torch: Any) -> str:
+        context, (set_by_us, name) = self._context(torch), self._carried
+        return name if context is set_by_us else context.device.type if context else ""
+
+    def set(self, torch: Any, name: str) -> None:
+        torch.set_default_device(devices.at(0) if name not in ("", "cpu", "meta") else name or None)
+        self._carried = self._context(torch), name
+
+
+_default_device = _DefaultDevice()
+
+
 def _switches(torch: Any) -> dict[str, Any]:
     return {
         "default dtype": torch.get_default_dtype(),
+        "default device": _default_device.get(torch),
+        "checking distributions": torch.distributions.Distribution._validate_args,
         "gradients": torch.is_grad_enabled(),
         "anomaly detection": (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         "deterministic": torch.get_deterministic_debug_mode(),
@@ -86,6 +111,10 @@ def _set(key: str, value: Any) -> None:
     match key:
         case "default dtype":
             torch.set_default_dtype(value)
+        case "default device":
+            _default_device.set(torch, value)
+        case "checking distributions":
+            torch.distributions.Distribution.set_default_validate_args(value)
         case "gradients":
             torch.set_grad_enabled(value)
         case "anomaly detection":
