@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 # Without bytecode, each of the many processes would compile its libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-slow lint bench chaos screenshot notebooks
+.PHONY: demo lab test test-slow test-gpu lint bench chaos screenshot notebooks
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m tests.support.run_notebook notebooks/quickstart.ipynb
@@ -21,13 +21,19 @@ test: $(VENV)/has-test
 test-slow: $(VENV)/has-test $(VENV)/has-browser $(VENV)/has-bench $(VENV)/has-libraries
 	$(BIN)/pytest -n 4 -m slow $(ARGS)
 
+# One test at a time, as each takes the whole card.
+test-gpu: $(VENV)/has-test $(VENV)/has-models
+	$(BIN)/nbcluster doctor --gpu
+	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/python -m benchmarks --parts gpu --device cuda
+
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/has-bench
+bench: $(VENV)/has-bench $(VENV)/has-test $(VENV)/has-models
 	tests/bin/loopback-only $(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/has-test

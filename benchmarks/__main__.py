@@ -14,10 +14,10 @@ import tempfile
 
 import psutil
 
-from benchmarks import fine_tuning, libraries, report, scale, table, variables
+from benchmarks import fine_tuning, gpu, libraries, report, scale, table, variables
 from benchmarks.workloads import WORKERS
 
-PARTS = ("table", "variables", "fine_tuning", "libraries", "scale", "panel")
+PARTS = ("table", "variables", "fine_tuning", "libraries", "gpu", "scale", "panel")
 ROWS = {"table": table.ROWS, "variables": variables.VALUES, "scale": scale.MEASUREMENTS}
 PEERS = ("ray", "distributed", "ipyparallel")
 
@@ -25,12 +25,13 @@ PEERS = ("ray", "distributed", "ipyparallel")
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--parts", nargs="+", choices=PARTS, help="default: table and variables, or those of --rows"
+        "--parts", nargs="+", choices=PARTS, help="default: table, variables and gpu, or those of --rows"
     )
     parser.add_argument(
         "--rows", nargs="+", choices=list(itertools.chain(*ROWS.values())), help="default: all"
     )
     parser.add_argument("--systems", nargs="+", choices=table.SYSTEMS, help="default: all")
+    parser.add_argument("--device", choices=gpu.WIDTHS, default="standin", help="for the part `gpu`")
     parser.add_argument("--write", action="store_true", help="put the figures and the plot in docs/")
     arguments = parser.parse_args()
     if arguments.write and (arguments.rows or arguments.systems):
@@ -38,7 +39,7 @@ def parse_arguments():
     if arguments.rows:
         named = {part for part, rows in ROWS.items() if rows.keys() & arguments.rows}
         arguments.parts = {*named, *(arguments.parts or ())}
-    arguments.parts = arguments.parts or ["table", "variables"]
+    arguments.parts = arguments.parts or ["table", "variables", "gpu"]
     arguments.systems = arguments.systems or list(table.SYSTEMS)
     if "table" in arguments.parts and arguments.systems != [table.US]:
         if missing := [peer for peer in PEERS if not importlib.util.find_spec(peer)]:
@@ -86,6 +87,12 @@ def run_libraries(arguments):
     return f"{report.findings([found])}\n\n{report.machine(libraries.PACKAGES)}", found.holds
 
 
+def run_gpu(arguments):
+    found = list(gpu.measure(arguments.device))
+    machine = f"{report.machine(('torch',))} The device is `{arguments.device}`."
+    return f"{report.findings(found)}\n\n{machine}", all(each.holds is not False for each in found)
+
+
 def run_scale(arguments):
     found = []
     for name, measurement in scale.MEASUREMENTS.items():
@@ -104,7 +111,7 @@ def main():
     arguments, missed = parse_arguments(), False
     with tempfile.TemporaryDirectory() as home:
         level_the_field(home)
-        runs = (run_table, run_variables, run_fine_tuning, run_libraries, run_scale, run_panel)
+        runs = (run_table, run_variables, run_fine_tuning, run_libraries, run_gpu, run_scale, run_panel)
         for part, run in zip(PARTS, runs, strict=True):
             if part in arguments.parts:
                 busy = psutil.cpu_percent(1)

@@ -61,7 +61,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     status.add_argument("cluster", help=_CLUSTER)
     status.add_argument("--json", action="store_true", help="for programs")
     command("stop", "remote", "end a cluster's head, nodes and work").add_argument("cluster", help=_CLUSTER)
-    command("doctor", "doctor", "show what this machine offers, and what cannot be enforced on it")
+    doctor = command("doctor", "doctor", "show what this machine offers, and what cannot be enforced on it")
+    doctor.add_argument("--gpu", action="store_true", help="also run a few cells on a GPU; needs torch")
     return parser, commands.choices
 
 

@@ -92,8 +92,21 @@ def _settings() -> Lines:
             yield "Problem", _Problem(error)
 
 
-def doctor(_: Namespace) -> None:
-    sections = [list(section()) for section in (_software, _hardware, _enforcement, _settings)]
-    print("\n\n".join("\n".join(f"{label:<15}{text}" for label, text in lines) for lines in sections))
-    if any(isinstance(text, _Problem) for lines in sections for _, text in lines):
+def _gpu_checks() -> Lines:
+    from nbcluster.cli import gpu_check
+
+    for title, problem in gpu_check.run():
+        yield ("Failed", _Problem(f"{title}: {problem}")) if problem else ("Passed", title)
+
+
+def doctor(arguments: Namespace) -> None:
+    sections = [_software, _hardware, _enforcement, _settings, *[_gpu_checks] * arguments.gpu]
+    has_problem = False
+    for section in sections:
+        if section is not _software:
+            print()
+        for label, text in section():
+            print(f"{label:<15}{text}", flush=True)
+            has_problem |= isinstance(text, _Problem)
+    if has_problem:
         sys.exit(1)

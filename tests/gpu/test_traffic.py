@@ -131,3 +131,13 @@ def test_a_model_on_the_notebooks_own_gpu_is_sent_once(gpu_kernel):
     before = gpu_kernel.value("traffic()")
     assert sum(bytes_moved(gpu_kernel, GPU, READ)) < 0.01 * SIZE
     assert gpu_kernel.value("traffic()") == before and gpu_kernel.value("total == expected") == "True"
+
+
+def test_a_default_device_holds_for_later_cells_but_not_for_the_notebook(gpu_kernel):
+    gpu_kernel.run(f"{GPU}\ntorch.set_default_device(DEVICE)")
+    try:
+        places = [gpu_kernel.value(f"{header}\ntorch.ones(1).is_cpu") for header in ("", "%%remote", GPU)]
+        assert places == ["True", "True", "False"]
+    finally:
+        gpu_kernel.run("torch.set_default_device(None)")
+    assert gpu_kernel.value(f"{GPU}\ntorch.ones(1).is_cpu") == "True"
