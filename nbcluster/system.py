@@ -1,9 +1,11 @@
 """Every call that only Linux has, each with a plain fallback for macOS."""
 
 import contextlib
+import errno
 import fcntl
 import mmap
 import os
+import re
 import resource
 import signal
 import socket
@@ -20,6 +22,7 @@ THREAD_VARIABLES = (*(f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS), "VECLIB_
 _PR_SET_CHILD_SUBREAPER = 36
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 _HUGE_PAGE = 2 * 1024 * 1024
+_CORE_CLAIM = "nbcluster-core"
 
 
 @cache
@@ -55,6 +58,66 @@ def pin(pid: int, cores: Iterable[int]) -> None:
         for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.sched_setaffinity(int(thread), mask)
+
+
+def core_claims() -> set[tuple[int, int]]:
+    """The core and the number of every claim that `claim_core` has made on this machine."""
+    try:
+        with open("/proc/net/unix", errors="replace") as file:
+            found = re.findall(rf"@{_CORE_CLAIM}-(\d+)-(\d+)$", file.read(), re.MULTILINE)
+    except OSError:
+        return set()
+    return {(int(core), int(number)) for core, number in found}
+
+
+def claim_core(core: int, number: int) -> socket.socket | None:
+    """Make a claim that lasts until the socket is closed. Raises FileExistsError if another has made it.
+
+    It is only a name, on which nothing listens. Unlike a lock file it works between users and leaves nothing.
+    """
+    if not LINUX:
+        return None
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0{_CORE_CLAIM}-{core}-{number}")
+    except OSError as error:
+        claim.close()
+        if error.errno == errno.EADDRINUSE:
+            raise FileExistsError(core, number) from None
+        return None
+    return claim
+
+
+def anonymous_memory(pid: int) -> int:
+    """A process's resident bytes, less mapped files and shared memory. 0 once it has ended."""
+    import psutil
+
+    try:
+        info = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(info.rss - getattr(info, "shared", 0))
+
+
+def _memory_figures(pid: int, file_name: str, *names: str) -> list[list[int]]:
+    """For each name, its bytes in each of the file's mappings."""
+    try:
+        with open(f"/proc/{pid}/{file_name}", errors="replace") as file:
+            text = file.read()
+    except OSError:
+        text = ""
+    return [[1024 * int(size) for size in re.findall(rf"\n{name}: +(\d+) kB", text)] for name in names]
+
+
+def memory_charged_to_others(pid: int) -> int:
+    """The part of `anonymous_memory` that is other processes' share of the pages that a fork left in common.
+
+    It takes time in proportion to the process's size, and is 0 where the system does not tell.
+    """
+    whole, own = _memory_figures(pid, "smaps_rollup", "Anonymous", "Pss_Anon")
+    if not own:  # Older kernels have no such sum.
+        whole, own = _memory_figures(pid, "smaps", "Anonymous", "Pss")
+    return sum(max(0, size - share) for size, share in zip(whole, own, strict=False))
 
 
 def descendants(pid: int) -> list[int]:

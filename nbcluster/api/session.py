@@ -113,7 +113,7 @@ def init(
         nbc.init(local_nodes=3, simulate_gpus=2)  # three nodes, with pretend GPUs if there are no real ones
 
     cpus, memory, resources, labels, max_workers: what each node offers.
-    cpu_ids, gpu_ids: use only these cores and GPUs. Without `cpu_ids`, the least busy cores are taken.
+    cpu_ids, gpu_ids: use only these cores and GPUs. Without `cpu_ids`, the least used cores are taken.
     local_nodes: how many nodes to run here; 0 on a login node.
     pin_kernel: confine this process to the cluster's cores too.
     store_memory, spill_dir: how much memory large values may fill, and where the rest go.

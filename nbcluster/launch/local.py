@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from nbcluster import system
 from nbcluster.errors import ClusterError, ClusterLostError
-from nbcluster.node.hardware import EXIT_BAD_SETTINGS, divide_cpus
+from nbcluster.node.hardware import EXIT_BAD_SETTINGS, CoreClaims, divide_cpus
 from nbcluster.protocol.settings import HeadSettings, NodeSettings, Parent
 
 
 class LocalCluster:
     def __init__(self, settings: NodeSettings, nodes: int, grace: float) -> None:
-        shares = divide_cpus(settings.cpus, settings.cpu_ids, max(1, nodes))
+        self._claims = CoreClaims()
+        shares = divide_cpus(settings.cpus, settings.cpu_ids, max(1, nodes), self._claims)
         self.cores = sorted({core for _, cores in shares for core in cores})
         self.directory = system.private_directory()
         self.address = f"ipc://{self.directory}/head"
@@ -37,6 +38,8 @@ class LocalCluster:
         except BaseException:
             self.stop()
             raise
+        finally:
+            self._claims.close()
 
     def _spawn(self, name: str, module: str, settings: HeadSettings | NodeSettings) -> None:
         with open(os.path.join(self.directory, f"{name}.err"), "wb") as errors:
@@ -45,6 +48,7 @@ class LocalCluster:
                 stdin=subprocess.DEVNULL,
                 stdout=errors,
                 stderr=errors,
+                pass_fds=self._claims.descriptors,
                 start_new_session=True,  # So that the kernel's interrupt does not reach it.
             )
         system.pin(process.pid, self.cores)

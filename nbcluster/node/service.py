@@ -31,7 +31,9 @@ CONNECT_TIMEOUT = 15.0
 class Service:
     def __init__(self, settings: NodeSettings, address: str, keys: Keys | None) -> None:
         """Raises ValueError if this machine does not have what the settings name."""
-        ((cpus, cores),) = hardware.divide_cpus(settings.cpus, settings.cpu_ids, 1)
+        # An embedded node inherits the claims of the process that chose its cores.
+        self._claims = None if settings.directory else hardware.CoreClaims()
+        ((cpus, cores),) = hardware.divide_cpus(settings.cpus, settings.cpu_ids, 1, self._claims)
         name = (
             os.path.expandvars(settings.name) if settings.pool else settings.name
         ) or socket.gethostname().partition(".")[0]

@@ -10,6 +10,7 @@ import pytest
 from nbcluster import system
 from nbcluster.node import cgroups, hardware
 from nbcluster.protocol.amounts import UNIT
+from tests.support.hosts import need_namespaces
 
 V1 = "4:memory:/jobs/7\n2:cpu,cpuacct:/jobs/7\n1:name=systemd:/\n"
 V2 = "0::/jobs/7\n"
@@ -96,6 +97,55 @@ def test_nodes_on_one_machine_share_cores_only_if_they_must(machine):
 def test_the_least_busy_cores_are_taken(machine, monkeypatch):
     monkeypatch.setattr("psutil.cpu_percent", lambda **_: [5.0 if n in (7, 30) else 90.0 for n in range(40)])
     assert hardware.divide_cpus(2 * UNIT, (), 1) == [(2 * UNIT, (7, 30))]
+
+
+def test_a_claim_that_another_node_wins_sends_this_one_elsewhere(monkeypatch):
+    cores = [10_000 * os.getpid() + n for n in range(3)]  # No real node claims these.
+    first, second, third = (hardware.CoreClaims() for _ in range(3))
+    assert first.take(1, cores) == cores[:1]
+    with monkeypatch.context() as patch:
+        patch.setattr(system, "core_claims", set)  # It looked before the first had claimed.
+        assert second.take(1, cores) == cores[1:2]
+    assert third.take(2, cores) == [cores[2], cores[0]]
+    first.close()
+    second.close()
+    assert first.take(1, cores) == cores[1:2]
+    first.close()
+    third.close()
+
+
+STARTS_A_NODE = {
+    "embedded": "nbc.init(cpus=1); cores = nbc.nodes()[0].cpu_ids",
+    "standalone": "node = Service(NodeSettings(cpus=UNIT), '', None); cores = node.settings.cpu_ids",
+}
+
+
+@pytest.mark.skipif(len(system.allowed_cores()) < 2, reason="needs two cores")
+@pytest.mark.parametrize("kind", STARTS_A_NODE)
+def test_nodes_that_start_together_take_different_cores(run_script, kind):
+    """A network namespace hides the claims of whatever else runs on this machine."""
+    need_namespaces()
+    node = f"""if True:
+        import sys, psutil, nbcluster as nbc
+        from nbcluster.node.service import Service
+        from nbcluster.protocol.amounts import UNIT
+        from nbcluster.protocol.settings import NodeSettings
+        psutil.cpu_percent = lambda **_: []
+        {STARTS_A_NODE[kind]}
+        print(*cores, flush=True)
+        sys.stdin.read()
+    """
+    source = f"""
+        import subprocess, sys
+        from nbcluster import system
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        nodes = [subprocess.Popen([sys.executable, "-c", {node!r}], **pipes) for _ in range(2)]
+        print(len({{int(node.stdout.readline()) for node in nodes}}), len(system.core_claims()))
+        for node in nodes:
+            node.communicate()
+        print(len(system.core_claims()))
+    """
+    assert run_script(source, prefix=["unshare", "--net"]).split() == ["2", "2", "0"]
 
 
 def test_a_real_affinity_mask_is_the_default():
