@@ -108,13 +108,14 @@ class Agent:
         self._worker_pool = worker_pool = WorkerPool(loop, spec, self._devices, settings.idle_timeout, send)
         cleanup.callback(reaper.kill_all, worker_pool)
         self._monitor = Monitor(spec, worker_pool, self._devices, storage.object_store)
+        cleanup.callback(self._monitor.close)
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.TaskSpec: worker_pool.define,
-            m.Open: worker_pool.open,
+            m.Open: self._open,
             m.Run: worker_pool.run,
             m.Recall: worker_pool.recall,
             m.Interrupt: worker_pool.interrupt,
-            m.Close: worker_pool.close,
+            m.Close: self._close,
             m.Relay: worker_pool.relay,
             m.Forget: self._forget,
             m.Read: lambda read: send(
@@ -130,6 +131,17 @@ class Agent:
 
     def _note_child(self, *_: object) -> None:
         self._child_ended = True
+
+    def _open(self, message: m.Open) -> None:
+        self._worker_pool.open(message)
+        if (lease := self._worker_pool.leases.get(message.lease)) and lease.key.gpus:
+            self._monitor.lease_changed(lease.key.gpus)
+
+    def _close(self, message: m.Close) -> None:
+        lease = self._worker_pool.leases.get(message.lease)
+        self._worker_pool.close(message)
+        if lease and lease.key.gpus:
+            self._monitor.lease_changed(lease.key.gpus)
 
     def _forget(self, message: m.Forget) -> None:
         self._worker_pool.forget(message.id)
@@ -159,7 +171,7 @@ class Agent:
         self._on_joined = joined
         uplink, worker_pool, outbox, handlers = self._uplink, self._worker_pool, self._outbox, self._handlers
         self._loop.watch(uplink.fileno())
-        uplink.send([m.Join(self._spec, self._devices.usage({self._kernel_pid}, ()))])
+        uplink.send([m.Join(self._spec, self._monitor.gpu_usage(time.monotonic(), self._kernel_pid))])
         # The head answers only a node that it has taken in, so the first answer is the welcome.
         uplink.send([m.Ask(f"{self._process}-welcome", m.Ping())])
         last_tick = last_heartbeat = time.monotonic()

@@ -3,9 +3,13 @@
 import contextlib
 import logging
 import threading
+import time
+from collections.abc import Collection, Sequence
 
 from nbcluster.node import cgroups
+from nbcluster.node.gpu_ledger import Presence
 from nbcluster.node.gpus import Devices
+from nbcluster.node.memory_meter import MemoryMeter
 from nbcluster.node.worker_handle import MEMORY_LIMIT_ERROR, StopReason, WorkerHandle
 from nbcluster.node.worker_pool import WorkerPool
 from nbcluster.protocol import messages as m
@@ -17,37 +21,16 @@ _HEADROOM = 0.05
 """The share of the machine's or cgroup's memory that is kept free, so that the OOM killer never runs."""
 
 
-def _sample(worker: WorkerHandle, now: float | None = None) -> list[int]:
-    """Update a worker's memory, and with `now` its CPU use too. Returns the processes that were counted.
-
-    Memory is RSS less shared pages, so that values mapped from the store do not count against a worker.
-    """
+def _sample_cpu(worker: WorkerHandle, pids: list[int], now: float) -> None:
     import psutil
 
-    pids = worker.process_tree()
-    memory, seconds = 0, 0.0
+    seconds = 0.0
     for pid in pids:
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            info = process.memory_info()
-            memory += info.rss - getattr(info, "shared", 0)
-            seconds += sum(process.cpu_times()[:4]) if now else 0
-    worker.memory = memory
-    if now:
-        then, before = worker.last_cpu_sample
-        worker.cpu = max(0.0, (seconds - before) / (now - then)) if then else 0.0
-        worker.last_cpu_sample = (now, seconds)
-    return pids
-
-
-def _enforce_limit(worker: WorkerHandle, limit: int) -> None:
-    _sample(worker)
-    if worker.memory > limit:
-        text = (
-            f"used {show_size(worker.memory)} of memory, over its limit of {show_size(limit)}, "
-            "and was stopped. Ask for more, or work on less at a time."
-        )
-        worker.kill(StopReason(MEMORY_LIMIT_ERROR, text))
+            seconds += sum(psutil.Process(pid).cpu_times()[:4])
+    then, before = worker.last_cpu_sample
+    worker.cpu = max(0.0, (seconds - before) / (now - then)) if then else 0.0
+    worker.last_cpu_sample = (now, seconds)
 
 
 class Monitor:
@@ -63,11 +46,41 @@ class Monitor:
         self._cgroups = cgroups.memory_limits()
         self._spiller: threading.Thread | None = None
         self._spilled_at = -60.0
+        self._meter = MemoryMeter()
+
+    def close(self) -> None:
+        self._meter.close()
+
+    def _sample_memory(self, worker: WorkerHandle) -> list[int]:
+        """Update a worker's memory, and return the processes that were counted."""
+        pids = worker.process_tree()
+        worker.memory = self._meter.read(pids)
+        return pids
+
+    def _presence(self, gpu: int) -> Presence:
+        workers, leases = self._worker_pool.workers.values(), self._worker_pool.leases.values()
+        return Presence(
+            frozenset(worker.pid for worker in workers if worker.key and gpu in worker.key.gpus),
+            any(gpu in lease.key.gpus for lease in leases),
+        )
+
+    def lease_changed(self, gpus: Sequence[int]) -> None:
+        """Call it when a lease on these GPUs has opened or closed, before anything more runs."""
+        for gpu in self._devices.judged_by_timing(gpus):
+            pids = {pid for worker in self._worker_pool.workers.values() for pid in worker.process_tree()}
+            self._devices.read(gpu, time.monotonic(), pids, self._presence(gpu))
+
+    def gpu_usage(self, now: float, kernel: int, pids: Collection[int] = ()) -> tuple[m.GpuUsage, ...]:
+        real = (gpu.index for gpu in self._devices.gpus if not gpu.simulated)
+        return tuple(self._devices.read(gpu, now, pids, self._presence(gpu), kernel) for gpu in real)
 
     def usage(self, now: float, kernel: int) -> m.Usage:
         workers = self._worker_pool.workers.values()
-        pids = {kernel, *(pid for worker in workers for pid in _sample(worker, now))}
-        our_gpus = {index for worker in workers if worker.key for index in worker.key.gpus}
+        pids: set[int] = set()
+        for worker in workers:
+            tree = self._sample_memory(worker)
+            _sample_cpu(worker, tree, now)
+            pids.update(tree)
         object_store = self._object_store
         return m.Usage(
             round(sum(worker.cpu for worker in workers), 2),
@@ -75,7 +88,7 @@ class Monitor:
             object_store.stored,
             object_store.spilled,
             object_store.budget,
-            self._devices.usage(pids, our_gpus),
+            self.gpu_usage(now, kernel, pids),
             self._worker_pool.processes()[:200],
         )
 
@@ -83,9 +96,18 @@ class Monitor:
         leases = self._worker_pool.leases.values()
         for lease in leases:
             if lease.request.memory and lease.worker and not lease.worker.stopping:
-                _enforce_limit(lease.worker, lease.request.memory)
+                self._enforce_limit(lease.worker, lease.request.memory)
         if leases and (shortage := self._shortage()):
             self._free_memory(now, *shortage)
+
+    def _enforce_limit(self, worker: WorkerHandle, limit: int) -> None:
+        self._sample_memory(worker)
+        if worker.memory > limit:
+            text = (
+                f"used {show_size(worker.memory)} of memory, over its limit of {show_size(limit)}, "
+                "and was stopped. Ask for more, or work on less at a time."
+            )
+            worker.kill(StopReason(MEMORY_LIMIT_ERROR, text))
 
     def _shortage(self) -> tuple[str, bool] | None:
         """If memory is short: how, in words, and whether that cannot wait for the store to spill."""
@@ -101,7 +123,7 @@ class Monitor:
         workers = self._worker_pool.workers.values()
         if self._spec.memory < machine.total * 0.9 and len(workers) < 64:
             for worker in workers:
-                _sample(worker)
+                self._sample_memory(worker)
         used = sum(worker.memory for worker in workers)
         if used > self._spec.memory:
             return f"its work used {show_size(used)} of the {show_size(self._spec.memory)} it offers", True
@@ -119,7 +141,7 @@ class Monitor:
         if not urgent and self._spiller and self._spiller.is_alive():
             return
         for worker in workers:
-            _sample(worker)
+            self._sample_memory(worker)
         # When other programs fill the machine, ending small work would help no one.
         large = [worker for worker in workers if worker.memory >= min(100e6, self._spec.memory / 10)]
         kept = [worker for worker in self._worker_pool.kept_workers() if worker in large]

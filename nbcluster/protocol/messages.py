@@ -88,6 +88,8 @@ class GpuUsage(Record):
     others: int = 0
     """Bytes that programs outside the cluster hold."""
     utilization: int | None = None
+    notebook: int = 0
+    """The part of `others` that the notebook which started the cluster holds."""
 
 
 class Source(Record):

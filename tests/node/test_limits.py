@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -11,7 +12,8 @@ import psutil
 import pytest
 
 import nbcluster as nbc
-from nbcluster.system import allowed_cores
+from nbcluster.system import allowed_cores, anonymous_memory
+from tests.support.needs import need
 from tests.support.waiting import cluster_processes, until
 
 two_cores = pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
@@ -122,6 +124,63 @@ def test_a_limit_counts_neither_stored_inputs_nor_what_earlier_work_left(cluster
     assert (
         call.options(memory="200MB").remote(read, nbc.put(np.ones(250 * MB, np.uint8))).result() == 250 * MB
     )
+
+
+def fork_children(gate, writes):
+    """Hold 100 MB, which six children inherit. Each overwrites that many MB."""
+    import numpy as np
+
+    held = np.ones(100 * MB, np.uint8)
+    for _ in range(6):
+        if not os.fork():
+            held[: writes * MB] += 1
+            signal.pause()
+    gate.pause(os.getpid())
+
+
+def wait_until_children_are_counted(gate):
+    pid = int(gate.reached()[0])
+    size = anonymous_memory(pid) + 20 * MB
+    until(lambda: any(worker.pid == pid and worker.memory > size for worker in nbc.workers()))
+
+
+def test_pages_that_forked_children_inherit_count_once(cluster, gate):
+    cluster(cpus=1, memory="400MB")
+    ref = call.options(memory="300MB").remote(fork_children, gate, 5)
+    wait_until_children_are_counted(gate)
+    gate.open()
+    ref.result()
+
+
+def test_pages_that_forked_children_overwrite_count_for_each(cluster, gate):
+    cluster(cpus=1)
+    with pytest.raises(nbc.MemoryLimitError, match="over its limit of 400 MB"):
+        call.options(memory="400MB").remote(fork_children, gate, 100).result(timeout=60)
+
+
+@pytest.mark.slow
+def test_a_data_loaders_workers_fit_where_their_parent_does(cluster, gate):
+    need(modules=["torch"])
+    import numpy as np
+
+    def train(stored):
+        import torch
+
+        data = torch.utils.data.TensorDataset(torch.ones(150, MB // 4))
+        loader = torch.utils.data.DataLoader(data, num_workers=8, multiprocessing_context="fork")
+        total = int(stored.sum())
+        for epoch in range(3):
+            for step, (batch,) in enumerate(loader):
+                total += int(batch.sum())
+                if (epoch, step) == (1, 20):
+                    gate.pause(os.getpid())
+        return total
+
+    cluster(cpus=1, memory="1GB", store_memory="1GB")
+    ref = call.options(memory="900MB").remote(train, nbc.put(np.ones(700 * MB, np.uint8)))
+    wait_until_children_are_counted(gate)
+    gate.open()
+    assert ref.result() == 700 * MB + 3 * 150 * MB // 4
 
 
 def test_a_node_that_runs_short_stops_its_largest_work_and_says_so(cluster, new_gate):

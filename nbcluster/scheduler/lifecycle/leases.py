@@ -136,7 +136,7 @@ def _lend(state: SchedulerState, lease: Lease, sign: int) -> None:
 
 def close(state: SchedulerState, lease: Lease) -> None:
     """End a lease that runs nothing. Its worker stays, for the next one."""
-    state.outbox[lease.node.id].append(m.Close(lease.id, unhurried=not lease.cores))
+    state.outbox[lease.node.id].append(m.Close(lease.id, unhurried=not (lease.cores or lease.grant.gpus)))
     release(state, lease)
 
 

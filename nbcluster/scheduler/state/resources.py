@@ -129,13 +129,15 @@ class ResourceSet:
                 if needed > free - others * UNIT // memory:
                     continue
                 share = max(share, needed) if request.gpus else needed
-            elif memory and others * 2 > memory and not request.gpu_ids:
-                continue
+            elif seen and (others - seen.notebook) * 2 > memory > 0 and not request.gpu_ids:
+                continue  # Not for the notebook's part: it would wait for the work, and the work for it.
             if free >= share:
                 # Coarse steps, so that noise does not send a re-run away from its warm worker.
                 filled = others * 20 // memory if memory else 0
                 busy = (seen.utilization or 0) // 25 if seen and others else 0
-                usable.append(((self.occupant(index, request), -free, filled, busy, index), share))
+                occupant = self.occupant(index, request)
+                last_resort = (occupant is Occupant.KEPT, others * 2 > memory)
+                usable.append(((last_resort, occupant, -free, filled, busy, index), share))
         if len(usable) < request.gpu_count:
             return ()
         if not request.gpu_ids:

@@ -230,10 +230,13 @@ class Explainer:
         sentences = []
         for index, usage in node.gpu_usage.items() if short == "gpus" and not capacity.is_bundle else ():
             memory = node.gpus[index].memory or 0
-            filled = f"On {node.name}, other programs fill {show_size(usage.others)} of GPU {index}'s"
+            who = "other programs"
+            if usage.notebook:
+                who += f", the notebook with {show_size(usage.notebook)} among them,"
+            filled = f"On {node.name}, {who} fill {show_size(usage.others)} of GPU {index}'s"
             if usage.others and request.gpu_memory and index in (request.gpu_ids or [index]):
                 sentences.append(f"{filled} {show_size(memory)}.")
-            elif usage.others * 2 > memory > 0 and not request.gpu_ids:
+            elif (usage.others - usage.notebook) * 2 > memory > 0 and not request.gpu_ids:
                 sentences.append(f"{filled} {show_size(memory)}; gpu_ids={index} takes it anyway.")
         return sentences[:4] + self._holders(sched_class, capacity, short)
 
