@@ -387,4 +387,5 @@ def _thread_count(message: m.Open, cores: tuple[int, ...]) -> int:
     """The size for numerical libraries' thread pools. A cell that names no CPUs may use all its cores."""
     if message.request.cpus:
         return min(len(cores), math.ceil(message.request.cpus / UNIT))
-    return len(cores) if message.kind in ("cell", "workspace") else 1
+    share = max(1, len(cores) // message.request.ranks_on_node)
+    return share if message.kind in ("cell", "workspace") else 1

@@ -14,6 +14,8 @@ from nbcluster.protocol import amounts
 from nbcluster.protocol.amounts import UNIT
 
 STRATEGIES = ("pack", "spread", "strict_pack", "strict_spread")
+RUN_ID = "TORCHELASTIC_RUN_ID"
+"""The environment variable by which libraries, and workers, know a rank."""
 
 
 def parse_resources(option: str, value: object) -> tuple[tuple[str, int], ...]:
@@ -125,6 +127,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     reserve_nothing: bool = False
     visible_gpus: tuple[int, ...] = ()
     single_use: bool = False
+    unpinned: bool = False
+    """Its `cpus` are counted, but are no particular cores."""
     worker: str = ""
     """The id of a kept worker on `node`, which alone can run it."""
     near: str = ""
@@ -137,6 +141,12 @@ class Request(Struct, frozen=True, omit_defaults=True):
     @property
     def gpu_count(self) -> int:
         return len(self.gpu_ids) or max(self.gpus // UNIT, self.wants_gpu)
+
+    @property
+    def ranks_on_node(self) -> int:
+        """For a rank, how many of its gang share its node. For other work, 1."""
+        count = dict(self.env).get("LOCAL_WORLD_SIZE", "") if self.group else ""
+        return max(1, int(count)) if count.isdecimal() else 1
 
 
 _OPTIONS: dict[str, Option] = {

@@ -102,3 +102,10 @@ def test_a_standing_head_runs_the_configured_pools(slurm):
     assert other.get("len(big.result())") == 3_000_000
     assert [pool["name"] for pool in lab.status(slurm.login)["pools"]] == ["shared"]
     assert lab.command("stop", "lab", on=slurm.login).returncode == 0
+
+
+def test_a_pool_without_cpus_serves_a_rank_on_each_gpu(slurm):
+    kernel = slurm.kernel
+    kernel.run("nbc.add_nodes('slurm', gpus=2, max_nodes=2, setup=DRIVER)")
+    kernel.run("%%remote --ranks 4 --gpus 1\nseat = nbc.context().node, *nbc.context().gpu_ids")
+    assert kernel.get("sorted(seat.values())") == [["n1", 0], ["n1", 1], ["n2", 0], ["n2", 1]]

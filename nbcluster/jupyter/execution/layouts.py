@@ -15,7 +15,7 @@ from nbcluster.client.client import Client
 from nbcluster.errors import UnschedulableError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
-from nbcluster.protocol.request import Request
+from nbcluster.protocol.request import RUN_ID, Request
 
 Key = str | int | None
 """A node's name, `node:gpu`, a rank, or None for a cell that runs once."""
@@ -70,12 +70,21 @@ def requests(client: Client, layout: Layout) -> dict[Key, Request]:
     return found
 
 
+def _bundle_for(rank: Request) -> Request:
+    """Without `cpus` it pins no core, so that a node's ranks share all that no other work has pinned.
+
+    A rank with a GPU then reserves no CPU either, as a node may have been given fewer CPUs than GPUs.
+    """
+    cpus = rank.cpus or (0 if rank.wants_gpu else UNIT)
+    bundle = Request(
+        cpus, rank.gpus, (), rank.gpu_memory, rank.memory, rank.resources, rank.node, rank.labels
+    )
+    return replace(bundle, unpinned=not rank.cpus)
+
+
 def reserve_gang(layout: Layout, name: str) -> PlacementGroup:
     each = layout.request
-    bundle = Request(
-        each.cpus or UNIT, each.gpus, (), each.gpu_memory, each.memory, each.resources, each.node, each.labels
-    )
-    bundles, per_node = (bundle,) * layout.ranks, layout.ranks_per_node
+    bundles, per_node = (_bundle_for(each),) * layout.ranks, layout.ranks_per_node
     return groups.reserve(
         Request(name=name, priority=each.priority, bundles=bundles, strategy="pack", per_node=per_node)
     )
@@ -100,14 +109,21 @@ def seat_ranks(client: Client, layout: Layout, gang: PlacementGroup) -> dict[Key
         "WORLD_SIZE": layout.ranks,
         "MASTER_ADDR": hosts[master] if len(set(hosts.values())) > 1 else "127.0.0.1",
         "MASTER_PORT": find_port.remote().result(),
+        "GROUP_WORLD_SIZE": len(by_node),
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": layout.ranks,
+        RUN_ID: gang.id,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
     }
     seats: dict[Key, Request] = {}
-    for bundles in by_node.values():
+    for node_rank, bundles in enumerate(by_node.values()):
         # Each rank's first GPU comes first, so that `cuda:LOCAL_RANK` is its own.
         granted = [info.gpu_ids[bundle] for bundle in bundles]
         visible = dict.fromkeys([*(ids[0] for ids in granted if ids), *(n for ids in granted for n in ids)])
         for local_rank, bundle in enumerate(bundles):
             env = shared | {"RANK": len(seats), "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(bundles)}
+            env |= {"GROUP_RANK": node_rank, "ROLE_RANK": len(seats)}
             seats[len(seats)] = replace(
                 layout.request,
                 group=gang.id,

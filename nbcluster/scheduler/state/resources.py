@@ -89,7 +89,7 @@ class ResourceSet:
             if self.free.get(name, 0) < amount:
                 return name
         slots: Shares = ()
-        if request.cpus:
+        if request.cpus and not request.unpinned:
             slots = self._pick_slots(cpus)
             if not slots:
                 return "cpus"
