@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nbcluster._imports import is_installed
-from nbcluster.cells import pickler, views
+from nbcluster.cells import foreign, pickler, views
 from nbcluster.cells.analysis.mentions import Mentions
 from nbcluster.cells.messages import is_variable
 from nbcluster.cells.objects import referents
@@ -87,6 +87,8 @@ class _Trial(CellPickler):
     def reducer_override(self, obj: Any) -> Any:
         if reason := _BOUND_TO_PROCESS.get(class_name(type(obj))):
             raise TypeError(reason)
+        if foreign.is_trainer(type(obj)):
+            raise TypeError("it can train only in the process that made it")
         return super().reducer_override(obj)
 
     def reduce_contents(self, obj: Any) -> Any:
@@ -235,6 +237,7 @@ class LoadedVariables(NamedTuple):
 def load(pickled: Pickled, namespace: Namespace, borrowed: Borrowed = ()) -> LoadedVariables:
     with collector_paused():
         values, (objects, is_complete, classes) = pickler.load(pickled, namespace, borrowed, 2)
+    foreign.note_loaded(objects)
     return LoadedVariables(values, Listing(objects, is_complete), classes)
 
 

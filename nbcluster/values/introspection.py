@@ -21,6 +21,11 @@ def class_attribute(cls: type, name: str) -> Any:
     return None
 
 
+def derives_from(cls: type, *names: str) -> bool:
+    """Whether it or one of its bases has one of these full names, for classes that we do not import."""
+    return any(full_name(base) in names for base in bases_in_order(cls))
+
+
 def overrides(cls: type, *names: str) -> bool:
     """Whether it has any of these other than as `object` has them."""
     return any(class_attribute(cls, name) is not class_attribute(object, name) for name in names)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcluster.values import classes, devices
-from nbcluster.values.introspection import bases_in_order, class_attribute, full_name, module_name
+from nbcluster.values.introspection import class_attribute, derives_from, full_name, module_name
 
 _DYNAMO = "torch._dynamo.eval_frame"
 _COMPILED = f"{_DYNAMO}.OptimizedModule"
@@ -29,16 +29,12 @@ def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     return _reduce_parametrized if is_parametrized(kind) else None
 
 
-def _derives_from(kind: type, name: str) -> bool:
-    return any(full_name(base) == name for base in bases_in_order(kind))
-
-
 def is_module(kind: type) -> bool:
-    return _derives_from(kind, "torch.nn.modules.module.Module")
+    return derives_from(kind, "torch.nn.modules.module.Module")
 
 
 def is_script(kind: type) -> bool:
-    return _derives_from(kind, _SCRIPTED)
+    return derives_from(kind, _SCRIPTED)
 
 
 def shared_parts(module: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from nbcluster import system
-from nbcluster.cells import pickled_variables, scope, syncing
+from nbcluster.cells import foreign, pickled_variables, scope, syncing
 from nbcluster.cells.analysis.compiling import compile_cell, parse_cell
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.inputs import InputCache, quoted
@@ -245,6 +245,7 @@ def _evaluate(request: CellRequest, shell: Any, outcome: Outcome) -> None:
     shell.events.trigger("pre_execute")
     tree = parse_cell(request.code, request.filename, request.flags)
     parts = compile_cell(tree, request.filename, request.flags)
+    foreign.refuse_training(parts, shell.user_ns)
     if any(part.co_flags & inspect.CO_COROUTINE for part in parts):
         value = process.runner.run_coroutine(_await_parts(parts, shell.user_ns))
     else:

@@ -16,6 +16,7 @@ from nbcluster.cells.objects.replica import Replica
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError
+from nbcluster.jupyter.execution import trainers
 from nbcluster.jupyter.execution.collecting import Collector
 from nbcluster.jupyter.execution.packing import Bundle
 from nbcluster.jupyter.variables import events as e
@@ -50,6 +51,7 @@ class Plan:
     """The names that it reads whose values are in the cluster."""
     locations: list[Location] = field(default_factory=list)
     held_elsewhere: list[Version] = field(default_factory=list)
+    is_rank: bool = False
     is_first: bool = False
     """It was made for any worker, and that one has become its `process` by keeping the cell's variables."""
     on_gpu: dict[str, int] = field(default_factory=dict)
@@ -79,6 +81,7 @@ class Planner:
         """After this, changes to the notebook's variables do not reach the cell. Raises `NotReady`."""
         plan, request, variables = self._plan, self._plan.request, self._variables
         collector = self._collect(cell, view)
+        trainers.check(collector, self._resources.wants_gpu, plan.is_rank, variables.frontend)
         latest_first = collector.packer.bundles[::-1]
         for bundle in sorted(latest_first, key=_loading_order):
             if not _origin_of(bundle):

@@ -190,7 +190,7 @@ class CellRun:
                 plans[key] = next(iter(plans.values()))
                 continue
             process = self.workspace.processes[key] if self.workspace else self._process
-            plan = plans[key] = Plan(self._request(cell_id), process)
+            plan = plans[key] = Plan(self._request(cell_id), process, is_rank=isinstance(key, int))
             Planner(variables, client, plan, resources).fill(
                 self.cell, gathering.view_for(view, key, requests)
             )
