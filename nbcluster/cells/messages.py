@@ -165,6 +165,18 @@ class KeptWorker(NamedTuple):
 
 
 @dataclass
+class InStep:
+    """The variables of a rank that `DistributedDataParallel` should have kept like the other ranks'."""
+
+    models: dict[str, str] = field(default_factory=dict)
+    """For each input that it wrapped, and each wrapper, a digest of the parameters."""
+    followers: dict[str, list[str]] = field(default_factory=dict)
+    """For each optimizer, scheduler or parameter of those models, the names of the models."""
+    trainers: list[str] = field(default_factory=list)
+    """Those that hold a model, but are handed it again whenever they are to train it."""
+
+
+@dataclass
 class Outcome:
     node: str = ""
     kept: KeptWorker | None = None
@@ -180,6 +192,7 @@ class Outcome:
     """The keys of the optional inputs that could not be loaded."""
     replicas: list[NewReplica] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    in_step: InStep = field(default_factory=InStep)
     settings: encoding.Changes = field(default_factory=dict)
     generators: encoding.Changes = field(default_factory=dict)
     error: Raised | None = None

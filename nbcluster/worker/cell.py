@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from nbcluster import system
-from nbcluster.cells import foreign, pickled_variables, scope, syncing
+from nbcluster.cells import data_parallel, foreign, pickled_variables, scope, syncing
 from nbcluster.cells.analysis.compiling import compile_cell, parse_cell
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.inputs import InputCache, quoted
@@ -167,6 +167,8 @@ def _run(
         if request.limit is None:
             outcome.changed = cell_scope.undo()
         else:
+            if home is Home.PLAIN:
+                data_parallel.settle(shell.user_ns, cell_scope.before, outcome)
             cell_scope.name_classes()
             outcome.settings = state.changes()
             outcome.generators = state.generators() if request.returns_generators else {}

@@ -2,6 +2,7 @@
 
 import builtins
 import importlib
+import os
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -14,8 +15,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbcluster._imports import when_imported
+from nbcluster.cells import data_parallel
 from nbcluster.process_state.libraries import ipython
 from nbcluster.process_state.registry import settings
+from nbcluster.protocol.request import RUN_ID
 from nbcluster.worker.streams import OutputPipe
 
 Message = tuple[str, dict[str, Any]]
@@ -110,4 +113,12 @@ def start(output_pipe: OutputPipe) -> ZMQInteractiveShell:
         # An earlier task imported it, and it chose its default for a terminal.
         pandas.set_option("display.max_columns", pandas.get_option("display.max_columns") or 20)  # type: ignore[union-attr]
     settings.add(ipython.SHELL)
+    if RUN_ID in os.environ:
+        _become_a_rank()
     return shell
+
+
+def _become_a_rank() -> None:
+    # Lightning takes a prompt to mean that it must fork its own ranks, and refuses to join any others.
+    vars(sys).pop("ps1", None)
+    data_parallel.watch()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbcluster.jupyter.execution import gathering
+from nbcluster.jupyter.execution import gathering, one_model
 from nbcluster.jupyter.execution.arrival import Arrival, workspace_event_without_results
 from nbcluster.jupyter.execution.layouts import Key
 from nbcluster.jupyter.execution.planning import Plan
@@ -24,9 +24,10 @@ def commit(
     """`arrivals` lacks the copies that gave no outcome."""
     done, runs_once = Committed(), None in plans
     before = {} if runs_once else variables.view(cell)
-    own = gathering.entrywise(before, plans)
+    own, one = gathering.separate(before, plans), _one_model(plans, arrivals, before)
     if not runs_once:
-        done.warnings = gathering.disagreements(arrivals.values(), own, variables.namespace)
+        done.warnings = gathering.disagreements(arrivals.values(), own, one.names, variables.namespace)
+        done.warnings += one.warnings
     drifted = {key: arrival.edited_meanwhile() for key, arrival in arrivals.items()}
     rebound: dict[Key, dict[str, Any]] = {key: {} for key in arrivals}
     successors: dict[Version, Any] = {}
@@ -37,19 +38,31 @@ def commit(
                 rebound[key] |= arrival.write_back(changed)
             else:
                 drifted[key].add(changed)
-        theirs = {version for name, version in arrival.plan.versions.items() if runs_once or name in own}
+        taken = own | one.names if number == 0 else own - one.names
+        theirs = {version for name, version in arrival.plan.versions.items() if runs_once or name in taken}
         successors |= {old: new for old, new in arrival.successors().items() if old in theirs}
         done.warnings += arrival.warnings
     if runs_once:
         done.updates = rebound[None] | arrivals[None].assigned if arrivals else {}
     else:
         _gather(done, arrivals, rebound, before, own)
+        if arrivals:
+            done.updates |= one.updates(next(iter(arrivals.values())).assigned, plans)
     try:
         for key, plan in plans.items():
             _note_copies(variables, plan, arrivals.get(key), drifted.get(key, set()), rebound.get(key, {}))
     finally:
         variables.handle(e.CellEnded(cell, done.updates, successors, failed))
     return done
+
+
+def _one_model(
+    plans: dict[Key, Plan], arrivals: dict[Key, Arrival], before: dict[str, Any]
+) -> one_model.OneModel:
+    if 0 not in plans or len(arrivals) < len(plans):
+        return one_model.OneModel()
+    outcomes = [each.outcome for each in arrivals.values()]
+    return one_model.find(outcomes, gathering.entrywise(before, plans), plans[0].request.result_name)
 
 
 def _gather(

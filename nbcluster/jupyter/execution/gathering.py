@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from nbcluster.cells.inputs import quoted
+from nbcluster.cells.messages import is_variable
 from nbcluster.cells.objects.hashing import Hasher
 from nbcluster.cells.objects.kinds import is_code
 from nbcluster.cells.pickler import Namespace
@@ -21,17 +22,33 @@ def entrywise(view: dict[str, Any], keys: Collection[Key]) -> set[str]:
     return {name for name, each in view.items() if type(each) is Gathered and each.keys() == set(keys)}
 
 
+def separate(view: dict[str, Any], keys: Collection[Key]) -> set[str]:
+    """The names under which each copy has an object of its own, and not one that they all have."""
+    return {
+        name
+        for name in entrywise(view, keys)
+        if len(keys) == 1 or len(set(map(id, entries_of(view[name]).values()))) > 1
+    }
+
+
 def view_for(view: dict[str, Any], key: Key, keys: Collection[Key]) -> dict[str, Any]:
     return view | {name: entries_of(view[name])[key] for name in entrywise(view, keys)}
 
 
-def disagreements(arrivals: Collection[Arrival], own: set[str], namespace: Namespace) -> list[str]:
-    """Warnings about the inputs that all copies had in common, and did not change alike."""
+def disagreements(
+    arrivals: Collection[Arrival], own: set[str], in_step: set[str], namespace: Namespace
+) -> list[str]:
+    """Warnings about the inputs that all copies had in common, and did not change alike.
+
+    Those `in_step` are known to agree in all that matters.
+    """
     digests: dict[str, list[bytes | None]] = {}
     for arrival in arrivals:
         for key, changes in arrival.changes.items():
             bundle = arrival.plan.inputs[key].bundle
-            if own.isdisjoint(bundle.values) and (names := quoted(sorted(bundle.values))):
+            variables = set(filter(is_variable, bundle.values))
+            if own.isdisjoint(variables) and not variables <= in_step:
+                names = quoted(sorted(variables))
                 digests.setdefault(names, []).append(Hasher(namespace, bundle.graph.objects).hash(changes))
     return [
         f"The copies of this cell changed {names} in different ways. "
