@@ -19,6 +19,8 @@ class Destination:
         self._publisher = shell.display_pub
         self._kernel = getattr(shell, "kernel", None)
         self._parent = self._kernel.get_parent() if self._kernel else None
+        self.open_lines: dict[str, str] = {}
+        """By stream, the label of the copy whose line has not ended."""
 
     @property
     def is_notebook(self) -> bool:
@@ -75,13 +77,25 @@ class Labelled:
     def deliver(self, kind: str, text: str) -> None:
         if kind in ("stdout", "stderr"):
             for line in text.splitlines(keepends=True):
-                fresh = kind not in self._in_a_line and line != "\r"
-                self._destination.write(kind, self._prefix * fresh + line)
-                (self._in_a_line.discard if line[-1] in "\r\n" else self._in_a_line.add)(kind)
+                self._write(kind, line)
         elif kind.startswith("comm_"):
             self._destination.deliver(kind, text)
         else:
             self.show(kind, json.loads(text))
+
+    def _write(self, stream: str, piece: str) -> None:
+        """A piece ends any line that another copy has left open, unless it redraws a progress bar."""
+        open_lines = self._destination.open_lines
+        owner = open_lines.get(stream)
+        was_cut_off = stream in self._in_a_line and owner != self._prefix
+        is_open = piece[-1] not in "\r\n"
+        (self._in_a_line.add if is_open else self._in_a_line.discard)(stream)
+        if was_cut_off and piece == "\n":
+            return
+        if owner != self._prefix and piece != "\r":
+            piece = "\n" * bool(owner) + self._prefix + piece
+        self._destination.write(stream, piece)
+        open_lines[stream] = self._prefix * is_open
 
     def show(self, kind: str, content: dict[str, Any]) -> None:
         if kind == "display_data":

@@ -113,3 +113,14 @@ def test_a_large_entry_is_fetched_when_it_is_picked(kernel):
     kernel.run("%%remote --ranks 2\nimport numpy as np\nbig = np.full(9_000_000, nbc.context().rank)")
     assert kernel.value("int(big[1][0]), repr(big).count('RemoteVariable')") == "(1, 1)"
     kernel.run("del big")
+
+
+def test_a_line_that_one_copy_has_not_ended_is_not_continued_by_another(kernel, tmp_path):
+    go = tmp_path / "go"
+    cell = kernel.start(
+        "%%remote --ranks 2\nimport os, time\nprint('half', end='', flush=True)\n"
+        f"while not os.path.exists({str(go)!r}): time.sleep(0.01)\nprint()"
+    )
+    kernel.until(lambda: cell.stdout.count("half") == 2)
+    go.touch()
+    assert sorted(kernel.finish(cell).stdout.splitlines()) == ["[rank 0] half", "[rank 1] half"]
