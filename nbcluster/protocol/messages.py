@@ -13,7 +13,7 @@ from nbcluster.protocol.request import Request
 
 T = TypeVar("T")
 
-WIRE_VERSION = 5
+WIRE_VERSION = 4
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcluster._imports import is_installed
-from nbcluster.values.introspection import bases_in_order, full_name, module_name
+from nbcluster.values.introspection import bases_in_order, derives_from, full_name, module_name
 
 _GLOBAL_GENERATORS = {
     "random.Random": ("random", "_inst"),
@@ -26,8 +26,10 @@ def module_attribute(module: str, name: str) -> Any:
 def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     if full_name(kind) in _GLOBAL_GENERATORS:
         return _reduce_generator
-    if any(full_name(base) == _PRETRAINED for base in bases_in_order(kind)):
+    if derives_from(kind, _PRETRAINED):
         return _reduce_pretrained
+    if full_name(kind) == "accelerate.utils.operations.ConvertOutputsToFp32":
+        return _reduce_mixed_precision
     return _keep_colorbars if full_name(kind) == "matplotlib.cbook.CallbackRegistry" else None
 
 
@@ -50,6 +52,11 @@ def _make_pretrained(make: Callable[..., Any], arguments: tuple[Any, ...]) -> An
         key = str(type(model))
         dict.setdefault(registry, key, getattr(type(model), "_can_record_outputs", None))
     return model
+
+
+def _reduce_mixed_precision(forward: Any) -> Any:
+    """Accelerate puts this in a model's `forward`, and refuses to pickle it, as plain pickle could not."""
+    return type(forward), (forward.model_forward,)
 
 
 def _keep_colorbars(registry: Any) -> Any:

@@ -70,7 +70,8 @@ class Mirror:
         """For the tensors that are pickled or loaded in this block."""
         token = current.set(self)
         try:
-            yield
+            with checksums.reusing_weights():
+                yield
         finally:
             current.reset(token)
 
