@@ -16,7 +16,7 @@ lab: $(VENV)/has-demo $(VENV)/has-lab
 
 # More processes than a small machine has cores, as many tests only wait.
 test: $(VENV)/has-test
-	$(BIN)/pytest -n 3 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 3 -m "not slow and not gpu" $(ARGS)
 
 test-slow: $(VENV)/has-test $(VENV)/has-browser $(VENV)/has-bench $(VENV)/has-libraries
 	$(BIN)/pytest -n 4 -m slow $(ARGS)

@@ -183,6 +183,7 @@ class Outcome:
     """Given if the worker is no workspace's, and yet keeps the cell's variables."""
     warm_worker: str = ""
     """Its id, if it keeps the cell's stored values on its GPUs."""
+    has_gpu: bool = False
     gpu_has_failed: bool = False
     results: list[Result] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)

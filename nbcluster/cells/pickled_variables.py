@@ -28,6 +28,7 @@ from nbcluster.values.pickling import Pickled, all_atoms
 _MANY_OBJECTS = 20_000
 _BOUND_TO_PROCESS = {
     "DistributedDataParallel": "it belongs to a process group",
+    "GradientState": "it is Accelerate's state of this process",
     "TemporaryDirectory": "its folder is removed when the cell ends",
 }
 """Results that can be pickled, but are of no use anywhere else."""

@@ -149,7 +149,9 @@ class ResultPacker:
                 self.left_out.update(changes.values)
                 changes.give_up()
                 continue
-            for name in trial.values:
+            together = (it.names for it in self._scope.request.inputs if trial.values.keys() & it.names)
+            sharers = {name for names in together for name in names} - self._rebound
+            for name in (trial.values.keys() | sharers) & self._values.keys():
                 self.left_out.add(name)
                 self._rebound.discard(name)
                 self._scope.unbind(name)

@@ -16,7 +16,7 @@ from nbcluster.values import arrays, tensors
 _MOST_WASTE = 4
 """Views of a base that does not travel take the gaps between them along, up to this many times their size."""
 _packed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""Copies that are dense here, while the other side's original has gaps."""
+"""Those that may be dense here and have gaps on the other side: packed copies, and views of such."""
 
 
 class ByBytes(NamedTuple):
@@ -64,6 +64,12 @@ def is_packed_on_the_way(obj: Any) -> bool:
 def make_packed(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     obj = make(*arguments)
     _packed[id(obj)] = obj
+    return obj
+
+
+def _placed(obj: Any, place: ByBytes | ByIndex) -> Any:
+    if type(place) is ByIndex:
+        _packed[id(obj)] = obj
     return obj
 
 
@@ -227,7 +233,7 @@ def _fill_base(size: int, contents: list[tuple[Layout, Any]]) -> Any:
 
 
 def reduce(obj: Any, view: View) -> tuple[Any, ...]:
-    if memory.is_array(obj):
+    if memory.is_array(_placed(obj, view.place)):
         return _array_view, (*view, obj.shape, obj.dtype, obj.flags.writeable)
     dtype, is_parameter = str(obj.dtype).removeprefix("torch."), type(obj).__name__ == "Parameter"
     arguments = (*view, tuple(obj.shape), dtype, is_parameter, obj.requires_grad)
@@ -260,7 +266,7 @@ def _array_view(
     buffer = anchor if is_base else _bytes_around(layout, anchor if memory.is_array(anchor) else anchor.data)
     array = numpy.ndarray(shape, dtype, buffer, layout.address - buffer.ctypes.data, layout.strides)
     array.flags.writeable = writable and _is_writable(anchor)
-    return array
+    return _placed(array, place)
 
 
 def _tensor_on(
@@ -284,4 +290,4 @@ def _tensor_view(
     holder = torch.from_numpy(_bytes_around(layout, anchor)) if memory.is_array(anchor) else anchor
     storage = holder.untyped_storage()
     tensor = _tensor_on(storage, dtype, layout.address - storage.data_ptr(), shape, layout.strides)
-    return torch.nn.Parameter(tensor, learns) if parameter else tensor.requires_grad_(learns)
+    return _placed(torch.nn.Parameter(tensor, learns) if parameter else tensor.requires_grad_(learns), place)

@@ -18,7 +18,13 @@ class _Check(NamedTuple):
 
 
 _CHECKS = (
-    _Check("A private cluster starts", ["%load_ext nbcluster", "%cluster start"]),
+    _Check(
+        "A private cluster starts, and finds a GPU",
+        [
+            "%load_ext nbcluster\nimport nbcluster\n%cluster start",
+            "assert nbcluster.nodes()[0].gpus, 'there is none; the line on GPUs above says why'",
+        ],
+    ),
     _Check(
         "A cell computes on a GPU",
         [

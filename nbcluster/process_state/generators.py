@@ -1,6 +1,7 @@
 """The global generators of random numbers: those of `random`, numpy and torch."""
 
 import ctypes
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -10,6 +11,9 @@ from nbcluster.process_state import encoding
 from nbcluster.process_state.encoding import State
 from nbcluster.process_state.entry import Entry, memory_of
 from nbcluster.process_state.registry import SEED
+
+_OnGpus = list[bytes] | int | None
+"""Each GPU's state, or the seed that they are to get."""
 
 
 class _Generator(NamedTuple):
@@ -57,35 +61,40 @@ class _Torch:
     """A process that has not used a GPU carries the state of the GPU's generator on to one that will."""
 
     def __init__(self) -> None:
-        self._carried: tuple[object, bytes | None] = None, None
+        self._carried: tuple[object, _OnGpus] = None, None
 
-    def _last_seeding(self, torch: Any) -> object:
-        """torch notes each seeding that it has put off until a GPU is first used."""
-        tracker = torch.cuda._lazy_seed_tracker
-        return tracker.manual_seed_all_cb, tracker.manual_seed_cb
+    def _last_seeding(self, torch: Any) -> Any:
+        """torch puts each seeding off until a GPU is first used, and keeps the function that will do it."""
+        calls = torch.cuda._lazy_seed_tracker.get_calls()
+        return calls[-1][0] if calls else None
 
     def get(self, torch: Any) -> Any:
-        seeding, on_gpu = self._carried
+        seeding, on_gpus = self._carried
         if torch.cuda.is_initialized():
-            on_gpu = _bytes_of(torch.cuda.get_rng_state())
-        elif seeding != self._last_seeding(torch):
-            on_gpu = None
-        return _bytes_of(torch.get_rng_state()), on_gpu
+            on_gpus = [_bytes_of(each.get_state()) for each in torch.cuda.default_generators]
+        elif (latest := self._last_seeding(torch)) is not seeding:
+            on_gpus = inspect.getclosurevars(latest).nonlocals.get("seed")
+            self._carried = latest, on_gpus
+        return _bytes_of(torch.get_rng_state()), on_gpus
 
-    def set(self, torch: Any, state: tuple[bytes, bytes | None]) -> None:
-        on_host, on_gpu = (each and torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in state)
-        torch.set_rng_state(on_host)
-        if torch.cuda.device_count():
-            torch.cuda.manual_seed_all(torch.initial_seed())
-            if on_gpu is not None:
-                torch.cuda.set_rng_state(on_gpu)
-        self._carried = self._last_seeding(torch), state[1]
+    def set(self, torch: Any, state: tuple[bytes, _OnGpus]) -> None:
+        on_host, on_gpus = state
+        torch.set_rng_state(torch.frombuffer(bytearray(on_host), dtype=torch.uint8))
+        seed, states = (on_gpus, []) if isinstance(on_gpus, int) else (torch.initial_seed(), on_gpus or [])
+
+        def restore() -> None:
+            for number, generator in enumerate(torch.cuda.default_generators):
+                generator.manual_seed(seed + number * bool(states))
+                if number < len(states):
+                    generator.set_state(torch.frombuffer(bytearray(states[number]), dtype=torch.uint8))
+
+        # As a seeding, since torch runs those after all else that it has put off, and a later one wins.
+        torch.cuda._lazy_call(restore, seed_all=True)
+        self._carried = self._last_seeding(torch), on_gpus
 
     def seed(self, torch: Any, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        self._carried = None, None
-        if torch.cuda.device_count():
-            torch.cuda.manual_seed_all(seed)
+        torch.cuda.manual_seed_all(seed)
 
 
 _torch = _Torch()

@@ -73,7 +73,7 @@ def _tensorflow_size(tensor: Any) -> int:
 
 def _offers_cudas_interface(array: Any) -> bool:
     try:
-        return bool(array.__cuda_array_interface__)
+        return array.__cuda_array_interface__ is not None
     except Exception:
         return False
 
@@ -124,8 +124,8 @@ def _find_adapter(kind: type) -> Adapter | None:
     for base in type.__dict__["__mro__"].__get__(kind):
         if adapter := _BY_PACKAGE_AND_CLASS.get((module_name(base).partition(".")[0], class_name(base))):
             return adapter
-    is_ours = full_name(kind).startswith("nbcluster.")
-    return _ANY_OTHER if class_attribute(kind, "__cuda_array_interface__") and not is_ours else None
+    has_interface = class_attribute(kind, "__cuda_array_interface__") is not None
+    return _ANY_OTHER if has_interface and not full_name(kind).startswith("nbcluster.") else None
 
 
 def is_on_gpu(obj: Any) -> bool:

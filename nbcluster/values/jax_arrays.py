@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.metadata
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -47,5 +46,7 @@ def _on_default_device(host: Any, is_weak: bool) -> Any:
 
 def _would_take_a_gpu() -> bool:
     """JAX starts all its backends at once, so even an array on the CPU would."""
+    from importlib import metadata
+
     has_started = sys.modules["jax._src.xla_bridge"].backends_are_initialized()
-    return not has_started and bool(importlib.metadata.entry_points(group="jax_plugins"))
+    return not has_started and bool(metadata.entry_points(group="jax_plugins"))

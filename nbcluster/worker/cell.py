@@ -12,14 +12,15 @@ from nbcluster import system
 from nbcluster.cells import data_parallel, foreign, pickled_variables, scope, syncing
 from nbcluster.cells.analysis.compiling import compile_cell, parse_cell
 from nbcluster.cells.faults import own_faults
-from nbcluster.cells.inputs import InputCache, quoted
-from nbcluster.cells.messages import CellRequest, Export, KeptWorker, Outcome, Retained
+from nbcluster.cells.inputs import InputCache
+from nbcluster.cells.messages import CellRequest, Export, KeptWorker, Outcome, Retained, is_variable
 from nbcluster.cells.objects.replica import Lenders
 from nbcluster.cells.pickled_variables import PickledVariables
 from nbcluster.cells.results import Home, ResultPacker
 from nbcluster.errors import ClusterError, ObjectLostError, SerializationError
 from nbcluster.node import hardware
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import listed
 from nbcluster.values import exceptions, pickling
 from nbcluster.values.mirror import Mirror
 from nbcluster.values.pickling import Pickled
@@ -158,6 +159,7 @@ def _run(
         if request.generators is not None:  # Only now, as loading a value may draw.
             state.set_generators(request.generators)
     outcome = Outcome(process.runner.allocation.node, not_loaded=cell_scope.not_loaded)
+    outcome.has_gpu = bool(process.runner.allocation.gpus)
     earlier = leftovers.running(shell.user_ns)
     note = _execute(request, shell, outcome)
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
@@ -190,7 +192,7 @@ def _pack(cell_scope: scope.CellScope, outcome: Outcome, home: Home) -> Home:
         cell_scope.undo()  # The notebook hears of no new binding, so a workspace must not keep any.
         raise
     if outcome.gpu_has_failed:
-        outcome.warnings.append(_after_failure(packer.left_out - {cell_scope.request.result_name}, home))
+        outcome.warnings.append(_after_failure(packer.left_out, home))
     return packer.home
 
 
@@ -199,12 +201,10 @@ def _after_failure(left_out: set[str], home: Home) -> str:
     if home is Home.WORKSPACE:
         return text + "the workspace starts anew with its next cell. What lived only on its GPU is lost."
     text += "the next cell gets a new one."
-    names = quoted(sorted(left_out))
-    return (
-        f"{text} Whatever this cell did to {names} is lost, and any earlier value is intact."
-        if names
-        else text
-    )
+    named = sorted(name for name in filter(is_variable, left_out) if not name.startswith("_"))
+    if names := listed((f"`{name}`" for name in named), most=20):
+        text += f" Whatever this cell did to {names} is lost, and any earlier value is intact."
+    return text
 
 
 def _put(pickled: Pickled) -> Any:

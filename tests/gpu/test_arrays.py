@@ -65,3 +65,53 @@ def test_a_jax_array_on_the_cpu_comes_back_at_once(kernel):
     need(modules=["jax"])
     kernel.run(f"{GPU}\nimport jax\nx = jax.device_put(jax.numpy.ones(3), jax.devices('cpu')[0])")
     assert kernel.value("type(get_ipython().user_ns[chr(120)]).__name__") == "'ArrayImpl'"
+
+
+def test_looking_at_a_model_leaves_it_on_its_gpu_when_a_task_has_been_called(gpu_kernel):
+    gpu_kernel.run(
+        "@nbc.remote\ndef where(m): return str(m.weight.device)\nwhere.remote(nn.Linear(2, 2)).result()"
+    )
+    gpu_kernel.run(f"{GPU}\na, b = nn.Linear(2, 2).to(DEVICE), nn.Linear(2, 2).to(DEVICE)")
+    gpu_kernel.run("print(a, b)")
+    assert gpu_kernel.value(f"{GPU}\na.weight.is_cpu") == "False"
+
+
+def test_a_cell_without_a_gpu_that_changes_a_model_says_that_it_has_left_its_gpu(gpu_kernel):
+    gpu_kernel.run(f"{GPU}\nmodel = nn.Linear(2, 2).to(DEVICE)")
+    assert gpu_kernel.run("%%remote\nmodel.training").stderr == ""
+    assert "has no GPU and changed `model`" in gpu_kernel.run("%%remote\nmodel.eval()").stderr
+
+
+@pytest.mark.slow
+def test_a_gpus_generator_goes_on_in_a_process_that_has_yet_to_start_the_gpu(monkeypatch):
+    """Generators of the CPU stand for the GPUs'. What torch has put off is run as torch would run it."""
+    need(modules=["torch"])
+    import torch
+
+    from nbcluster.process_state.generators import _Torch
+
+    def start_gpus():
+        gpus = (torch.Generator(), torch.Generator())
+        monkeypatch.setattr(torch.cuda, "default_generators", gpus)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+        for call, _ in filter(None, torch.cuda._lazy_seed_tracker.get_calls()):
+            call()
+        return gpus
+
+    def draw(gpus):
+        return [torch.rand(1, generator=each).item() for each in gpus]
+
+    torch.manual_seed(1)
+    torch.cuda.manual_seed_all(2)
+    notebook = _Torch().get(torch)
+    expected = start_gpus()
+    torch.manual_seed(3)
+    _Torch().set(torch, notebook)
+    first = start_gpus()
+    assert draw(first) == draw(expected)
+    with monkeypatch.context() as started:
+        started.setattr(torch.cuda, "is_initialized", lambda: True)
+        after_a_cell = _Torch().get(torch)
+    torch.manual_seed(4)
+    _Torch().set(torch, after_a_cell)
+    assert draw(start_gpus()) == draw(expected)

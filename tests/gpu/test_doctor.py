@@ -30,4 +30,4 @@ def test_every_check_passes_on_a_device(tmp_path):
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):
     need(modules=["torch"])
     code, (*_, last) = doctor(tmp_path, {"CUDA_VISIBLE_DEVICES": ""})
-    assert code == 1 and last.startswith("Failed") and "UnschedulableError" in last
+    assert code == 1 and last.startswith("Failed") and "there is none" in last

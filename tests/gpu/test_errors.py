@@ -78,3 +78,9 @@ def test_results_leave_a_gpu_that_is_full(gpu_kernel):
         assert gpu_kernel.value(f"{GPU}\nx[-1].item()") == "2.0"
     finally:
         gpu_kernel.run("%cluster stop --discard")
+
+
+def test_variables_that_share_objects_with_a_lost_change_go_on_sharing_them(gpu_kernel):
+    gpu_kernel.run(f"{GPU}\nlog = [1]\nstate = {{'x': torch.ones(2, device=DEVICE), 'log': log}}")
+    assert "`log` and `state`" in gpu_kernel.attempt(f"{GPU}\nlog.append(2)\nbreak_gpu()").stderr
+    assert gpu_kernel.value("log, state['log'] is log") == "([1], True)"

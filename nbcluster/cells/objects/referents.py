@@ -26,6 +26,7 @@ _LEAD_EVERYWHERE = (
     "nbcluster.cells.stand_ins.RemoteVariable",
     "nbcluster.client.",
     "nbcluster.jupyter.",
+    "nbcluster.values.capture.",
     "nbcluster.worker.",
     "threading.Thread",
     "zmq.",

@@ -1,5 +1,6 @@
 """One copy's results in the notebook: first loaded, which changes nothing, and then put in place."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
@@ -14,7 +15,7 @@ from nbcluster.cells.pickled_variables import LoadedVariables
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterLostError, ObjectLostError, SerializationError
-from nbcluster.jupyter.execution.planning import Plan
+from nbcluster.jupyter.execution.planning import MOVE_AGAIN, Plan
 from nbcluster.jupyter.output.destination import StatusLine
 from nbcluster.jupyter.variables import fetching
 from nbcluster.jupyter.variables.copies import Copy
@@ -123,7 +124,22 @@ class Arrival:
             for each in self.plan.held_elsewhere
             if each in found and each.process
         )
+        self.warnings += self._changes_to_stored(versions)
         return found
+
+    def _changes_to_stored(self, versions: dict[str, Version]) -> Iterator[str]:
+        """Each cell stores a whole new value, so it can neither be joined nor keep a GPU that it lacked."""
+        if overtaken := [name for name, each in versions.items() if each.state is State.SUPERSEDED]:
+            yield (
+                f"Another cell changed {quoted(overtaken)} while this one ran, and only one cell's changes "
+                "are kept. Run such cells one after the other, or in one --workspace."
+            )
+        moved = sorted(name for name, each in versions.items() if each.location and each.location.gpu)
+        if moved and not self.outcome.has_gpu:
+            yield (
+                f"This cell has no GPU and changed {quoted(moved)}, so later cells get the CPU copy. "
+                f"{MOVE_AGAIN}"
+            )
 
     def write_back(self, key: str) -> dict[str, Any]:
         """Put one input's changes into the notebook's objects. Returns the names to rebind instead."""

@@ -28,6 +28,11 @@ from nbcluster.protocol.request import Request
 from nbcluster.values import pickling
 from nbcluster.values.pickling import Pickled
 
+MOVE_AGAIN = (
+    "Move it to the GPU again. After that, `optimizer.load_state_dict(optimizer.state_dict())` moves an "
+    "optimizer's state."
+)
+
 
 @dataclass
 class SentInput:
@@ -128,7 +133,7 @@ class Planner:
             if any(copy.has(*pair) for bundle in bundles for pair in bundle.values.items()):
                 variables.frontend.notice(
                     f"This cell gets the notebook's CPU copy of {quoted(sorted(copy.stay or copy.values))}, "
-                    "as the one on the GPU is out of date or gone. Move it to the GPU again."
+                    f"as the one on the GPU is out of date or gone. {MOVE_AGAIN}"
                 )
                 collector.packer.outdated.append(copy)
         if collector.packer.outdated:

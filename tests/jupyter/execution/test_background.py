@@ -220,3 +220,18 @@ def test_queued_cells_hold_no_descriptor_and_no_thread(kernel, release):
     assert process.num_fds() < descriptors + 10 and process.num_threads() < threads + 10
     release("go")
     assert kernel.value("n") == "300"
+
+
+def test_two_cells_that_change_one_stored_value_are_told_that_only_one_change_is_kept(kernel):
+    kernel.run("%%remote\nlarge = bytearray(70_000_000)")
+    kernel.run(
+        "import os, time\n"
+        "def change(value, place, go):\n"
+        "    value[place] = 1\n"
+        "    while not os.path.exists(go): time.sleep(0.01)"
+    )
+    go = str(kernel.cwd / "go")
+    cells = [kernel.run(f"%%remote --background\ndone{n} = change(large, {n}, {go!r})") for n in (0, 1)]
+    kernel.run(f"open({go!r}, 'w').close()")
+    assert kernel.value("done0, done1, sum(large[:2])") == "(None, None, 1)"
+    kernel.until(lambda: any("only one cell's changes are kept" in cell.stderr for cell in cells))

@@ -131,3 +131,19 @@ def test_a_trainer_that_followed_its_model_to_a_device_is_still_refused(new_kern
     kernel.run(GPU + "model.to('standin');")
     cell = kernel.attempt(GPU + "print('started')\ntrainer.train()")
     assert "`trainer` was made in the notebook" in cell.error and not cell.stdout
+
+
+def test_an_accelerator_that_a_cell_made_accumulates_gradients_in_the_next(kernel):
+    kernel.run(
+        "%%remote\nfrom accelerate.state import AcceleratorState\nAcceleratorState._reset_state(True)\n"
+        "import accelerate, torch\nnet = torch.nn.Linear(1, 1, bias=False)\nnet.weight.data.zero_()\n"
+        "summer = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)\n"
+        "net, stepper = summer.prepare(net, torch.optim.SGD(net.parameters(), 1))"
+    )
+    kernel.run(
+        "%%remote\nseen = []\nfor _ in range(2):\n    with summer.accumulate(net):\n"
+        "        summer.backward(net(torch.ones(1)).sum()); stepper.step(); stepper.zero_grad()\n"
+        "    seen.append(net.weight.item())"
+    )
+    assert kernel.value("seen") == "[0.0, -1.0]"
+    kernel.run("del summer, stepper")

@@ -127,10 +127,10 @@ def test_an_unpicklable_input_is_named_down_to_the_culprit(kernel):
 
 
 def test_an_unpicklable_output_does_not_fail_the_cell_and_explains_itself_when_used(kernel):
-    cell = "%%remote\nwith open('note.txt', 'w') as f:\n    count = f.write('abc')"
+    cell = "%%remote\nimport gzip\nwith gzip.open('note.gz', 'wt') as f:\n    count = f.write('abc')"
     kernel.run(cell)
     kernel.run(cell)
-    assert kernel.value("count, open('note.txt').read()") == "(3, 'abc')"
+    assert kernel.value("count, gzip.open('note.gz', 'rt').read()") == "(3, 'abc')"
     for use in ("f.closed", "%%remote\nf.closed", "globals()['f'].closed"):
         assert "--workspace" in kernel.attempt(use).error
 
