@@ -1,5 +1,6 @@
 """One library's, or one concern's, part of a process's state."""
 
+import builtins
 import ctypes
 import gc
 from collections.abc import Callable, Iterable, Mapping
@@ -24,6 +25,8 @@ class Entry:
     """A result that is equal to the last one says that nothing has changed. It is asked before each task."""
     is_users_data: bool = False
     """Its values depend on each other, so all travel or none does, and its stamp may miss changes."""
+    shared_stamp: Callable[[], Any] | None = None
+    """One for many entries, which changes whenever any of their stamps does, and is quicker than all."""
 
 
 class Contents:
@@ -44,15 +47,32 @@ class Contents:
 
     def __call__(self) -> int:
         if _addresses(self._read()) != self._addresses:
-            self._watched = _with_nested(self._find())
+            self._watched = self._list()
             self._hidden = list(filter(_hides_values, self._watched))
             self._parts = self._read()
             self._addresses = _addresses(self._parts)
             self._changes += 1
         return self._changes
 
+    def _list(self) -> list[Any]:
+        return _with_nested(self._find())
+
     def _read(self) -> tuple[Any, ...]:
         return tuple(gc.get_referents(*self._watched, *map(dict.copy, self._hidden)))
+
+
+class AllContents(Contents):
+    """One stamp for all the `Contents` in a dict, which may gain more."""
+
+    def __init__(self, members: dict[str, Contents]) -> None:
+        super().__init__(lambda: [members])
+        self._members = members
+
+    def _list(self) -> list[Any]:
+        members = list(self._members.values())
+        for each in members:
+            each()
+        return [self._members, *(obj for each in members for obj in each._watched)]
 
 
 def _addresses(items: tuple[Any, ...]) -> bytes:
@@ -73,7 +93,7 @@ def _hides_values(obj: Any) -> bool:
 
 def _with_nested(roots: Iterable[Any]) -> list[Any]:
     found = list(roots)
-    seen, room = set(map(id, found)), _MOST_WATCHED
+    seen, room = {*map(id, found), id(vars(builtins))}, _MOST_WATCHED
     for each in found:
         for part in gc.get_referents(each.copy() if _hides_values(each) else each):
             if type(part) in _NESTED and id(part) not in seen and len(part) < room:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nbcluster._imports import is_installed, is_local
 from nbcluster.process_state import encoding
-from nbcluster.process_state.entry import REMOVED, Contents, Entry
+from nbcluster.process_state.entry import REMOVED, AllContents, Contents, Entry
 from nbcluster.process_state.registry import settings
 from nbcluster.values import overwriting
 from nbcluster.values.introspection import class_attribute, module_name
@@ -23,6 +23,8 @@ _LARGEST_KEPT = 1_000_000
 _CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
 _ABSENT = object()
 _modules: dict[str, "_Module"] = {}
+_stamps: dict[str, Contents] = {}
+_stamp_of_all = AllContents(_stamps)
 
 
 class _Imported(NamedTuple):
@@ -130,7 +132,8 @@ def track(module: types.ModuleType) -> _Module:
         known.note_import()
         return known
     new = _modules[module.__name__] = _Module(module)
-    settings.add(Entry(PREFIX + module.__name__, "sys", new.get, new.set, Contents(new.watched), True))
+    stamp = _stamps[module.__name__] = Contents(new.watched)
+    settings.add(Entry(PREFIX + module.__name__, "sys", new.get, new.set, stamp, True, _stamp_of_all))
     return new
 
 

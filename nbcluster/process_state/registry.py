@@ -57,7 +57,8 @@ class Registry:
     def _load(self, entry: Entry, module: object) -> None:
         with self.lock:
             self._loaded = {**self._loaded, entry.name: _Loaded(entry)}
-            self._stamps = [each.entry.stamp or object for each in self._loaded.values()]
+            entries = (each.entry for each in self._loaded.values())
+            self._stamps = list(dict.fromkeys(it.shared_stamp or it.stamp or object for it in entries))
             self._state = None
             self.on_load(entry.name)
 
@@ -74,14 +75,16 @@ class Registry:
         """It gives the same object until something changes. Without `thoroughly`, it trusts all stamps."""
         with self.lock:
             try:  # This runs twice for each task.
-                if self._state and not thoroughly and [stamp() for stamp in self._stamps] == self._stamped:
-                    return self._state
+                stamped = [] if thoroughly else [stamp() for stamp in self._stamps]
             except Exception:
-                self._state = None
+                stamped = []
+            if self._state and stamped and stamped == self._stamped:
+                return self._state
             for each in self._loaded.values():
                 if each.read(thoroughly):
                     self._state = None
-            self._stamped = [each.stamp for each in self._loaded.values()]
+            if stamped or self._state is None:
+                self._stamped = stamped
             if self._state is None:
                 self._state = self._pending | {name: each.values for name, each in self._loaded.items()}
             return self._state

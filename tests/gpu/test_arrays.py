@@ -93,7 +93,7 @@ def test_a_gpus_generator_goes_on_in_a_process_that_has_yet_to_start_the_gpu(mon
     def start_gpus():
         gpus = (torch.Generator(), torch.Generator())
         monkeypatch.setattr(torch.cuda, "default_generators", gpus)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+        monkeypatch.setattr(torch.cuda.random, "device_count", lambda: 2)
         for call, _ in filter(None, torch.cuda._lazy_seed_tracker.get_calls()):
             call()
         return gpus

@@ -51,7 +51,7 @@ def test_a_modules_object_that_differs_from_the_receivers_arrives_as_it_was_sent
 def test_only_bare_objects_that_are_in_use_are_remembered():
     kept = object()
     pickled = pickling.dumps(kept)
-    for _ in range(5_000):
-        pickling.dumps(object())
+    for _ in range(50):
+        pickling.dumps([object() for _ in range(100)])
     assert len(sentinels._tokens._objects) <= 1_000
     assert pickling.loads(pickled) is kept
