@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.waiting import is_running, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair(_module_lab):

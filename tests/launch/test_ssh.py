@@ -12,6 +12,8 @@ from tests.support.lab import new_lab
 from tests.support.sshd import serve_ssh
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 WHERE = "nbc.on_each_node(lambda: [os.uname().nodename, os.environ.get('GREETING')])"
 
 
@@ -101,7 +103,6 @@ def test_one_bad_host_does_not_stop_the_others(site):
     assert list(site.kernel.get(WHERE)) == ["gpu-b"]
 
 
-@pytest.mark.slow
 def test_a_host_that_allows_no_tunnel_points_to_listen(site):
     assert (
         "give listen= an address" in site.kernel.attempt("nbc.add_nodes('ssh', hosts='strict', **SSH)").error
@@ -117,7 +118,6 @@ def test_with_listen_a_node_needs_no_tunnel(site):
     assert site.kernel.get(WHERE) == {"strict": ["gpu-a", "mine"]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("victims", ["ipykernel", "nbcluster.head", "ipykernel|nbcluster.(head|launch)"])
 def test_nothing_remote_outlives_a_kill(site, victims):
     kernel, server = site.notebook(), site.servers[0]

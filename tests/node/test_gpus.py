@@ -14,6 +14,8 @@ import nbcluster as nbc
 from tests.support.needs import need
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 STRANGER = 1
 

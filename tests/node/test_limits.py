@@ -16,6 +16,8 @@ from nbcluster.system import allowed_cores, anonymous_memory
 from tests.support.needs import need
 from tests.support.waiting import cluster_processes, until
 
+pytestmark = pytest.mark.slow
+
 two_cores = pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
 MB = 10**6
 
@@ -158,7 +160,6 @@ def test_pages_that_forked_children_overwrite_count_for_each(cluster, gate):
         call.options(memory="400MB").remote(fork_children, gate, 100).result(timeout=60)
 
 
-@pytest.mark.slow
 def test_a_data_loaders_workers_fit_where_their_parent_does(cluster, gate):
     need(modules=["torch"])
     import numpy as np

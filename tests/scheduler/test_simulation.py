@@ -9,6 +9,8 @@ from nbcluster.scheduler.state.resources import Grant, ResourceSet
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from tests.scheduler.simulation import Simulation
 
+pytestmark = pytest.mark.slow
+
 
 def run(seeds):
     seen = Counter()
@@ -37,12 +39,10 @@ def test_a_seed_replays_exactly():
     assert Simulation(1).run() == Simulation(1).run()
 
 
-@pytest.mark.slow
 def test_more_seeds():
     assert run(range(80, 300))["a result"] > 1000
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_two_thousand_nodes():
     assert Simulation(2, nodes=2000, notebooks=40).run()["a result"] > 500

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.needs import need
 
+pytestmark = pytest.mark.slow
+
 MAKER = """
 import types
 @nbc.remote

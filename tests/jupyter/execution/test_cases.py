@@ -9,7 +9,6 @@ the next.
 
 import hashlib
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,8 +18,9 @@ import pytest
 from tests.support.kernel import Kernel
 from tests.support.needs import need
 
+pytestmark = pytest.mark.slow
+
 MAGICS = (None, "%%remote", "%%remote -w w")
-QUICK_TO_IMPORT = {*sys.stdlib_module_names, "numpy", "pandas", "nbcluster"}
 
 
 def libraries_in(cells):
@@ -40,8 +40,7 @@ def read_cases():
             pieces = ["", *re.split(r"^---(.*)\n", body, flags=re.M)]
             pairs = zip(pieces[::2], pieces[1::2], strict=True)
             cells = [(mark.strip(), code.strip()) for mark, code in pairs if code.strip()]
-            is_slow = name.endswith("(new kernel)") or libraries_in(cells) - QUICK_TO_IMPORT
-            yield pytest.param(name, cells, id=name, marks=[pytest.mark.slow] if is_slow else [])
+            yield pytest.param(name, cells, id=name)
 
 
 @contextmanager

@@ -7,6 +7,8 @@ import pytest
 from tests.support.differential import check
 from tests.support.needs import need
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = Path(__file__).with_name("notebooks")
 MODES = {
     "all remote": lambda number: "%%remote\n",

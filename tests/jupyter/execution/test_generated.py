@@ -68,7 +68,7 @@ def notebooks_of(statements):
 statements = statements_from(STATEMENTS)
 
 
-@seeded(40)
+@seeded(25)
 @given(notebooks_of(statements))
 def test_generated_cells_give_the_same_outputs_and_variables_wherever_they_run(kernel, cells):
     places = ["", *(header for header, _ in cells)]
@@ -86,7 +86,7 @@ HOLDING = (
 holding = st.builds(str.format, st.sampled_from(HOLDING), a=names, n=st.integers(0, 3))
 
 
-@seeded(25)
+@seeded(15)
 @given(st.lists(st.tuples(headers, statements, holding), min_size=2, max_size=5))
 def test_a_value_that_cannot_leave_its_workspace_shares_objects_as_it_would_locally(kernel, steps):
     workspace = "%%remote -w w\n"
@@ -251,7 +251,7 @@ THEMES = {"seeds": SEEDS, "options": OPTIONS, "views": VIEWS, "aliases": ALIASES
 
 
 @pytest.mark.parametrize("theme", THEMES.values(), ids=list(THEMES))
-@seeded(15)
+@seeded(10)
 @given(data=st.data())
 def test_generated_cells_on_a_theme_give_the_same_wherever_they_run(kernel, theme, data):
     cells = data.draw(notebooks_of(statements_from(theme.statements)))

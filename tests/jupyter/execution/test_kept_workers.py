@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HOLDER = (
     "import os, threading, numpy as np\n"
     "class Holder:\n"

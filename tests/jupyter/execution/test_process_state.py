@@ -2,6 +2,10 @@
 
 import ast
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 DRAW = "random.random(), float(np.random.rand())"
 SEED = "import random, numpy as np\nrandom.seed(1); np.random.seed(1)\n"
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.waiting import is_running, until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_workspace_keeps_its_process_its_gpu_and_its_state(kernel):
     kernel.run(
