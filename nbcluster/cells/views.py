@@ -67,7 +67,8 @@ def make_packed(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return obj
 
 
-def _placed(obj: Any, place: ByBytes | ByIndex) -> Any:
+def _note_place(obj: Any, place: ByBytes | ByIndex) -> Any:
+    """A view that is placed by index may have other strides on the other side. Returns the view."""
     if type(place) is ByIndex:
         _packed[id(obj)] = obj
     return obj
@@ -233,7 +234,8 @@ def _fill_base(size: int, contents: list[tuple[Layout, Any]]) -> Any:
 
 
 def reduce(obj: Any, view: View) -> tuple[Any, ...]:
-    if memory.is_array(_placed(obj, view.place)):
+    _note_place(obj, view.place)
+    if memory.is_array(obj):
         return _array_view, (*view, obj.shape, obj.dtype, obj.flags.writeable)
     dtype, is_parameter = str(obj.dtype).removeprefix("torch."), type(obj).__name__ == "Parameter"
     arguments = (*view, tuple(obj.shape), dtype, is_parameter, obj.requires_grad)
@@ -266,7 +268,7 @@ def _array_view(
     buffer = anchor if is_base else _bytes_around(layout, anchor if memory.is_array(anchor) else anchor.data)
     array = numpy.ndarray(shape, dtype, buffer, layout.address - buffer.ctypes.data, layout.strides)
     array.flags.writeable = writable and _is_writable(anchor)
-    return _placed(array, place)
+    return _note_place(array, place)
 
 
 def _tensor_on(
@@ -290,4 +292,6 @@ def _tensor_view(
     holder = torch.from_numpy(_bytes_around(layout, anchor)) if memory.is_array(anchor) else anchor
     storage = holder.untyped_storage()
     tensor = _tensor_on(storage, dtype, layout.address - storage.data_ptr(), shape, layout.strides)
-    return _placed(torch.nn.Parameter(tensor, learns) if parameter else tensor.requires_grad_(learns), place)
+    return _note_place(
+        torch.nn.Parameter(tensor, learns) if parameter else tensor.requires_grad_(learns), place
+    )

@@ -53,7 +53,7 @@ def _hardware() -> Lines:
     devices = Devices(None, 0)
     if not devices.gpus:
         yield "GPUs", f"none ({devices.problem}); simulate_gpus= gives pretend ones"
-    for gpu, usage in zip(devices.gpus, devices.usage((), ()), strict=True):
+    for gpu, usage in zip(devices.gpus, devices.usage(), strict=True):
         size = show_size(gpu.memory) if gpu.memory else "memory not reported, so gpu_memory= cannot be used"
         used = "" if usage.used is None else f", {show_size(usage.used)} in use"
         yield f"GPU {gpu.index}", f"{gpu.name}, {size}{used}"

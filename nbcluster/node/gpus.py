@@ -141,11 +141,11 @@ class Devices:
         real = (gpu.index for gpu in self.gpus if gpu.index in indices and not gpu.simulated)
         return [index for index in real if not self._ledgers[index].exact]
 
-    def usage(self, our_pids: Collection[int], our_gpus: Collection[int]) -> tuple[m.GpuUsage, ...]:
+    def usage(self) -> tuple[m.GpuUsage, ...]:
         """One reading of every real GPU, for a caller that keeps no workers."""
         real = (gpu.index for gpu in self.gpus if not gpu.simulated)
         now = time.monotonic()
-        return tuple(self.read(index, now, our_pids, Presence(leased=index in our_gpus)) for index in real)
+        return tuple(self.read(index, now, (), Presence()) for index in real)
 
     def read(
         self, index: int, now: float, our_pids: Collection[int], presence: Presence, notebook: int = 0

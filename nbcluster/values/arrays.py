@@ -7,9 +7,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbcluster.values import checksums, devices, jax_arrays, tensors
-from nbcluster.values.introspection import class_attribute, class_name, full_name, module_name
-
-_MOST_REMEMBERED = 2_000
+from nbcluster.values.introspection import (
+    bases_in_order,
+    cached_by_class,
+    class_attribute,
+    class_name,
+    full_name,
+    module_name,
+)
 
 
 def _nbytes(array: Any) -> int:
@@ -105,23 +110,13 @@ _BY_PACKAGE_AND_CLASS = {
     ("tensorflow", "EagerTensor"): _TENSORFLOW,
     ("tensorflow", "ResourceVariable"): _TENSORFLOW_VARIABLE,
 }
-_remembered: dict[int, tuple[type, Adapter | None]] = {}
-"""By id, as hashing a class can run its metaclass's code."""
 
 
+@cached_by_class
 def adapter_for(kind: type) -> Adapter | None:
-    known = _remembered.get(id(kind))
-    if known is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        known = _remembered[id(kind)] = kind, _find_adapter(kind)
-    return known[1]
-
-
-def _find_adapter(kind: type) -> Adapter | None:
     if tensors.is_plain(kind):
         return _TORCH
-    for base in type.__dict__["__mro__"].__get__(kind):
+    for base in bases_in_order(kind):
         if adapter := _BY_PACKAGE_AND_CLASS.get((module_name(base).partition(".")[0], class_name(base))):
             return adapter
     has_interface = class_attribute(kind, "__cuda_array_interface__") is not None

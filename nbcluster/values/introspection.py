@@ -2,7 +2,8 @@
 
 import copyreg
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 _own_attributes = vars(type)["__dict__"].__get__
 bases_in_order = vars(type)["__mro__"].__get__
@@ -10,6 +11,23 @@ _module = vars(type)["__module__"].__get__
 _flags = vars(type)["__flags__"].__get__
 class_name = vars(type)["__name__"].__get__
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_MOST_REMEMBERED = 2_000
+T = TypeVar("T")
+
+
+def cached_by_class(find: Callable[[type], T]) -> Callable[[type], T]:
+    """Like `functools.cache`, but by id, as hashing a class can run its metaclass's code."""
+    remembered: dict[int, tuple[type, T]] = {}
+
+    def cached(cls: type) -> T:
+        known = remembered.get(id(cls))
+        if known is None:
+            if len(remembered) >= _MOST_REMEMBERED:
+                remembered.clear()
+            known = remembered[id(cls)] = cls, find(cls)
+        return known[1]
+
+    return cached
 
 
 def class_attribute(cls: type, name: str) -> Any:

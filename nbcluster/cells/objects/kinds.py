@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 from nbcluster.values import iterators, tensors, torch_modules
-from nbcluster.values.introspection import class_attribute, full_name
+from nbcluster.values.introspection import cached_by_class, class_attribute, full_name
 from nbcluster.values.pickling import ATOMS
 
 
@@ -85,9 +85,6 @@ _BY_NAME = {
     "builtins.cell": Kind.CELL,
 }
 _PLAIN_MAKERS = (object.__new__, list.__new__, dict.__new__)
-_MOST_REMEMBERED = 2_000
-_remembered: dict[int, tuple[type, Kind]] = {}
-"""By id, as hashing a class can run its metaclass's code."""
 
 
 def kind_of(obj: Any) -> Kind:
@@ -97,15 +94,6 @@ def kind_of(obj: Any) -> Kind:
     if kind is Kind.FUNCTION and torch_modules.original_of(obj) is not None:
         return Kind.WRAPPER
     return kind
-
-
-def kind_of_type(cls: type) -> Kind:
-    known = _remembered.get(id(cls))
-    if known is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        known = _remembered[id(cls)] = cls, _classify(cls)
-    return known[1]
 
 
 def is_notebook_class(obj: Any) -> bool:
@@ -126,7 +114,8 @@ def loads_as_it_is(cls: type) -> bool:
     return cls is types.SimpleNamespace or not has_hooks
 
 
-def _classify(cls: type) -> Kind:
+@cached_by_class
+def kind_of_type(cls: type) -> Kind:
     name = full_name(cls)
     if id(cls) in _CONTAINERS:
         return Kind.CONTAINER

@@ -22,19 +22,21 @@ def opened(state: SchedulerState, node: Node, message: m.Opened) -> None:
 
 
 def keep(state: SchedulerState, process: Process, message: m.Keep) -> None:
-    node, lease = process.node, process.lease
-    if node and lease and message.seconds:
-        node.kept_workers[process.id] = tuple(index for index, _ in lease.grant.gpus)
-    elif node:
-        node.kept_workers.pop(process.id, None)
+    if process.node:
+        _note_gpus(process.node.kept_workers, process, message.seconds)
 
 
 def warm(state: SchedulerState, process: Process, message: m.Warm) -> None:
-    node, lease = process.node, process.lease
-    if node and lease and message.seconds:
-        node.warm_workers[process.id] = tuple(index for index, _ in lease.grant.gpus)
-    elif node:
-        node.warm_workers.pop(process.id, None)
+    if process.node:
+        _note_gpus(process.node.warm_workers, process, message.seconds)
+
+
+def _note_gpus(by_worker: dict[str, tuple[int, ...]], process: Process, seconds: float) -> None:
+    """Record the GPUs on which a worker will hold values while it is idle. With 0 seconds it holds none."""
+    if process.lease and seconds:
+        by_worker[process.id] = tuple(index for index, _ in process.lease.grant.gpus)
+    else:
+        by_worker.pop(process.id, None)
 
 
 def cool(state: SchedulerState, asker: Process, message: m.Cool) -> None:
