@@ -10,6 +10,9 @@ c.NBCluster.version = 1
 ## The most that a local cell fetches from another machine without being asked to.
 # c.NBCluster.fetch_limit = "1GB"
 
+## The most of the notebook's folder that is sent to a node without --files.
+# c.NBCluster.files_limit = "2GB"
+
 ## How long an idle worker keeps a cell's results that cannot be pickled.
 # c.NBCluster.keep_alive = "30m"
 
@@ -29,5 +32,5 @@ c.NBCluster.version = 1
 ## These two hold no machine until work waits for one, and give it back when it has been idle.
 # c.NBCluster.pools = {
 #     "gpu": {"kind": "slurm", "gpus": 1, "cpus": 8, "time": "2h", "max_nodes": 4, "idle": "5m"},
-#     "desks": {"kind": "ssh", "hosts": ["desk-a", "desk-b"], "python": "~/env/bin/python", "min_nodes": 0},
+#     "desks": {"kind": "ssh", "hosts": ["desk-a", "desk-b"], "min_nodes": 0},
 # }

@@ -7,9 +7,11 @@ import mmap
 import os
 import re
 import resource
+import select
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -267,3 +269,37 @@ def private_directory() -> str:
     import tempfile
 
     return tempfile.mkdtemp(prefix="nbcluster-", dir=None if len(tempfile.gettempdir()) < 50 else "/tmp")
+
+
+def files_being_written(pid: int) -> set[str]:
+    """The real paths of the files that a process has open for writing."""
+    import psutil
+
+    try:
+        return {each.path for each in psutil.Process(pid).open_files() if getattr(each, "mode", "w") != "r"}
+    except (psutil.Error, OSError):
+        return set()
+
+
+class FolderWatch:
+    """Tells whether anything in some folders may have changed. Without inotify, it always may have."""
+
+    _CHANGES = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x400 | 0x800
+
+    def __init__(self) -> None:
+        self._fd: int = _libc().inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK) if LINUX else -1
+
+    def add(self, folder: str) -> None:
+        if self._fd >= 0 and _libc().inotify_add_watch(self._fd, os.fsencode(folder), self._CHANGES) < 0:
+            self.close()
+
+    def has_fired(self) -> bool:
+        poll, fd = select.poll(), self._fd
+        if fd >= 0:
+            poll.register(fd)
+        return fd < 0 or bool(poll.poll(0))
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:  # Closing one takes several milliseconds.
+            threading.Thread(target=os.close, args=(fd,), name="nbcluster-unwatch", daemon=True).start()

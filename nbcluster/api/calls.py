@@ -4,6 +4,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from nbcluster.client import shipping
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Origin
@@ -31,10 +33,15 @@ def define(
     copy = Pickled(function.data, function.buffers, list(function.refs)) if function else None
     value = shipping.pack(client, copy) if copy else None
     held = (*(value.refs if value else ()), *(ref.id for ref in (runtime_env, actor) if ref))
+    if request.files:
+        client.name_files(request.files)
+    if client.installations:
+        request = replace(request, installations=client.installations)
+    folder = client.origin().root if request.detached else ""
     return client.define(
         lambda id: m.TaskSpec(
             id, kind, name, request, value, constant, actor.id if actor else "", method, *origin,
-            runtime_env.id if runtime_env else "", held,
+            runtime_env.id if runtime_env else "", held, folder,
         )
     )  # fmt: skip
 

@@ -38,6 +38,8 @@ _OPTIONS: dict[str, Parser] = {
     "version": partial(amounts.parse_count, least=1),
     "cluster": lambda option, value: amounts.parse_text(option, str(value)),
     "fetch_limit": amounts.parse_size,
+    "files_limit": amounts.parse_size,
+    "mirror": parse_switch,
     "keep_alive": amounts.parse_duration,
     "max_queued": partial(amounts.parse_count, least=1),
     "pools": _pools,
@@ -49,6 +51,8 @@ class Config:
     version: int = VERSION
     cluster: str = ""
     fetch_limit: int = 10**9
+    files_limit: int = 2 * 10**9
+    mirror: bool = True
     keep_alive: float = 1800.0
     max_queued: int = MAX_QUEUED
     pools: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -39,8 +39,9 @@ def remote(target: Any = None, /, **options: Any) -> Any:
 
         ref = fit.remote(data)
 
-    Options: cpus, gpus, gpu_ids, gpu_memory, memory, resources, node, labels, group, bundle, env,
-    time_limit, retries, priority and name. For a class also restarts, concurrency, detached and if_exists.
+    Options: cpus, gpus, gpu_ids, gpu_memory, memory, resources, node, labels, group, bundle, env, files,
+    packages, time_limit, retries, priority and name. For a class also restarts, concurrency, detached and
+    if_exists.
     """
     if target is None:
         parse_options(options, ACTOR_OPTIONS)

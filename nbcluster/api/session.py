@@ -24,6 +24,7 @@ from nbcluster.protocol.request import as_keyword, parse_options
 from nbcluster.protocol.settings import GRACE, NodeSettings, Parent
 
 if TYPE_CHECKING:
+    from nbcluster.client.peers import Peers
     from nbcluster.transport.cluster_file import ClusterFile
 
 START_TIMEOUT = 120.0
@@ -88,6 +89,14 @@ def adopt(session: Session) -> None:
     active = session
     refs.current[:] = [session.client]
     session.client.max_queued = session.config.max_queued
+    if peers := peers_of(session.client):
+        peers.files_limit, peers.fetch_limit = session.config.files_limit, session.config.fetch_limit
+        peers.mirrors = session.config.mirror
+
+
+def peers_of(client: Client) -> Peers | None:
+    """A worker has none."""
+    return getattr(client, "peers", None)
 
 
 def init(
@@ -229,12 +238,14 @@ def _connect(cluster: str | Path) -> None:
 def shutdown(*, discard: bool = False) -> None:
     """End the private cluster, or leave a standing one. Its Refs and actors end with it.
 
-    In a notebook, variables that live only in the cluster are fetched first. If one cannot be, nothing
-    is shut down unless `discard=True`.
+    In a notebook, variables that live only in the cluster are fetched first, and in any program so are
+    files. If one cannot be, nothing is shut down unless `discard=True`.
     """
     if active and active.client.in_worker:
         raise ClusterError("Work that runs in a cluster cannot shut it down. Do that from the notebook.")
     if active and not active.client.lost:
+        if not discard and (peers := peers_of(active.client)):
+            peers.collect_all()
         frontend.before_shutdown(discard)
     _end()
 
@@ -256,6 +267,8 @@ def _at_exit() -> None:
                 f"This program ends with {plural(count, 'piece')} of work unfinished. Only calls on "
                 "detached actors go on; nbc.get waits for the rest."
             )
+        if (peers := peers_of(client)) and peers.has_mirrors and peers.staying.files:
+            frontend.notice("Large files are still on nodes. nbc.shutdown() would have fetched them.")
     _end()
 
 

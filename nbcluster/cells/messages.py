@@ -193,6 +193,9 @@ class Outcome:
     """The keys of the optional inputs that could not be loaded."""
     replicas: list[NewReplica] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+    """For one of many copies, the files in the notebook's folder that it wrote anew."""
+    is_in_a_mirror: bool = False
     in_step: InStep = field(default_factory=InStep)
     settings: encoding.Changes = field(default_factory=dict)
     generators: encoding.Changes = field(default_factory=dict)

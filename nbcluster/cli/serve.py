@@ -141,7 +141,7 @@ def node(arguments: Namespace) -> None:
     announce = _announcer(arguments.daemon)
     service = Service(settings, file.address, file.keys)
     if piped and settings.pool:
-        threading.Thread(target=_stop_with_input, args=(service.stop,), daemon=True).start()
+        threading.Thread(target=_stop_with_input, args=(service.let_go,), daemon=True).start()
     with contextlib.ExitStack() as cleanup:
         if settings.pool:
             # Pools make nodes without number, and the engine keeps what goes wrong.

@@ -18,6 +18,7 @@ from nbcluster.process_state.caveats import Caveats
 from nbcluster.process_state.encoding import State
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.peers import Origin
 from nbcluster.protocol.views import Story
 from nbcluster.transport.replies import Replies
 from nbcluster.values import pickling
@@ -71,9 +72,11 @@ class Client:
         self.holds = Holds(self.send, UnreadFailures(lambda text: _show(self.frontend.notice, text)).failed)
         self.replies = Replies(process, self.send)
         self._numbers = itertools.count(1)
+        self.installations = 0
+        """How often this environment's packages have changed since the process joined the cluster."""
         self._awaiter: object = None
         """The one `await` that says why it waits, as thousands may wait together."""
-        self._sent_runtime_env: tuple[State, Ref[Any], int, Ref[Any]] | None = None
+        self._sent_runtime_env: tuple[State, Ref[Any], tuple[int, int], Ref[Any]] | None = None
         self._caveats = Caveats(lambda text: _show(self.frontend.notice, text))
 
     @property
@@ -87,17 +90,33 @@ class Client:
         """The local modules that work submitted now should have. `with_data` reads their globals too."""
         raise NotImplementedError
 
+    def origin(self) -> Origin:
+        """The folder and the installation that work submitted now should see."""
+        raise NotImplementedError
+
+    def next_number(self) -> int:
+        """It is higher than that in any id made so far."""
+        return next(self._numbers)
+
+    def answer(self, message: m.Forward) -> None:
+        """The head forwards nothing to a worker."""
+
+    def name_files(self, patterns: Sequence[str]) -> None:
+        """The user has chosen these, which may then travel even if they are hidden."""
+
     def runtime_env(self, state: State | None = None) -> Ref[Any]:
         """For work that is submitted now. `state` has its settings, if those are not this process's now."""
         sources = self.sources(with_data=state is None)
         state, sent = state or settings.read(), self._sent_runtime_env
-        if sent and sent[0] is state and sent[1] is sources and sent[2] == len(sys.modules):
+        counts = len(sys.modules), self.installations
+        if sent and sent[0] is state and sent[1] is sources and sent[2] == counts:
             return sent[3]
         if not self.in_worker:
             self._caveats.tell(state)
         imported = list(sys.modules)
-        pickled = pickling.dumps(RuntimeEnv(sources, state, " ".join(imported)))
-        sent = self._sent_runtime_env = state, sources, len(imported), self.put(pickled, "process state")
+        pickled = pickling.dumps(RuntimeEnv(sources, state, " ".join(imported), m.encode(self.origin())))
+        counts = len(imported), self.installations
+        sent = self._sent_runtime_env = state, sources, counts, self.put(pickled, "process state")
         return sent[3]
 
     @contextmanager
@@ -120,6 +139,8 @@ class Client:
                 printed = True
             elif isinstance(message, m.Answer):
                 self.replies.deliver(message)
+            elif isinstance(message, m.Forward):
+                self.answer(message)
             elif isinstance(message, m.Notice):
                 _show(self.frontend.notice, message.text)
             elif isinstance(message, m.KeptWorkerEnded):

@@ -4,22 +4,24 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Frontend
+from nbcluster.client.peers import Peers
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterLostError
 from nbcluster.process_state import built_in
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
+from nbcluster.protocol.peers import Origin
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
 from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
 from nbcluster.values import pickling
-from nbcluster.values.runtime_env import Sources, Watcher
+from nbcluster.values.runtime_env import InstallationWatcher, Sources, Watcher
 
 _WARN_AFTER = 10
 _TICK = 0.25
@@ -41,6 +43,8 @@ class Connection(Client):
         built_in.register()
         settings.read()  # A node that was just started has inherited this process's environment variables.
         self.watcher = Watcher()
+        self.peers = Peers(self, self.watcher)
+        self._installed = InstallationWatcher()
         self._sent_sources: tuple[Sources, Ref[Any]] | None = None
         self._sources_lock = threading.Lock()
         self._looked_at = self._look_cost = self._submitted_at = 0.0
@@ -67,6 +71,15 @@ class Connection(Client):
                 time.sleep(0.01)
         self._submitted_at = time.perf_counter()
 
+    def origin(self) -> Origin:
+        return self.peers.origin()
+
+    def answer(self, message: m.Forward) -> None:
+        self.peers.answer(message)
+
+    def name_files(self, patterns: Sequence[str]) -> None:
+        self.peers.named.add_patterns(patterns)
+
     def sources(self, with_data: bool) -> Ref[Any]:
         """Look at the disk, and into modules' data, for each call, except in a burst or if that is slow."""
         now, sent = time.perf_counter(), self._sent_sources
@@ -79,6 +92,7 @@ class Connection(Client):
         with self._sources_lock:
             began = time.thread_time()
             found, sent = self.watcher.look(), self._sent_sources
+            self.installations += self._installed.has_changed()
             if with_data:
                 settings.read(thoroughly=True)
             if sent is None or sent[0] is not found:

@@ -1,6 +1,7 @@
 """Where a client shows things: a script's terminal here, a notebook or a task in the layers above."""
 
 import json
+import linecache
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -53,6 +54,10 @@ class Frontend:
                 self.notice(text)
 
         yield say
+
+    def users_code(self) -> Iterator[str]:
+        """The program's own source."""
+        yield "".join(linecache.getlines(getattr(sys.modules["__main__"], "__file__", None) or ""))
 
     def referrers(self, actor_id: str) -> list[str]:
         """What the user can type to reach each handle to an actor."""

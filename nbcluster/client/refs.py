@@ -234,6 +234,10 @@ class Holds:
                 if value.error and slot.unread and not slot.count:
                     self._unread(slot.name, value)
 
+    def reopen(self) -> None:
+        """After `settle_all`, there is a cluster again."""
+        self._final = None
+
     def settle_all(self, value: m.Value) -> None:
         with self._lock:
             self._final = value

@@ -31,6 +31,7 @@ class NotebookFrontend(Frontend):
 
     def _cell_begins(self, info: object = None) -> None:
         self.here = Destination(self.shell)
+        self._running_code: str = getattr(info, "raw_cell", "")
         self._origin: tuple[str, Origin] | None = None
 
     @property
@@ -75,6 +76,10 @@ class NotebookFrontend(Frontend):
     def waiting_line(self) -> Iterator[Callable[[str], None]]:
         with StatusLine(self.here) as line:
             yield line.say
+
+    def users_code(self) -> Iterator[str]:
+        yield from self.shell.history_manager.input_hist_raw.copy()
+        yield self._running_code
 
     def referrers(self, actor_id: str) -> list[str]:
         return referrers.find(self.shell.user_ns, actor_id)

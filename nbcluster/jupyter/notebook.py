@@ -44,7 +44,10 @@ class Notebook:
         if not options.workspace:
             return self._new_run(options, code, None)
         workspace = self.workspaces.for_cell(options)
-        return self._new_run(replace(options, layout=workspace.layout), code, workspace)
+        workspace.files = workspace.files if options.files is None else options.files
+        return self._new_run(
+            replace(options, layout=workspace.layout, files=workspace.files), code, workspace
+        )
 
     def _new_run(self, options: CellOptions, code: source.Source, workspace: Workspace | None) -> CellRun:
         return CellRun(self.variables, self._state, self.kept, self._warm, options, code, workspace)
@@ -82,7 +85,7 @@ class Notebook:
         if known and not known.ending():
             raise ValueError(f"Workspace {name!r} belongs to this kernel already.")
         workspace, namespace = self.workspaces.adopt(name), self.variables.namespace
-        options = CellOptions(workspace.layout, name=f"attaching {name}", workspace=name)
+        options = CellOptions(workspace.layout, name=f"attaching {name}", workspace=name, files=())
         nothing = source.prepare(self.shell, "", "", self.variables.frontend.count)
         run, before = self._new_run(options, nothing, workspace), namespace.copy()
         run.adopts = True

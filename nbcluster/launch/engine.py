@@ -15,9 +15,11 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from nbcluster.launch.left_running import Machine
 from nbcluster.protocol.request import Parser
 from nbcluster.protocol.settings import NodeSettings, parse_path
 from nbcluster.transport.cluster_file import ClusterFile
+from nbcluster.transport.invitation import Invitation
 
 LOG_TAIL = 3_000
 BOOT = "import sys; sys.path[:] = filter(None, sys.path); from nbcluster.cli import main; main()"
@@ -32,6 +34,11 @@ class Order:
     count: int
     settings: NodeSettings
     cluster: ClusterFile
+    resumes: Machine | None = None
+    """Given if the job is a node that was left running, which must be invited instead of being started."""
+
+    def invitation(self) -> Invitation:
+        return Invitation(pool=self.settings.pool, job=self.id, cluster=self.cluster)
 
     def arguments(self, cluster_file: str = "-") -> list[str]:
         """For Python. With `-` the node reads one line of cluster file, and ends when its input does."""
@@ -58,6 +65,8 @@ class Engine(ABC):
     """The most jobs that it can have, if it has a fixed list of machines."""
     vague = False
     """Its options leave open what a node will offer."""
+    mailboxes = ""
+    """Where its nodes hear of a new head. With that and the last three methods, they can outlive one."""
 
     def __init__(self, node: NodeSettings, listen: str) -> None:
         self.node = node
@@ -88,6 +97,18 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Called last, when no job is left."""
+
+    def ticket(self, job: str) -> tuple[str, dict[str, Any]]:
+        """What a later pool knows this job by, and the options for a pool of this machine alone."""
+        raise NotImplementedError
+
+    def is_for(self, ticket: str) -> bool:
+        """Whether it would start a second node beside the one that has this ticket."""
+        return False
+
+    def leave(self, jobs: Collection[str]) -> None:
+        """Forget these jobs, and let them run on."""
+        raise NotImplementedError
 
 
 def parse_words(option: str, value: object) -> tuple[str, ...]:

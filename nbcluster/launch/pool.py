@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from nbcluster.errors import ClusterError
 from nbcluster.launch.engine import Order
+from nbcluster.launch.left_running import Machine
+from nbcluster.launch.pool_detached import DetachedMachines
 from nbcluster.launch.pool_job import JobState, PoolJob
 from nbcluster.launch.pool_options import PoolPlan
 from nbcluster.protocol import messages as m
@@ -44,6 +46,7 @@ class Pool:
         self._min_nodes, self._max_nodes = plan.least, plan.most
         self.jobs: dict[str, PoolJob] = {}
         self.failure = ""
+        self._detached = DetachedMachines(plan)
         self._open_ended = plan.engine.vague
         self._numbers = itertools.count(1)
         self._failures = 0
@@ -57,7 +60,7 @@ class Pool:
         )
         self._spec = m.NodeSpec(
             f"pool {plan.name}", node.cpus or UNIT, (0,), node.memory or _UNKNOWN_MEMORY, tuple(gpus),
-            node.resources, node.labels, node.max_workers,
+            node.resources, node.labels, node.max_workers, mailbox=self._engine.mailboxes,
         )  # fmt: skip
 
     @property
@@ -70,7 +73,9 @@ class Pool:
 
     def begin(self, now: float) -> None:
         """Ask for the nodes that the pool starts with."""
-        first = self._plan.first
+        self._detached.claim_earlier()
+        self._invite(now)
+        first = 0 if self._plan.resumes else max(0, self._plan.first - len(self.jobs))
         # Nodes that are kept together are asked for together, so that none idles while another queues.
         together = self._engine.GANGS and not self._plan.idle
         job_sizes = [first] if first and together else [1] * first
@@ -78,11 +83,16 @@ class Pool:
             if not self._start(now, count, on_demand=False):
                 break
 
+    def _invite(self, now: float) -> None:
+        for machine in self._detached.uninvited:
+            self._start(now, 1, on_demand=False, resumes=machine)
+
     def joined(self, now: float, spec: m.NodeSpec) -> None:
         job = self.jobs.get(spec.job)
         if job is None or spec.name in job.node_names:
             return
         job.node_joined(spec.name, now)
+        self._detached.joined(spec)
         if job.submitted_at > self._failed_at:
             self.failure, self._failures = "", 0
         # From now on, promise what a real node offered. The next node may get other GPUs, so drop their ids.
@@ -108,14 +118,15 @@ class Pool:
             failure=self.failure,
         )
 
-    def released(self, job_id: str, shrinks_pool: bool) -> None:
+    def released(self, drain: m.Drain) -> None:
         """The head has begun to drain one of a job's nodes."""
-        if job := self.jobs.get(job_id):
+        if job := self.jobs.get(drain.job):
             job.node_released()
-            if shrinks_pool:
+            self._detached.released(job.id, drain.node)
+            if drain.shrinks_pool:
                 self._max_nodes = max(0, self._max_nodes - 1)
                 self._min_nodes = min(self._min_nodes, self._max_nodes)
-                self._engine.retire(job_id)
+                self._engine.retire(job.id)
 
     def poll(self) -> None:
         """Call it before asking for the demand, so that the head's news is never older than the engine's."""
@@ -125,6 +136,7 @@ class Pool:
 
     def step(self, now: float, demand: Demand) -> bool:
         """False once the pool has nothing more to do."""
+        self._detached.follow(demand)
         for job in list(self.jobs.values()):
             self._reconcile(now, job, demand.jobs.get(job.id))
         if demand.removed or not self._max_nodes:
@@ -132,6 +144,8 @@ class Pool:
             for name in itertools.chain(*demand.jobs.values()):
                 self._send(m.Drain(name, POOL_REMOVED))
             return bool(self.jobs)
+        if now >= self._retry_at:
+            self._invite(now)
         below_minimum = self._min_nodes - self.present if self._failures < _MAX_FAILURES else 0
         missing = max(demand.wanted, below_minimum)
         self._grow(now, missing - self.coming)
@@ -152,7 +166,9 @@ class Pool:
             self._stop([job])  # All of its nodes have drained.
         elif job.state is JobState.ENDED:
             self._fail(now, job.status, job)
-            self._stop([job])
+            self._stop([job], has_ended=self._engine.ALLOCATES)  # A login may end while its node goes on.
+        elif job.state is JobState.RUNNING and self._detached.are_in(job.id):
+            self._stop([job])  # Its node waits to be invited.
         elif job.state is JobState.RUNNING and now > job.last_seen_at + _RECONNECT_GRACE:
             self._fail(now, "a lost node did not come back", job)
             self._stop([job])
@@ -171,14 +187,18 @@ class Pool:
             self._fail_fast_until = now + _FAIL_FAST_PERIOD
             self._retry_at = now + self._backoff
 
-    def _start(self, now: float, count: int, on_demand: bool) -> bool:
+    def _start(self, now: float, count: int, on_demand: bool, resumes: Machine | None = None) -> bool:
         job_id = f"{self._plan.name}-{next(self._numbers)}"
-        settings = replace(self._engine.node, pool=self._plan.name, job=job_id)
+        settings = replace(
+            self._engine.node, pool=self._plan.name, job=job_id, mailboxes=self._engine.mailboxes
+        )
         try:
-            report = self._engine.start(Order(job_id, count, settings, self._cluster))
+            report = self._engine.start(Order(job_id, count, settings, self._cluster, resumes))
         except (ClusterError, OSError) as error:
             self._fail(now, str(error))
             return False
+        if resumes:
+            self._detached.invited(resumes, job_id)
         job = self.jobs[job_id] = PoolJob(job_id, count, on_demand, now)
         job.take_report(report)
         return True
@@ -186,7 +206,7 @@ class Pool:
     def _grow(self, now: float, shortfall: int) -> None:
         room = self._max_nodes - sum(job.coming + (job.present or job.expected) for job in self.jobs.values())
         if self._engine.size is not None:
-            room = min(room, self._engine.size - len(self.jobs))
+            room = min(room, self._engine.size - len(self.jobs) - len(self._detached.uninvited))
         if min(shortfall, room) <= 0:
             self._shortfall_since = None
         elif self._shortfall_since is None:
@@ -212,12 +232,24 @@ class Pool:
         for name in unused[: max(0, surplus)]:
             self._send(m.Drain(name, f"it was idle for {show_duration(idle)}", only_if_idle=True))
 
-    def _stop(self, jobs: list[PoolJob]) -> None:
+    def _stop(self, jobs: list[PoolJob], has_ended: bool = False) -> None:
+        """One that may have detached workspaces is left running."""
+        left = [job.id for job in jobs if self._detached.are_in(job.id) and not has_ended]
+        stopped = [job.id for job in jobs if job.id not in left]
         for job in jobs:
             job.stop()
             del self.jobs[job.id]
-        if jobs:
-            self._engine.stop([job.id for job in jobs])
+            self._detached.job_ended(job.id, is_for_good=job.id in stopped)
+        if left:
+            self._engine.leave(left)
+        if stopped:
+            self._engine.stop(stopped)
+
+    def without_detached(self, demand: Demand) -> Demand:
+        """For a pool that is ending: it leaves those jobs now, so that their nodes are not drained."""
+        self._detached.follow(demand)
+        self._stop([job for job in self.jobs.values() if self._detached.are_in(job.id)])
+        return Demand(0, {job: nodes for job, nodes in demand.jobs.items() if job in self.jobs}, removed=True)
 
     def close(self) -> None:
         self._stop(list(self.jobs.values()))

@@ -1,11 +1,13 @@
 """From what the user typed to a pool's size and its engine."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
+
+import msgspec
 
 from nbcluster.launch.engine import Engine
 from nbcluster.protocol import amounts
@@ -26,6 +28,11 @@ class PoolPlan:
     most: int
     idle: float
     """Seconds after which an unused node is given back; 0 if it never is."""
+    kind: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Those that describe one machine, as JSON."""
+    resumes: str = ""
+    """The mailbox of a node that was left running, if the pool is to invite that."""
 
 
 def _name(option: str, value: object) -> str:
@@ -60,13 +67,17 @@ def _engine_class(kind: object) -> type[Engine]:
     return engine
 
 
-def plan_pool(kind: str, options: Mapping[str, Any], spell: Callable[[str], str], name: str) -> PoolPlan:
+def plan_pool(
+    kind: str, options: Mapping[str, Any], spell: Callable[[str], str], name: str, resumes: str = ""
+) -> PoolPlan:
     """`name` serves if the options have none. Raises ValueError or TypeError, and starts nothing."""
     engine_class = _engine_class(kind)
     node_options = dict(NODE_OPTIONS)
     if engine_class.ALLOCATES:
         del node_options["cpu_ids"], node_options["gpu_ids"]
         node_options["gpus"] = partial(_count, most=256)
+    if engine_class.ticket is not Engine.ticket:
+        node_options["detached_idle"] = amounts.parse_duration
     given = parse_options(options, {**_OPTIONS, **engine_class.OPTIONS, **node_options}, spell)
     engine = engine_class(
         NodeSettings(**{key: given[key] for key in node_options if key in given}),
@@ -84,4 +95,10 @@ def plan_pool(kind: str, options: Mapping[str, Any], spell: Callable[[str], str]
     if engine.size and most > engine.size:
         raise ValueError(f"{most} nodes need as many hosts, but the pool has {engine.size}.")
     idle = given.get("idle", IDLE if bounded else 0.0)
-    return PoolPlan(given.get("name", name), engine, first, least, most, idle)
+    of_a_machine = {key: options[key] for key in given if key not in _OPTIONS or key == "listen"}
+    plain = msgspec.to_builtins(of_a_machine, enc_hook=_plain, str_keys=True)
+    return PoolPlan(given.get("name", name), engine, first, least, most, idle, kind.lower(), plain, resumes)
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterable) else str(value)

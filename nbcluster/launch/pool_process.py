@@ -30,7 +30,6 @@ from nbcluster.launch.pool_options import PoolPlan
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.protocol.settings import Parent
-from nbcluster.protocol.views import Demand
 from nbcluster.transport.cluster_file import ClusterFile
 from nbcluster.transport.uplink import Uplink
 
@@ -149,7 +148,7 @@ class _PoolClient:
                 if isinstance(message, m.Join) and self._pool:
                     self._pool.joined(time.monotonic(), message.spec)
                 if isinstance(message, m.Drain) and self._pool:
-                    self._pool.released(message.node, message.shrinks_pool)
+                    self._pool.released(message)
             self._leave_if_due()
             if time.monotonic() >= self._last_heartbeat + 1:
                 self._last_heartbeat = time.monotonic()
@@ -206,7 +205,7 @@ class _PoolClient:
         pool.poll()
         demand = self._ask(m.GetDemand(name))
         if self._leave_at < float("inf"):
-            demand = Demand(0, demand.jobs, removed=True)
+            demand = pool.without_detached(demand)
             nodes = itertools.chain(*demand.jobs.values())
             self._uplink.send([m.Drain(node, POOL_REMOVED, AT_ONCE) for node in nodes])
         # Both calls get the same time. Otherwise a slow engine could use up the period in which a failure

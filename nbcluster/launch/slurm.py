@@ -11,17 +11,19 @@ import tempfile
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from nbcluster.errors import ClusterError
+from nbcluster.launch import environment
 from nbcluster.launch.engine import SCRIPT_OPTIONS, Engine, Order, Report, node_script, parse_words, tail
+from nbcluster.launch.left_running import Machine
 from nbcluster.protocol import amounts
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import Parser
 from nbcluster.protocol.settings import NodeSettings, parse_path
-from nbcluster.transport import cluster_file
+from nbcluster.transport import cluster_file, invitation
 
 _ENDED_STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
@@ -48,7 +50,7 @@ def _run(*command: str, script: str = "") -> str:
         name: value
         for name, value in os.environ.items()
         if name in _INHERITED_VARIABLES
-        or not (name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES")))
+        or not (name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES")))
     }
     try:
         done = subprocess.run(
@@ -92,7 +94,7 @@ class Slurm(Engine):
         python: str = "",
         setup: str = "",
     ) -> None:
-        super().__init__(node, listen)
+        super().__init__(replace(node, is_preemptible=True), listen)
         if node.cpus % UNIT:
             raise ValueError(f"Slurm allocates whole CPUs, not {amounts.show_amount(node.cpus)}.")
         wanted = {
@@ -120,12 +122,33 @@ class Slurm(Engine):
         shared = os.path.abspath(os.path.expanduser(self._shared_dir or user_state_dir("nbcluster")))
         os.makedirs(shared, exist_ok=True)
         self._folder = Path(tempfile.mkdtemp(prefix="slurm-", dir=shared))
+        self.mailboxes = os.path.join(shared, "mailboxes")
         return super().open()
 
     def _log_path(self, job: str) -> Path:
         return self._folder / f"{job}.log"
 
+    def _resume(self, order: Order, machine: Machine) -> Report:
+        number, _, cluster = machine.ticket.partition(";")
+        self._slurm_ids[order.id] = number
+        self._cluster_flags = [f"--clusters={cluster}"] if cluster else []
+        try:
+            invitation.leave(machine.mailbox, order.invitation())
+        except FileNotFoundError:
+            return Report(f"the node in Slurm job {number} has ended", ended=True)
+        return Report(f"the node in Slurm job {number} has been asked to join")
+
+    def _script(self, job: str, arguments: str, srun: str) -> str:
+        if self._setup or self._python:
+            return node_script(self._setup, self._python, arguments, srun)
+        # Each node finds its own Python, as the nodes of a job may have their caches on their own disks.
+        path = self._folder / f"{job}.sh"
+        path.write_text(environment.building_script(arguments))
+        return f"exec {srun} bash {shlex.quote(str(path))}\n"
+
     def start(self, order: Order) -> Report:
+        if order.resumes:
+            return self._resume(order, order.resumes)
         keys = self._folder / "cluster.json"
         if not keys.exists():
             cluster_file.write(keys, order.cluster)
@@ -143,7 +166,7 @@ class Slurm(Engine):
             "--ntasks-per-node=1",
             f"--output={str(self._log_path(order.id)).replace('%', '%%')}",
             *self._request,
-            script="#!/bin/bash\n" + node_script(self._setup, self._python, arguments, srun),
+            script="#!/bin/bash\n" + self._script(order.id, arguments, srun),
         )
         found = re.search(r"^(\d+)(?:;(\S+))?$", answer, re.MULTILINE)
         if not found:
@@ -185,15 +208,28 @@ class Slurm(Engine):
                 text += f" on {hosts}"
             if reason not in ("", "None"):
                 text += f" ({reason})"
+            if state == "RUNNING" and (progress := environment.progress(self._tail(numbers[number]))):
+                text += f", where {progress}"
             reports[numbers[number]] = Report(text, ended)
         return reports
 
-    def log(self, job: str) -> str:
+    def _tail(self, job: str) -> str:
         try:
             with self._log_path(job).open("rb") as file:
                 return tail(file.fileno())
         except OSError:
             return f"It left no log. If compute nodes cannot write to {self._folder.parent}, set shared_dir=."
+
+    def log(self, job: str) -> str:
+        return environment.without_progress(self._tail(job))
+
+    def ticket(self, job: str) -> tuple[str, dict[str, Any]]:
+        cluster = "".join(f";{flag.partition('=')[2]}" for flag in self._cluster_flags)
+        return self._slurm_ids[job] + cluster, {"shared_dir": str(self._folder.parent)}
+
+    def leave(self, jobs: Collection[str]) -> None:
+        for job in jobs:
+            del self._slurm_ids[job]
 
     def stop(self, jobs: Collection[str]) -> None:
         numbers = [self._slurm_ids.pop(job) for job in jobs]
@@ -203,6 +239,7 @@ class Slurm(Engine):
                 _run("scancel", "--quiet", *self._cluster_flags, *numbers)
         for job in jobs:
             self._log_path(job).unlink(missing_ok=True)
+            (self._folder / f"{job}.sh").unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._folder.name:

@@ -1,7 +1,7 @@
 """Nodes on machines that the system's `ssh` can log in to, with the user's own SSH configuration.
 
 A node reaches the head through a reverse tunnel, so nothing has to be reachable from that side. Its script
-and its keys go down ssh's standard input, and it ends when that closes.
+and its keys go down ssh's standard input, and it ends when that closes, unless it has detached workspaces.
 """
 
 import contextlib
@@ -11,18 +11,20 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import IO, ClassVar
+from typing import IO, Any, ClassVar
 
 from msgspec.structs import replace
 
 from nbcluster.errors import ClusterError
+from nbcluster.launch import environment
 from nbcluster.launch.engine import SCRIPT_OPTIONS, Engine, Order, Report, node_script, parse_words, tail
 from nbcluster.protocol.request import Parser
 from nbcluster.protocol.settings import NodeSettings
-from nbcluster.transport import cluster_file
+from nbcluster.transport import cluster_file, invitation
 
 _DEFAULTS = (
     "BatchMode=yes",  # Nobody could answer a prompt.
@@ -56,12 +58,21 @@ class _Login:
     host: str
     process: subprocess.Popen[bytes]
     output: IO[bytes]
+    writer: threading.Thread
+
+
+def _write(process: subprocess.Popen[bytes], text: bytes) -> None:
+    """The script is more than a pipe holds, and a host may be slow to answer."""
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError), open(process.stdin.fileno(), "wb", closefd=False) as pipe:
+        pipe.write(text)
 
 
 class Ssh(Engine):
     OPTIONS: ClassVar[dict[str, Parser]] = {"hosts": _hosts, "ssh_args": parse_words, **SCRIPT_OPTIONS}
     ALLOCATES = False
     vague = True
+    mailboxes = "~/.local/state/nbcluster/mailboxes"
 
     def __init__(
         self,
@@ -87,15 +98,23 @@ class Ssh(Engine):
         return "127.0.0.1:0"
 
     def start(self, order: Order) -> Report:
-        host, cluster, tunnel, own_address = self._free[0], order.cluster, [], ""
+        host = order.resumes.ticket if order.resumes else self._free[0]
+        cluster, tunnel, own_address = order.cluster, [], ""
         if not self.listen:
             near = f"127.0.0.1:{random.choice(_TUNNEL_PORTS)}"
             tunnel = ["-R", f"{near}:{cluster.address.removeprefix('tcp://')}"]
             cluster = replace(cluster, address=f"tcp://{near}")
             # Through a tunnel the node would take loopback for its own address, which others cannot reach.
             own_address = """ --host="$(echo "$SSH_CONNECTION" | cut -d' ' -f3)\""""
-        order = Order(order.id, 1, replace(order.settings, name=_node_name(host)), cluster)
-        script = node_script(self._setup, self._python, shlex.join(order.arguments()) + own_address)
+        order = Order(order.id, 1, replace(order.settings, name=_node_name(host)), cluster, order.resumes)
+        arguments, secrets = shlex.join(order.arguments()) + own_address, cluster_file.dump_line(cluster)
+        if self._setup or self._python:
+            script = node_script(self._setup, self._python, arguments)
+        else:
+            script = environment.building_script(arguments)
+        if order.resumes:  # If that node has ended, a new one starts.
+            script = invitation.delivering_script(order.resumes.mailbox) + script
+            secrets = invitation.dump_line(order.invitation()) + secrets
         # ssh keeps the first value that it gets for an option, so the user's come first.
         options = [*self._ssh_args, *(f"-o{option}" for option in _DEFAULTS), "-T", *tunnel]
         output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -106,23 +125,26 @@ class Ssh(Engine):
             stderr=output,
             bufsize=0,
         )
-        self._logins[order.id] = _Login(self._free.pop(0), process, output)
-        assert process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            # One block that always exits: whatever goes wrong, Bash never reads the keys as commands.
-            process.stdin.write(f"{{\n{script}exit 1\n}}\n".encode() + cluster_file.dump_line(cluster))
+        self._free.remove(host)
+        # One block that always exits: whatever goes wrong, Bash never reads the keys as commands.
+        text = f"{{\n{script}exit 1\n}}\n".encode() + secrets
+        writer = threading.Thread(target=_write, args=(process, text), name="nbcluster-ssh", daemon=True)
+        writer.start()
+        self._logins[order.id] = _Login(host, process, output, writer)
         return Report(f"logging in to {host}")
 
     def poll(self, jobs: Collection[str]) -> dict[str, Report]:
-        logins = ((job, self._logins[job]) for job in jobs)
-        return {
-            job: Report(f"ssh to {login.host} ended with code {code}", ended=True)
-            for job, login in logins
-            if (code := login.process.poll()) is not None
-        }
+        reports = {}
+        for job in jobs:
+            login = self._logins[job]
+            if (code := login.process.poll()) is not None:
+                reports[job] = Report(f"ssh to {login.host} ended with code {code}", ended=True)
+            elif progress := environment.progress(tail(login.output.fileno())):
+                reports[job] = Report(f"on {login.host}, {progress}")
+        return reports
 
     def log(self, job: str) -> str:
-        text = tail(self._logins[job].output.fileno())
+        text = environment.without_progress(tail(self._logins[job].output.fileno()))
         if "remote port forwarding failed" in text:
             text += (
                 "\nIf that host allows no tunnels, give listen= an address of this machine that it can reach."
@@ -133,12 +155,29 @@ class Ssh(Engine):
         self._retired.add(job)
         self.size = (self.size or 1) - 1
 
+    def ticket(self, job: str) -> tuple[str, dict[str, Any]]:
+        host = self._logins[job].host
+        return host, {"hosts": host}
+
+    def is_for(self, ticket: str) -> bool:
+        return ticket in self._free
+
+    def leave(self, jobs: Collection[str]) -> None:
+        """When its login ends, a node with detached workspaces goes on by itself."""
+        self._end(jobs, 0)
+
     def stop(self, jobs: Collection[str]) -> None:
+        self._end(jobs, 6)
+
+    def _end(self, jobs: Collection[str], patience: float) -> None:
         logins = {job: self._logins.pop(job) for job in jobs}
         for login in logins.values():
+            if login.writer.is_alive():
+                login.process.kill()
+            login.writer.join()
             assert login.process.stdin
             login.process.stdin.close()
-        deadline = time.monotonic() + 6
+        deadline = time.monotonic() + patience
         for job, login in logins.items():
             try:
                 login.process.wait(max(0, deadline - time.monotonic()))

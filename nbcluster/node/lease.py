@@ -42,10 +42,12 @@ class NodeLease:
         self.worker: WorkerHandle | None = None
         self.tasks: dict[str, None] = {}
         """The unfinished tasks, in the order in which they came."""
+        self.inherited: set[str] = set()
+        """Those that an earlier head sent. Later ones are held back, where an interrupt can reach them."""
         self._state = LeaseState.WAITING
         self._allocation = allocation
         self._backlog: list[tuple[str, bytes]] = []
-        """The tasks that came while it had no worker, each with its encoded assignment."""
+        """The tasks that its worker has not been given, each with its encoded assignment."""
         self._started_at: dict[str, float] = {}
         """Only tasks with a time limit report their start."""
         self._interrupted_at: dict[str, float] = {}
@@ -61,10 +63,27 @@ class NodeLease:
 
     def activate(self, worker: WorkerHandle) -> None:
         self._change_state(LeaseState.ACTIVE)
-        self.worker = worker
-        for task, assignment in self._backlog:
-            worker.assign(task, assignment)
-        self._backlog.clear()
+        self.worker, worker.tasks = worker, self.tasks
+        self._assign_backlog()
+
+    def _assign_backlog(self) -> None:
+        if self.worker and not self.inherited:
+            for task, assignment in self._backlog:
+                self.worker.assign(task, assignment)
+            self._backlog.clear()
+
+    def rename(self, lease: str) -> None:
+        self.id = lease
+        if self.worker:
+            self.worker.lease = lease
+
+    def withdraw(self, task: str) -> bool:
+        """Remove a task, if its worker has not been given it."""
+        if task not in dict(self._backlog):
+            return False
+        self._backlog = [each for each in self._backlog if each[0] != task]
+        del self.tasks[task]
+        return True
 
     def set_lending(self, lending: bool) -> None:
         """A worker with several waiting threads reports that it is blocked once for each."""
@@ -78,7 +97,7 @@ class NodeLease:
     def add_task(self, run: m.Run, task_spec: bytes) -> None:
         self.tasks[run.id] = None
         assignment = m.encode(m.Assignment(run, task_spec, self._allocation))
-        if self.worker:
+        if self.worker and not self.inherited:
             self.worker.assign(run.id, assignment)
         else:
             self._backlog.append((run.id, assignment))
@@ -111,6 +130,9 @@ class NodeLease:
         self.code_finished(task)
         self._packing.remove(task)
         self.tasks.pop(task, None)
+        if self.inherited:
+            self.inherited.discard(task)
+            self._assign_backlog()
 
     def missed_deadline(self, now: float) -> StopReason | None:
         """Why its worker must be killed now, if it must. An interrupt's grace replaces the time limit."""

@@ -42,7 +42,7 @@ class Monitor:
         object_store: ObjectStore,
     ) -> None:
         self._spec, self._worker_pool = spec, worker_pool
-        self._devices, self._object_store = devices, object_store
+        self._devices, self.object_store = devices, object_store
         self._cgroups = cgroups.memory_limits()
         self._spiller: threading.Thread | None = None
         self._spilled_at = -60.0
@@ -81,7 +81,7 @@ class Monitor:
             tree = self._sample_memory(worker)
             _sample_cpu(worker, tree, now)
             pids.update(tree)
-        object_store = self._object_store
+        object_store = self.object_store
         return m.Usage(
             round(sum(worker.cpu for worker in workers), 2),
             sum(worker.memory for worker in workers),
@@ -134,7 +134,7 @@ class Monitor:
         workers = list(self._worker_pool.workers.values())
         if any(worker.stopping for worker in workers):
             return  # That worker's memory is about to be freed, which may be enough.
-        if not urgent and self._object_store.stored and now > self._spilled_at + 30:
+        if not urgent and self.object_store.stored and now > self._spilled_at + 30:
             self._spilled_at = now
             self._spiller = threading.Thread(target=self._spill, name="nbcluster-spill", daemon=True)
             self._spiller.start()
@@ -160,4 +160,4 @@ class Monitor:
 
     def _spill(self) -> None:
         with contextlib.suppress(OSError):
-            self._object_store.shrink(0)
+            self.object_store.shrink(0)

@@ -5,17 +5,21 @@ import os
 import shutil
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 from msgspec.structs import replace
 
-from nbcluster import system
+from nbcluster import caches, system
 from nbcluster.errors import AuthenticationError, ClusterError, ClusterLostError
 from nbcluster.node import hardware, journal
-from nbcluster.node.agent import Agent, Refused, Stopped
+from nbcluster.node.agent import Agent, LetGo, Refused, Stopped
 from nbcluster.node.gpus import Devices
 from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.ids import new_process_id
@@ -26,6 +30,7 @@ from nbcluster.transport.uplink import Uplink
 
 log = logging.getLogger("nbcluster")
 CONNECT_TIMEOUT = 15.0
+_ENVIRONMENTS_SIZE = 2 * 10**9
 
 
 class Service:
@@ -45,24 +50,46 @@ class Service:
             raise ValueError(f"This node was allocated {plural(settings.gpus, 'GPU')}, but {found}.")
         self._address, self._keys = address, keys
         self._loop = Loop()
-        self._stop_reason = ""
+        self._stop_reason = self._let_go_reason = ""
+        self._has_notice = False
+        self._has_left_its_pool = False
 
     def stop(self, reason: str) -> None:
         """Safe from any thread, and from a signal handler."""
         self._stop_reason = self._stop_reason or reason
         self._loop.wake()
 
-    def _raise_if_stopped(self) -> None:
+    def let_go(self, reason: str) -> None:
+        """Like `stop`, except that detached workspaces go on."""
+        self._let_go_reason = reason
+        self._loop.wake()
+
+    def _on_signal(self, name: str) -> None:
+        if name == "SIGTERM" and self.settings.is_preemptible:
+            self._has_notice = True
+        else:
+            self.stop(f"it got {name}")
+
+    def _check(self, agent: Agent | None = None) -> None:
+        """`agent` is given while it has a head, to which it can hand its values if it has notice to end."""
         parent = self.settings.parent
         if parent and not parent.lives():
             raise Stopped("the process that started it has ended")
-        if self._stop_reason:
-            raise Stopped(self._stop_reason)
+        if self._stop_reason or (self._has_notice and agent is None):
+            raise Stopped(self._stop_reason or "it got SIGTERM")
+        if self._has_notice and agent:
+            agent.drain("its job is being preempted or cancelled", 0)
+        if self._let_go_reason and not self._has_left_its_pool:
+            raise LetGo(self._let_go_reason)
 
     def run(self, joined: Callable[[], None] = lambda: None) -> str:
         """Serve until told to stop, and return why. `joined` is called once the head has taken it in."""
         system.adopt_orphans()
-        self._loop.stop_on_signals(lambda name: self.stop(f"it got {name}"))
+        if caches.is_built_environment():
+            self._environment = caches.claim(Path(sys.prefix), shared=True)
+            arguments = (Path(sys.prefix).parent, _ENVIRONMENTS_SIZE)
+            threading.Thread(target=caches.trim, args=arguments, name="nbcluster-trim", daemon=True).start()
+        self._loop.stop_on_signals(self._on_signal)
         try:
             self._join(joined)
             while self._keys:
@@ -94,25 +121,55 @@ class Service:
                 raise ClusterLostError(str(error)) from None
             log.warning("could not join again, and will keep trying: %s", error)
             for _ in range(50):
-                self._raise_if_stopped()
+                self._check()
                 time.sleep(0.1)
 
     def _connect_and_serve(self, timeout: float, joined: Callable[[], None]) -> None:
         process = new_process_id()
         uplink = Uplink(self._address, self._keys, "node", process)
-        agent = Agent(self.settings, self._devices, self._loop, process, uplink)
+        agent = Agent(self.settings, self._devices, self._loop, process)
         with ExitStack() as cleanup:
             cleanup.callback(lambda: uplink.close(self._stop_reason or "it stopped"))
             if not self._keys:
-                agent.prepare(cleanup, None)  # The spare worker starts while the head does.
-            uplink.connect(timeout, self._raise_if_stopped)
+                agent.prepare(cleanup, None, "127.0.0.1")  # The spare worker starts while the head does.
+            uplink.connect(timeout, self._check)
             if self._keys:
-                agent.prepare(cleanup, self._keys)
-            cleanup.callback(self._loop.ignore, uplink.fileno())
+                agent.prepare(cleanup, self._keys, self.settings.host or uplink.own_host())
             try:
-                agent.serve(self._raise_if_stopped, joined)
-            except ClusterLostError as error:
+                self._serve(agent, uplink, joined)
+            except (ClusterLostError, LetGo) as error:
+                if agent.can_go_on_alone:
+                    uplink.close("it goes on alone")
+                    self._outlive_heads(agent, process)
+                if isinstance(error, LetGo):
+                    raise
                 log.warning("left the cluster and stopped all work: %s", error)
+
+    def _serve(self, agent: Agent, uplink: Uplink, joined: Callable[[], None]) -> None:
+        self._loop.watch(fd := uplink.fileno())
+        try:
+            agent.serve(uplink, partial(self._check, agent), joined)
+        finally:
+            self._loop.ignore(fd)
+
+    def _outlive_heads(self, agent: Agent, process: str) -> NoReturn:
+        """Keep the detached workspaces, and join each head that asks for them."""
+        self._has_left_its_pool = True
+        while agent.can_go_on_alone:
+            invitation, name = agent.wait_for_invitation(self._check), self.settings.name
+            agent.accept(invitation, name)
+            uplink = Uplink(invitation.cluster.address, invitation.cluster.keys, "node", process)
+            try:
+                uplink.connect(CONNECT_TIMEOUT, self._check)
+                self._serve(agent, uplink, lambda: None)
+            except Refused:  # The cluster has a node of this name.
+                self.settings = replace(self.settings, name=f"{name}-{invitation.job}")
+                agent.invitation = None if name.endswith(invitation.job) else invitation
+            except (ClusterError, LetGo) as error:
+                log.info("left the cluster: %s", error)
+            finally:
+                uplink.close(self._stop_reason or "it stopped")
+        raise Stopped("its head has gone")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """A node's object store, with its server for local processes and its transfers to and from other nodes."""
 
+import contextlib
 import os
 import threading
 import time
@@ -19,7 +20,7 @@ from nbcluster.transport.replies import Replies
 class Storage:
     def __init__(
         self,
-        process: str,
+        replies: Replies,
         directory: str,
         address: str,
         keys: Keys | None,
@@ -29,7 +30,7 @@ class Storage:
     ) -> None:
         """`post` sends to the head, from any thread."""
         self.object_store = ObjectStore(spill_dir or directory, budget, system.raise_descriptor_limit() // 4)
-        self.replies = Replies(process, post)
+        self._replies = replies
         self.path = os.path.join(directory, "store")
         self.store_server = StoreServer(self.path, self.object_store.admit, self.fetch)
         self._chunk_server = ChunkServer(address, keys, self.object_store.read)
@@ -47,7 +48,7 @@ class Storage:
                 if (fd := self.object_store.open(segment)) is not None:
                     return fd
                 fd = transfer.pull(
-                    self.replies, segment, lambda source, size: self._download_routes(segment, source, size)
+                    self._replies, segment, lambda source, size: self._download_routes(segment, source, size)
                 )
                 try:
                     self.object_store.admit(segment, os.dup(fd))
@@ -65,7 +66,9 @@ class Storage:
         if direct and time.monotonic() > self._unreachable_until.get(address, 0):
             yield lambda: transfer.download(DirectChunkSource(address, self._keys), segment, size)
             self._unreachable_until[address] = time.monotonic() + 60
-        yield lambda: transfer.download(transfer.RelayedChunkSource(self.replies, source.name), segment, size)
+        yield lambda: transfer.download(
+            transfer.RelayedChunkSource(self._replies, source.name), segment, size
+        )
 
     def replicate(self, message: m.Replicate) -> None:
         def copy() -> None:
@@ -77,7 +80,8 @@ class Storage:
         threading.Thread(target=copy, name="nbcluster-replicate", daemon=True).start()
 
     def close(self) -> None:
-        self.replies.set_lost("the node is stopping")
         self.store_server.close()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)
         self._chunk_server.close()
         self.object_store.close()

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -79,6 +79,8 @@ class WorkerKey(NamedTuple):
     threads: int
     memory: int
     """The memory limit. What work with a higher one left in a process must not count against it."""
+    packages: tuple[str, ...]
+    installations: int
 
 
 class WorkerHandle:
@@ -102,6 +104,8 @@ class WorkerHandle:
         self.warm_for = 0.0
         """Likewise while it has stored values on its GPUs."""
         self.has_finished_a_task = False
+        self.tasks: Collection[str] = ()
+        """Its lease's unfinished tasks."""
         self.stop_reason: StopReason | None = None
         self.cpu = 0.0
         self.memory = 0
@@ -192,7 +196,7 @@ class WorkerHandle:
         self.output.actor = actor
 
     def end_lease(self) -> None:
-        self.lease = ""
+        self.lease, self.tasks = "", ()
         if not self.stopping:
             self._change_state(WorkerState.IDLE)
             self.idle_since = time.monotonic()

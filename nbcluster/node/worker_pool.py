@@ -28,6 +28,7 @@ from nbcluster.node.worker_handle import (
 )
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT, show_duration
+from nbcluster.protocol.peers import OWN_NODE
 from nbcluster.transport.loop import Loop
 
 log = logging.getLogger("nbcluster")
@@ -39,6 +40,7 @@ _SPARE_DELAY = 0.3
 """Seconds until the spare is replaced, so that its start does not slow the work that took the last one."""
 _SPARE_RETRY = 5.0
 """Seconds between two starts of a spare, so that one that dies at once is not started in a tight loop."""
+_LEFT_RUNNING = "This cell was not run. The one that it waited for goes on."
 
 
 class WorkerPool:
@@ -55,12 +57,16 @@ class WorkerPool:
         self.leases: dict[str, NodeLease] = {}
         self._loop, self._spec, self._devices, self._send = loop, spec, devices, send
         self._idle_timeout = idle_timeout
+        self._has_gpus = any(not gpu.simulated for gpu in spec.gpus)
         self._whole_cpus = math.ceil(spec.cpus / UNIT)
         self._workers_by_id: dict[str, WorkerHandle] = {}
         self._next_spare_at = 0.0
         self._shared_cores = spec.cores
         """Where work runs that has pinned no cores."""
         self._task_specs: dict[str, bytes] = {}
+        self.on_question: Callable[[WorkerHandle, m.Forward], None] = lambda worker, message: None
+        """Takes what a worker asks of its node."""
+        self.on_end: Callable[[WorkerHandle], None] = lambda worker: None
         self._keep_spare(time.monotonic())
 
     # Messages from the head.
@@ -83,14 +89,17 @@ class WorkerPool:
         cores = message.cores or self._shared_cores
         threads = _thread_count(message, cores)
         gpus = message.gpus
-        key = WorkerKey(message.client, request.env, request.visible_gpus or gpus, threads, request.memory)
+        key = WorkerKey(
+            message.client, request.env, request.visible_gpus or gpus, threads, request.memory,
+            request.packages, request.installations,
+        )  # fmt: skip
         if (kept := self._workers_by_id.get(request.worker)) and kept.key:
             gpus = kept.key.gpus or gpus
             key = kept.key._replace(gpus=gpus)
         env = dict.fromkeys(system.THREAD_VARIABLES, str(key.threads))
         env |= self._devices.environment(key.gpus)
         env |= dict(key.env)
-        allocation = m.encode(m.Allocation(self._spec.name, cores, gpus, env, key.gpus))
+        allocation = m.encode(m.Allocation(self._spec.name, cores, gpus, env, key.gpus, self._has_gpus))
         lease = self.leases[message.lease] = NodeLease(message, key, allocation)
         self._serve(lease)
 
@@ -109,6 +118,8 @@ class WorkerPool:
             return
         if not lease.actor:
             self._send(m.Returned(lease.id, lease.take_back()))
+        elif lease.inherited and lease.withdraw(message.id):
+            self._send(m.Done(lease.id, message.id, m.failure(m.CANCELLED, _LEFT_RUNNING)))
         if lease.worker is None or message.id not in lease.tasks:
             return
         if message.kill:
@@ -143,6 +154,33 @@ class WorkerPool:
     def relay(self, message: m.Relay) -> None:
         if worker := self._workers_by_id.get(message.process):
             worker.send(message.message)
+
+    # From one head to the next.
+
+    def keep_only(self, kept: list[NodeLease]) -> None:
+        """Kill every other worker. The leases that are left get ids that no head would give."""
+        for worker in self.workers.values():
+            if all(worker is not lease.worker for lease in kept) and worker.state is not WorkerState.SPARE:
+                worker.kill()
+                worker.lease = ""
+        self._task_specs.clear()
+        for lease in kept:
+            lease.rename(f"of worker {id(lease)}")
+        self.leases = {lease.id: lease for lease in kept}
+
+    def hand_over(self, lease: NodeLease, message: m.Open) -> None:
+        """A lease that has outlived its head becomes this new one."""
+        worker = lease.worker
+        assert worker
+        self.leases[message.lease] = self.leases.pop(lease.id)
+        lease.rename(message.lease)
+        lease.actor = worker.output.actor = message.actor
+        lease.pinned_cores, lease.inherited = message.cores, set(lease.tasks)
+        self._update_shared_cores()
+        worker.pin(lease.pinned_cores or self._shared_cores)
+        self._send(m.Opened(lease.id, worker.id, worker.pid))
+        if lease.inherited:
+            self._send(m.Relay(worker.id, m.Activity("the cell that was left running there")))
 
     # Finding a worker for a lease.
 
@@ -300,6 +338,8 @@ class WorkerPool:
             if isinstance(message, m.Done):
                 worker.has_finished_a_task = True
                 worker.output.release()  # A task's last output must reach the user before its result.
+                if lease and lease.inherited == {message.id}:
+                    self._send(m.Relay(worker.id, m.Activity("")))
                 if lease:
                     lease.task_finished(message.id)
                 self._send(message)
@@ -309,6 +349,8 @@ class WorkerPool:
             elif isinstance(message, m.Finished):
                 if lease:
                     lease.code_finished(message.id)
+            elif isinstance(message, m.Forward) and message.to == OWN_NODE:
+                self.on_question(worker, message)
             elif isinstance(message, m.GpuFailed):
                 worker.ask_to_exit(StopReason(STOPPED.error, "was stopped, as its GPU had failed."))
             else:
@@ -331,6 +373,7 @@ class WorkerPool:
         """Remove a dead worker, and tell the head which tasks were lost with it."""
         worker = self.workers[pid]
         unstarted = set(self.remove_worker(pid, status))
+        self.on_end(worker)
         how = describe_exit(status)
         crashed = StopReason(
             "WorkerLostError", f"lost its worker: process {pid} on node {self._spec.name} {how}."

@@ -31,6 +31,14 @@ def grant(variables: Mapping[str, str]) -> None:
     _at_start().update(variables)
 
 
+def extend_paths(entries: Mapping[str, str], first: bool) -> None:
+    """Add one entry to each of these search paths, as if the worker had started with it."""
+    for name, entry in entries.items():
+        for variables in (os.environ, _at_start()):
+            old = variables.get(name)
+            variables[name] = os.pathsep.join(filter(None, (entry, old) if first else (old, entry)))
+
+
 def _get() -> dict[str, Any]:
     _touched.update(name for name, _ in _at_start().items() ^ os.environ.items())
     return {name: _as_sent(name, os.environ.get(name)) for name in _touched - _THE_PROCESSES_OWN}

@@ -11,25 +11,56 @@ from nbcluster.process_state.entry import Entry
 DIRECTORY = "the working directory"
 _workers_own: list[str] = []
 _sent: set[str] = set()
+_mirror = ""
+_ON_THE_NODE = "on the node: "
+"""It marks a directory outside the mirror, where the same path means another place."""
 _getcwd, _path_buffer = ctypes.PyDLL(None).getcwd, ctypes.create_string_buffer(4096)
 _getcwd.argtypes, _getcwd.restype = (ctypes.c_char_p, ctypes.c_size_t), ctypes.c_void_p
 
 
-def _directory() -> dict[str, str]:
+def use_mirror(prefix: str) -> None:
+    """From now on the client's `/` is this folder, and what travels is still the client's path."""
+    global _mirror
+    _mirror = prefix
+
+
+def directory() -> str:
+    """As the client would call it."""
     try:
-        return {"": os.getcwd()}
+        path = os.getcwd()
     except OSError:  # It has been removed.
-        return {"": ""}
+        return ""
+    if not _mirror:
+        return path
+    return (
+        path.removeprefix(_mirror) or "/" if (path + "/").startswith(_mirror + "/") else _ON_THE_NODE + path
+    )
 
 
-def _stamp_directory() -> bytes:
+def _set_directory(key: str, path: str) -> None:
+    if _mirror and path.startswith("/"):
+        os.makedirs(_mirror + path, exist_ok=True)
+        os.chdir(_mirror + path)
+    else:
+        os.chdir(path.removeprefix(_ON_THE_NODE))
+
+
+def _stamp_directory() -> tuple[bytes, str]:
     """`os.getcwd` lets other threads run, after which each task of a burst would be sent by itself."""
-    return _path_buffer.value if _getcwd(_path_buffer, len(_path_buffer)) else b""
+    return _path_buffer.value if _getcwd(_path_buffer, len(_path_buffer)) else b"", _mirror
 
 
 def keep_own_path() -> None:
     """In a worker, the entries that it starts with stay, whatever its client has."""
     _workers_own[:] = sys.path
+
+
+def add_own_entries(entries: list[str], first: bool) -> None:
+    """Folders of packages, to go before or after those that the worker has."""
+    for path in (sys.path, _workers_own):
+        places = [number for number, entry in enumerate(path) if is_among_packages(entry)] or [len(path)]
+        place = places[0] if first else places[-1] + 1
+        path[place:place] = entries
 
 
 def _is_home(entry: str) -> bool:
@@ -61,6 +92,6 @@ def _set_path(key: str, zones: Any) -> None:
 
 
 ENTRIES = [
-    Entry(DIRECTORY, "os", _directory, lambda key, path: os.chdir(path), _stamp_directory),
+    Entry(DIRECTORY, "os", lambda: {"": directory()}, _set_directory, _stamp_directory),
     Entry("sys.path", "sys", _get_path, _set_path, lambda: sys.path.copy()),
 ]

@@ -13,12 +13,14 @@ from nbcluster.protocol.request import Request
 
 T = TypeVar("T")
 
-WIRE_VERSION = 4
+WIRE_VERSION = 5
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024
 HEAD = "head"
 """The head's name as a store."""
+PEER_GONE = "it is not in the cluster"
+"""The error that answers a `Forward` whose receiver has left."""
 
 Kind = Literal["task", "cell", "actor", "workspace", "call", "group"]
 
@@ -80,6 +82,8 @@ class NodeSpec(Record):
     store_address: str = ""
     pool: str = ""
     job: str = ""
+    mailbox: str = ""
+    """Given if its detached workspaces outlive the head: the folder in which it hears of the next."""
 
 
 class GpuUsage(Record):
@@ -132,6 +136,8 @@ class TaskSpec(Message):
     runtime_env: str = ""
     """The value that holds the client's process state and local modules."""
     refs: tuple[str, ...] = ()
+    folder: str = ""
+    """For a detached workspace, its notebook's folder."""
 
 
 class Submit(Message):
@@ -223,6 +229,21 @@ class Ask(Message):
     query: "AnyQuery"
 
 
+class Forward(Message):
+    """One of the queries in `peers`, for a client or a node, which sends the `Answer`."""
+
+    id: str
+    to: str
+    """A process's id, or a node's name."""
+    query: bytes
+
+
+class Activity(Message):
+    """What a worker's task waits for before its code can go on, as the rest of a sentence. Empty ends it."""
+
+    text: str
+
+
 class Promise(Message):
     """A pool says which nodes it could provide, and how getting them goes."""
 
@@ -250,6 +271,10 @@ class Drain(Message):
     only_if_idle: bool = False
     shrinks_pool: bool = False
     """The user removed this one node, so its pool must not replace it."""
+    is_forced: bool = False
+    """The node's allocation is ending, so users are told what is at risk."""
+    job: str = ""
+    """When the head tells the node's pool."""
 
 
 class Write(Message):
@@ -330,6 +355,8 @@ class Run(Message):
     deps: tuple[tuple[str, Value | None], ...] = ()
     """None stands for a value that would make this message too large; the worker asks for it."""
     attempt: int = 0
+    has_waited: bool = False
+    """Other work had to end first, and may have written files since this was submitted."""
 
 
 class Recall(Message):
@@ -359,6 +386,8 @@ class Forget(Message):
 
 class Stop(Message):
     reason: str
+    spares_detached: bool = False
+    """A node that has detached workspaces only leaves the cluster."""
 
 
 # From a node to the head.
@@ -367,6 +396,8 @@ class Stop(Message):
 class Join(Message):
     spec: NodeSpec
     gpus: tuple[GpuUsage, ...] = ()
+    workspaces: tuple[TaskSpec, ...] = ()
+    """The detached ones that it has from an earlier head."""
 
 
 class Done(Message):
@@ -456,6 +487,12 @@ class GpuFailed(Message):
     """The worker's next result is its last."""
 
 
+class HeadChanged(Message):
+    """For a detached workspace: its node has lost its head, or has a new one."""
+
+    is_there: bool
+
+
 class Allocation(Record):
     """Where a worker's current lease puts it."""
 
@@ -465,6 +502,7 @@ class Allocation(Record):
     env: dict[str, str]
     visible_gpus: tuple[int, ...] = ()
     """In the order in which its process numbers them. They include its own."""
+    node_has_gpus: bool = False
 
 
 class Assignment(Record):
@@ -640,7 +678,7 @@ AnyMessage = Union[  # noqa: UP007
     TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
     Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
     Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,
-    Keep, KeptWorkerEnded, Warm, Cool, Finished, GpuFailed,
+    Keep, KeptWorkerEnded, Warm, Cool, Finished, GpuFailed, Forward, Activity, HeadChanged,
 ]  # fmt: skip
 
 encode = msgspec.msgpack.Encoder().encode

@@ -46,6 +46,36 @@ def _env(option: str, value: object) -> tuple[tuple[str, str], ...]:
     return pairs
 
 
+def _texts(option: str, value: object) -> list[str]:
+    items = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    return [amounts.parse_text(option, os.fspath(it) if isinstance(it, os.PathLike) else it) for it in items]
+
+
+def _files(option: str, value: object) -> tuple[str, ...] | None:
+    if isinstance(value, bool):
+        return None if value else ()
+    patterns = _texts(option, value)
+    if absolute := [pattern for pattern in patterns if pattern.startswith(("/", "~/"))]:
+        raise ValueError(
+            f"{option} takes paths inside the notebook's folder, such as data/*.csv, not {absolute[0]!r}."
+        )
+    return tuple(sorted(set(patterns)))
+
+
+def _packages(option: str, value: object) -> tuple[str, ...]:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    found = set()
+    for text in _texts(option, value):
+        try:
+            found.add(str(Requirement(text)))
+        except InvalidRequirement:
+            raise ValueError(
+                f"{option} takes a list of requirements, such as xgboost==3.0 or 'name @ URL', not {text!r}."
+            ) from None
+    return tuple(sorted(found))
+
+
 def parse_choice(option: str, value: object, choices: Collection[str]) -> str:
     text = amounts.parse_text(option, value).lower().replace("-", "_")
     if text not in choices:
@@ -110,6 +140,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     group: Annotated[str, Option(_group)] = ""
     bundle: Annotated[int | None, Option(amounts.parse_count)] = None
     env: Annotated[tuple[tuple[str, str], ...], Option(_env)] = ()
+    files: Annotated[tuple[str, ...] | None, Option(_files)] = None
+    packages: Annotated[tuple[str, ...], Option(_packages)] = ()
     time_limit: Annotated[float, Option(amounts.parse_duration)] = 0.0
     retries: Annotated[int, Option(amounts.parse_count)] = 0
     priority: Annotated[int, Option(partial(amounts.parse_count, least=None))] = 0
@@ -133,6 +165,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """The id of a kept worker on `node`, which alone can run it."""
     near: str = ""
     """The id of a warm worker, whose GPUs it gets if they are free."""
+    installations: int = 0
+    """How often its client's packages have changed. A worker from before may have imported older ones."""
+    outlives_head: bool = False
+    """Only a node that has a mailbox will do."""
 
     @property
     def wants_gpu(self) -> bool:
@@ -173,7 +209,9 @@ _FROM_ELSEWHERE = {
     "max_concurrency": ["concurrency"],
     "lifetime": ["detached"],
     "get_if_exists": ["if_exists"],
-    "runtime_env": ["env"],
+    "runtime_env": ["env", "files", "packages"],
+    "working_dir": ["files"],
+    "pip": ["packages"],
     "placement_group": ["group"],
     "scheduling_strategy": ["group", "node"],
     "timeout": ["time_limit"],
@@ -288,6 +326,10 @@ def describe(request: Request, default_cpus: int = 0) -> str:
         what = amounts.listed(parts) or "no resources"
     if request.node:
         what += f" on {request.node}"
+    if request.packages:
+        what += f" with {amounts.listed(request.packages)}"
+    if request.outlives_head:
+        what += " in an SSH or Slurm pool"
     if request.labels:
         what += " on a node labelled " + ", ".join(f"{key}={value}" for key, value in request.labels)
     return what

@@ -10,6 +10,7 @@ from nbcluster.protocol.request import Parser, parse_resources, parse_strings
 
 GRACE = 120.0
 IDLE_TIMEOUT = 60.0
+DETACHED_IDLE = 24 * 3600.0
 
 
 class Parent(Struct, frozen=True):
@@ -62,6 +63,12 @@ class NodeSettings(Struct, frozen=True, omit_defaults=True):
     job: str = ""
     ends_at: float = 0.0
     """When its allocation ends, in seconds since the epoch."""
+    is_preemptible: bool = False
+    """SIGTERM only gives notice of its end."""
+    mailboxes: str = ""
+    """Given if its detached workspaces are to outlive the head: the folder for its mailbox."""
+    detached_idle: float = DETACHED_IDLE
+    """How long it keeps them while they have no head and run no cell."""
 
 
 def _positive_amount(option: str, value: object) -> int:

@@ -131,6 +131,17 @@ class NamedActor:
 
 
 @dataclass(frozen=True)
+class DetachedWork:
+    """The detached workspaces, if any, on one of a pool's nodes."""
+
+    node: str
+    job: str
+    mailbox: str
+    workspaces: list[str]
+    folder: str
+
+
+@dataclass(frozen=True)
 class Demand:
     """What a pool needs in order to grow or shrink."""
 
@@ -139,6 +150,7 @@ class Demand:
     jobs: dict[str, dict[str, float]]
     """For each of its jobs, the live nodes and the seconds for which each has been idle."""
     removed: bool = False
+    detached: list[DetachedWork] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

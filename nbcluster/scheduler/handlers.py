@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.states import GroupState
 from nbcluster.scheduler import queries
 from nbcluster.scheduler.lifecycle import (
     actors,
+    clients,
     consequences,
     dispatch,
     groups,
@@ -51,6 +54,19 @@ def from_newcomer(state: SchedulerState, sender: str, message: m.Message) -> Non
         if problem := CHECKS[m.Join](state, message):
             raise PeerError(problem)
         nodes.node_joined(state, sender, message)
+        for task_spec in message.workspaces if sender in state.nodes else ():
+            _take_in(state, task_spec)
+
+
+def _take_in(state: SchedulerState, workspace: m.TaskSpec) -> None:
+    """A workspace from an earlier head is made as any detached one is, by a client that then leaves."""
+    name = f"earlier{state.next()}"
+    clients.client_joined(state, name)
+    maker = state.processes[name]
+    from_process(state, maker, replace(workspace, id=f"{name}-1"))
+    from_process(state, maker, m.Submit(f"{name}-2", f"{name}-1", m.Value()))
+    consequences.follow(state)
+    clients.client_left(state, maker)
 
 
 def from_head(state: SchedulerState, message: m.Answer | m.Read | m.Copied) -> None:
@@ -193,6 +209,9 @@ FROM_PROCESS: dict[type, Callable[[SchedulerState, Process, Any], None]] = {
     m.Cool: workers.cool,
     m.Ask: _ask,
     m.Promise: pools.promise,
+    m.Activity: leases.note_activity,
+    m.Forward: lambda state, _, message: queries.forward(state, message),
+    m.Answer: lambda state, _, message: queries.answer(state, message),
     m.Write: lambda state, _, message: state.send(m.HEAD, message),
     m.Drain: lambda state, _, message: pools.drain(state, message),
     m.Read: lambda state, _, message: queries.read(state, message),
@@ -206,6 +225,7 @@ FROM_NODE: dict[type, Callable[[SchedulerState, Node, Any], None]] = {
     m.Relay: _relay,
     m.Usage: nodes.usage,
     m.Ask: _node_asks,
+    m.Forward: lambda state, _, message: queries.forward(state, message),
     m.Copied: lambda state, node, message: objects.copied(state, node.id, message),
     m.Notice: lambda state, _, message: state.broadcast(message),
     m.Drain: lambda state, _, message: pools.drain(state, message),

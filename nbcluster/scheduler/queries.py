@@ -160,5 +160,16 @@ def _pass_on(state: SchedulerState, name: str, message: m.Ask | m.Read) -> None:
         )
 
 
+def forward(state: SchedulerState, message: m.Forward) -> None:
+    client = state.processes.get(message.to)
+    receiver = state.nodes.get(message.to) or state.nodes_by_name.get(message.to) or client
+    if receiver is None or (client and client.node):
+        answer(state, m.Answer(message.id, error=m.PEER_GONE))
+    else:
+        state.forwarded[message.id] = receiver.id
+        state.send(receiver.id, message)
+
+
 def answer(state: SchedulerState, message: m.Answer) -> None:
+    state.forwarded.pop(message.id, None)
     state.send(maker_of(message.id), message)

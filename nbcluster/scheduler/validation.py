@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
@@ -57,6 +59,16 @@ def _offer(spec: m.NodeSpec) -> str:
     return ""
 
 
+def _join(state: SchedulerState, join: m.Join) -> str:
+    for each in join.workspaces:
+        is_plain = (
+            each.kind == "workspace" and each.request.detached and not (each.refs or each.request.group)
+        )
+        if not is_plain or _task_spec(state, replace(each, id="")):
+            return "a workspace that cannot be taken in"
+    return _offer(join.spec) if join.spec.cores else "an offer of no cores"
+
+
 def _opened(state: SchedulerState, message: m.Opened) -> str:
     lease, known = state.leases.get(message.lease), state.processes.get(message.process)
     taken = (known and lease and known.node is not lease.node) or message.process in state.nodes
@@ -68,7 +80,7 @@ CHECKS: dict[type, Callable[[SchedulerState, Any], str]] = {
     m.Submit: _new_id,
     m.Put: _new_id,
     m.Announce: _new_id,
-    m.Join: lambda _, join: _offer(join.spec) if join.spec.cores else "an offer of no cores",
+    m.Join: _join,
     m.Promise: lambda _, promise: _offer(promise.spec),
     m.Opened: _opened,
     m.Drain: lambda _, drain: "" if 0 <= drain.deadline < _LONGEST else "a deadline that is no time",

@@ -48,6 +48,11 @@ class Replies:
         wait = self.request(lambda id: m.Ask(id, cast(m.AnyQuery, query)))
         return lambda timeout: query.decode_answer(wait(timeout))
 
+    def ask_peer(self, to: str, query: m.Query[T]) -> Callable[[float | None], T]:
+        """Likewise, for one of the queries in `protocol.peers`."""
+        wait = self.request(lambda id: m.Forward(id, to, m.encode(query)))
+        return lambda timeout: query.decode_answer(wait(timeout))
+
     def deliver(self, answer: m.Answer) -> None:
         if box := self._open.pop(answer.id, None):
             box.put(answer)

@@ -37,6 +37,8 @@ class _Loader:
 class Importer:
     def __init__(self) -> None:
         self._sources: Sources = {}
+        self.prefix = ""
+        """In a mirror, what stands for the client's `/`, so that the files beside `__file__` are found."""
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def find_spec(
@@ -45,8 +47,9 @@ class Importer:
         if name not in self._sources:
             return None
         origin, source = self._sources[name]
+        loader, origin = _Loader(name, origin, source), self.prefix + origin
         is_file = origin.endswith(".py")
-        spec = ModuleSpec(name, _Loader(name, origin, source), origin=origin)  # type: ignore[arg-type]
+        spec = ModuleSpec(name, loader, origin=origin)  # type: ignore[arg-type]
         spec.has_location = is_file
         if not is_file or origin.endswith(f"{os.sep}__init__.py"):
             # Compiled modules and data beside the source are found where the node can see the folder.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from typing import Any
 
-from nbcluster._imports import is_installation
+from nbcluster._imports import is_among_packages, is_installation
 
 MOST_FILES = 5_000
 MOST_BYTES = 32 * 1024 * 1024
@@ -27,6 +27,8 @@ class RuntimeEnv:
     settings: dict[str, dict[str, bytes]]
     imported: str
     """The names of the modules that the client has imported, with spaces between them."""
+    origin: bytes
+    """The client's `Origin`, encoded."""
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -57,13 +59,34 @@ def _is_installed_as_editable(name: str) -> bool:
     return any(each.find_spec(name, None) for each in finders)
 
 
+class InstallationWatcher:
+    """Notices `%pip install`, by the names of the folders in which packages describe themselves."""
+
+    def __init__(self) -> None:
+        self._folders = [it for it in sys.path if isinstance(it, str) and is_among_packages(it)]
+        self._stamps = list(map(_stamp, self._folders))
+        self._packages = self._list()
+
+    def _list(self) -> set[str]:
+        names = (name for each in self._folders if os.path.isdir(each) for name in os.listdir(each))
+        return {name for name in names if name.endswith("-info")}
+
+    def has_changed(self) -> bool:
+        """Since the last call."""
+        before, self._stamps = self._stamps, list(map(_stamp, self._folders))
+        if before == self._stamps:
+            return False
+        packages, self._packages = self._packages, self._list()
+        return packages != self._packages
+
+
 class Watcher:
     """Gives the same `Sources` object until something in it changes."""
 
     def __init__(self) -> None:
         self.mentioned: set[str] = set()
         """Top-level names that cells import. With `sys.modules`, they tell code folders from data folders."""
-        self._current: Sources = {}
+        self.sources: Sources = {}
         self._outline: object = None
         self._loaded: dict[str, str] = {}
         self._module_count = 0
@@ -91,9 +114,9 @@ class Watcher:
         ):
             self._outline = outline
             found = self._scan(directory)
-            if found != self._current:
-                self._current = found
-        return self._current
+            if found != self.sources:
+                self.sources = found
+        return self.sources
 
     def _is_wanted(self, name: str) -> bool:
         return name in self.mentioned or name in sys.modules

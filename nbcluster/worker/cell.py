@@ -104,12 +104,21 @@ class Workspace:
             runner.client.send(m.Keep(0))
             runner.gpus.mirror.drop_host_side()
         self.cache = cache or InputCache(self._namespace)
+        self._last_ending: list[tuple[str, dict[str, Any]]] = []
         runner.namespace = self._namespace
 
     def run(self, request: CellRequest, *payloads: Pickled) -> Noted:
         if process.runner.gpus.has_failed:
             raise ClusterError("This cell was not run, as its workspace's GPU has failed. Run it again.")
-        return _run(request, payloads, self._shell, self.cache, Home.WORKSPACE)
+        noted = _run(request, payloads, self._shell, self.cache, Home.WORKSPACE)
+        outcome = noted.value
+        if request.retained is None:  # A new notebook attaches, and may never have seen how that cell ended.
+            outcome.afterwards += self._last_ending
+        else:
+            shown = [("display_data", {"data": it[0], "metadata": it[1]}) for it in [outcome.shown] if it]
+            error = [("stream", {"name": "stderr", "text": text}) for text in [noted.note] if text]
+            self._last_ending = [*shown, *error, *outcome.afterwards]
+        return noted
 
     def retain(self, retained: Retained, collect: bool) -> None:
         scope.retain(self._namespace, self._shell.own_names, retained.names)
@@ -161,7 +170,10 @@ def _run(
     outcome = Outcome(process.runner.allocation.node, not_loaded=cell_scope.not_loaded)
     outcome.has_gpu = bool(process.runner.allocation.gpus)
     earlier = leftovers.running(shell.user_ns)
-    note = _execute(request, shell, outcome)
+    files = process.runner.files
+    with files.noting_writes(request.id if request.is_one_of_many else "") as written:
+        note = _execute(request, shell, outcome)
+    outcome.written, outcome.is_in_a_mirror = sorted(written), files.origin is not None
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
     with shell.holding_displays(outcome.afterwards):
         shell.events.trigger("post_execute")
@@ -236,7 +248,7 @@ def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
         if gpu_failure:  # Kernels run asynchronously, so the cell's own code may not have met it.
             raise gpu_failure
     except BaseException as error:
-        runner.name_missing_module(error)
+        runner.explain_what_is_missing(error)
         outcome.warnings += filter(None, [runner.explain_gpu_memory(error, shell.user_ns)])
         outcome.error = exceptions.pack(error)
         return exceptions.describe(error)
@@ -248,6 +260,7 @@ def _evaluate(request: CellRequest, shell: Any, outcome: Outcome) -> None:
     tree = parse_cell(request.code, request.filename, request.flags)
     parts = compile_cell(tree, request.filename, request.flags)
     foreign.refuse_training(parts, shell.user_ns)
+    process.runner.files.bring_named(parts, shell.user_ns)
     if any(part.co_flags & inspect.CO_COROUTINE for part in parts):
         value = process.runner.run_coroutine(_await_parts(parts, shell.user_ns))
     else:

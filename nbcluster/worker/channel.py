@@ -15,12 +15,18 @@ from nbcluster.client.client import Client
 from nbcluster.client.frontend import Frontend, Origin
 from nbcluster.client.refs import Ref
 from nbcluster.protocol import messages as m
+from nbcluster.protocol import peers as p
 from nbcluster.transport import pair
+from nbcluster.transport.replies import Replies
 from nbcluster.worker.interrupts import Interrupts
 
 _FLUSH_INTERVAL = 0.5
 """The most seconds until the head hears of Refs that were dropped."""
 _MOST_BLOCKED_IDS = 100_000
+_NO_HEAD = (
+    "This detached workspace's notebook has gone, and with it the cluster. Until one attaches, its cells "
+    "cannot use tasks, actors or Refs. On a standing cluster they can."
+)
 
 
 class WorkerFrontend(Frontend):
@@ -57,6 +63,10 @@ class WorkerClient(Client):
         self.node_store = node_store
         self.local_modules: Ref[Any] | None = None
         """Their source, which the work that it submits inherits."""
+        self.clients_origin: p.Origin | None = None
+        """The work that it submits inherits this too."""
+        self.node_replies = Replies(f"{process}-n", self.send)
+        """For what its node answers, also when there is no head."""
         self.sequential = True
         """The worker runs one task at a time, so nothing in it can go on while its main thread waits."""
         self.on_cool: Callable[[], None] = lambda: None
@@ -69,6 +79,18 @@ class WorkerClient(Client):
     def sources(self, with_data: bool) -> Ref[Any]:
         assert self.local_modules
         return self.local_modules
+
+    def origin(self) -> p.Origin:
+        assert self.clients_origin
+        return self.clients_origin
+
+    def _head_changed(self, is_there: bool) -> None:
+        """What needs a head fails. Packing a cell's results must not, so the client is not lost."""
+        self.replies.set_lost("" if is_there else _NO_HEAD)
+        if is_there:
+            self.holds.reopen()
+        else:
+            self.holds.settle_all(m.failure("ClusterLostError", _NO_HEAD))
 
     def send(self, message: m.Message) -> None:
         if self.ended:
@@ -107,6 +129,10 @@ class WorkerClient(Client):
                             self._interrupts.request(message.id)
                         elif isinstance(message, m.Cool):
                             self.on_cool()
+                        elif isinstance(message, m.Answer):
+                            self.node_replies.deliver(message)
+                        elif isinstance(message, m.HeadChanged):
+                            self._head_changed(message.is_there)
                     self.receive(messages)
                 if time.monotonic() > flushed + _FLUSH_INTERVAL:
                     flushed = time.monotonic()

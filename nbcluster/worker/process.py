@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import signal
 import socket
 import sys
 from functools import partial
@@ -61,6 +62,12 @@ def _context() -> state.Context:
     )
 
 
+def _outlive_notice_of_preemption() -> None:
+    """Slurm signals every process of a job, and the grace that follows is for saving what workers hold."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
 def main() -> None:
     global runner
     process, assignments_fd, stream_fd, lifeline_fd, node, store = sys.argv[1:]
@@ -71,6 +78,8 @@ def main() -> None:
     sys.modules["__main__"] = main_module.make(lambda: runner.function)
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     interrupts = Interrupts()
+    if "SLURM_JOB_ID" in os.environ:
+        _outlive_notice_of_preemption()
     client = WorkerClient(
         process, socket.socket(fileno=int(stream_fd)), m.Source(node, path=store), interrupts
     )

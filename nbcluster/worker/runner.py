@@ -17,13 +17,16 @@ from nbcluster.errors import ClusterError
 from nbcluster.process_state import environment
 from nbcluster.process_state.encoding import State
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.peers import Origin
 from nbcluster.values import classes, devices, pickling
 from nbcluster.values.importer import Importer
 from nbcluster.values.pickling import ATOMS
 from nbcluster.values.runtime_env import RuntimeEnv
 from nbcluster.worker.channel import WorkerClient
+from nbcluster.worker.files import Files
 from nbcluster.worker.gpu import Gpus
 from nbcluster.worker.interrupts import Interrupts
+from nbcluster.worker.packages import Packages
 from nbcluster.worker.state import WorkerState
 from nbcluster.worker.streams import OutputPipe
 
@@ -60,6 +63,8 @@ class Runner:
         """What earlier cells loaded, kept for the next. Other work and edited modules end that."""
         self.state = WorkerState()
         self.gpus = Gpus(client)
+        self.files = Files(client)
+        self.packages = Packages(client)
         client.on_cool = self.gpus.cool
         self.is_spent = False
         """It must take no more work."""
@@ -119,6 +124,7 @@ class Runner:
         self._allocation_bytes = allocation
         self.allocation = msgspec.msgpack.decode(allocation, type=m.Allocation)
         environment.grant(self.allocation.env)
+        self.packages.node, self.packages.has_gpus = self.allocation.node, self.allocation.node_has_gpus
         self.state.granted = self.allocation.env
         devices.granted = tuple(map(self.allocation.visible_gpus.index, self.allocation.gpus))
 
@@ -174,7 +180,9 @@ class Runner:
         if task_spec.kind != "cell":
             self.gpus.cool()
         if task_spec.runtime_env:
-            self._enter(task_spec)
+            self._enter(task_spec, run)
+        elif task_spec.kind == "call" and self.namespace is None:
+            self.files.enter(task_spec, run)
         refreshing = classes.refresh.set(not task_spec.actor)
         try:
             function, args, kwargs, holes = pickling.loads(shipping.unpack(client, run.args), "An argument")
@@ -196,6 +204,8 @@ class Runner:
                 assert value
                 (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
         if task_spec.kind != "cell":
+            if self.files.origin and self.namespace is None:
+                self.files.bring_named((function, args, kwargs), {})
             self.start_clock(task_spec, run)
         if task_spec.kind != "cell" and self.namespace is None:
             self.function = function
@@ -219,10 +229,14 @@ class Runner:
                 self._functions[key] = function
         return function
 
-    def _enter(self, task_spec: m.TaskSpec) -> None:
+    def _enter(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         if self._runtime_env is None or self._runtime_env[0].id != task_spec.runtime_env:
             ref = refs.restore(task_spec.runtime_env, "process state")
             self._runtime_env = ref, self._take_runtime_env(ref)
+        if task_spec.request.packages:
+            self.packages.add(task_spec.request.packages)
+        if self.files.origin:
+            self.files.enter(task_spec, run)
         name = task_spec.name if task_spec.kind == "task" else ""
         is_again, self._last_function = bool(name) and name == self._last_function, name
         if task_spec.kind != "cell":  # A cell knows what its workspace is to keep.
@@ -239,6 +253,9 @@ class Runner:
         client.wait([ref], 1, None, lend=False)
         runtime_env: RuntimeEnv = ref.result()
         self.state.clients_modules = set(runtime_env.imported.split())
+        origin = client.clients_origin = msgspec.msgpack.decode(runtime_env.origin, type=Origin)
+        self.packages.follow(origin)
+        self._importer.prefix = self.files.open(origin)
         if client.local_modules is None or client.local_modules.id != runtime_env.sources.id:
             client.wait([runtime_env.sources], 1, None, lend=False)
             self._functions.clear()
@@ -255,7 +272,7 @@ class Runner:
             os._exit(0)  # User code forked, and the child came back here.
         pickled = None
         gpu_failure = self.gpus.check() if devices.granted and task_spec.kind != "cell" else None
-        if task_spec.request.time_limit or self._limited:
+        if task_spec.request.time_limit or self._limited or self.files.origin:
             self.client.send(m.Finished(run.id))
         if not task_spec.actor:
             self.function = None
@@ -282,6 +299,8 @@ class Runner:
         if self.output_pipe.unsent:
             self.output_pipe.flush()
         self._flush_c(None)
+        if self.files.origin:
+            self.files.leave(task_spec.tag, lives_on=self._actor is not None or self.kept is not None)
         if self.gpus.has_failed and self._actor is None:  # An actor's owner decides what is to be saved.
             self.is_spent = True
             self.client.send(m.GpuFailed())
@@ -301,7 +320,7 @@ class Runner:
             error = ClusterError(
                 f"{task_spec.name} {what}. Return or raise an Exception instead."
             ).with_traceback(error.__traceback__)
-        self.name_missing_module(error)
+        self.explain_what_is_missing(error)
         if text := self.explain_gpu_memory(error):
             print(f"nbcluster: {text}", file=sys.stderr)
         note = exceptions.describe(error)
@@ -327,9 +346,20 @@ class Runner:
         task_spec, _ = self.client.work.current()
         return gpu_memory.describe(self.client, self.allocation, task_spec.actor, variables)
 
-    def name_missing_module(self, error: BaseException) -> None:
-        """Say where an import failed. An error from a nested task keeps the node that it already names."""
-        if isinstance(error, ModuleNotFoundError) and _NODE_ATTRIBUTE not in vars(error):
-            node = vars(error)[_NODE_ATTRIBUTE] = self.allocation.node
-            error.msg = f"{error} (on node {node}, whose Python is {sys.executable}; install it there)"
+    def explain_what_is_missing(self, error: BaseException) -> None:
+        """A module or a file. An error from a nested task has been explained where it was raised."""
+        if _NODE_ATTRIBUTE in vars(error):
+            return
+        node = self.allocation.node
+        if isinstance(error, ModuleNotFoundError):
+            advice = self.packages.advice(error.name or "")
+            error.msg = f"{error} (on node {node}, whose Python is {sys.executable}; {advice})"
             error.args = (error.msg,)
+        elif not (text := self.files.explain(error)):
+            return
+        elif isinstance(error, OSError) and error.strerror and error.filename:
+            error.strerror = f"{error.strerror} ({text})"
+            error.args = (error.errno, error.strerror)
+        else:
+            print(f"nbcluster: {text}", file=sys.stderr)
+        vars(error)[_NODE_ATTRIBUTE] = node

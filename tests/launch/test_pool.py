@@ -119,7 +119,7 @@ class World:
                 elif isinstance(message, m.Join):
                     self.pool.joined(self.now, message.spec)
                 elif isinstance(message, m.Drain):
-                    self.pool.released(message.node, message.shrinks_pool)
+                    self.pool.released(message)
                 elif isinstance(message, m.Stop):
                     self.send(receiver, PeerLeft("it stopped"))
 

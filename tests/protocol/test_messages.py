@@ -1,5 +1,6 @@
 import contextlib
 import random
+import typing
 
 import msgspec
 import pytest
@@ -40,7 +41,7 @@ def test_every_message_and_query_is_in_its_union():
 
 def test_every_query_has_exactly_one_place_that_answers_it():
     answered = [*queries.ANSWERS, *queries.FOR_A_NODE, *queries.FOR_THE_HEAD]
-    assert sorted(answered, key=by_name) == sorted(wire_format.QUERIES, key=by_name)
+    assert sorted(answered, key=by_name) == sorted(typing.get_args(m.AnyQuery), key=by_name)
 
 
 @pytest.mark.parametrize("kind", m.Message.__subclasses__(), ids=by_name)
@@ -50,7 +51,7 @@ def test_every_message_can_be_decoded(kind):
         assert m.decode_batch(m.encode([message])) == [message]
 
 
-@pytest.mark.parametrize("kind", m.Query.__subclasses__(), ids=by_name)
+@pytest.mark.parametrize("kind", typing.get_args(m.AnyQuery), ids=by_name)
 def test_every_query_and_its_answer_can_be_decoded(kind):
     for seed in range(5):
         ask = m.Ask("id", senseless.complete(random.Random(seed), kind))

@@ -10,10 +10,17 @@ import msgspec
 from msgspec import inspect
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol import peers
 
-QUERIES = typing.get_args(m.AnyQuery)
+QUERIES = (*typing.get_args(m.AnyQuery), *typing.get_args(peers.PeerQuery))
 # An assignment, its allocation and an answer's contents travel as bytes, so no message's type leads to them.
-ROOTS = (m.AnyMessage, m.Assignment, m.Allocation, *(query.answer_type() for query in QUERIES))
+ROOTS = (
+    m.AnyMessage,
+    peers.PeerQuery,
+    m.Assignment,
+    m.Allocation,
+    *(query.answer_type() for query in QUERIES),
+)
 
 
 def recorded(version):

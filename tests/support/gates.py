@@ -22,6 +22,14 @@ class Gate:
             time.sleep(0.01)
         return note
 
+    @property
+    def as_code(self):
+        """Code that does what `pause()` does, for a cell."""
+        return (
+            f"import os, time; print(os.getpid(), file=open({str(self._log)!r}, 'a'), flush=True)\n"
+            f"while not os.path.exists({str(self._flag)!r}): time.sleep(0.01)"
+        )
+
     def arrivals(self):
         """The note, or else the process id, of each arrival so far."""
         return self._log.read_text().splitlines() if self._log.exists() else []

@@ -42,6 +42,7 @@ class Lab:
         self.env = {
             "TMPDIR": str(self.temporary),
             "XDG_CONFIG_HOME": str(self.folder / "config"),
+            "XDG_CACHE_HOME": str(self.folder / "cache"),
             "XDG_STATE_HOME": str(self.folder / "state"),
         }
         self.here = Host(self.folder / "work")

@@ -41,6 +41,7 @@ class CellOptions:
     workspace: str = ""
     background: bool = False
     detached: bool = False
+    files: tuple[str, ...] | None = None
 
 
 def label(key: Key) -> str:

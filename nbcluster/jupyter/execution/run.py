@@ -261,6 +261,7 @@ class CellRun:
             imports = self.source.reads.imports
             pickler.import_quietly(name for name in imports if name.partition(".")[0] in sys.modules)
             error, remarks = verdict.error_of(outcomes, failures, tasks.stopped, tasks.by_user)
+            remarks += verdict.overwritten(outcomes)
             # A collection runs Python code, which lets a local cell write to a dict while it is being read.
             with variables.atomically(), collector_paused():
                 remarks += verdict.unnamed_variable(error, variables.view(self.cell), self.source.reads)

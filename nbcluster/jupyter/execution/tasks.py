@@ -56,7 +56,8 @@ class CellTasks:
         self, key: Key, plan: Plan, origin: Origin, runtime_env: Ref[Any] | None, wake: Callable[[], None]
     ) -> None:
         client, name, actor = self.client, self._name, plan.process.actor if plan.process else None
-        request = replace(Request() if actor else self.requests[key], name=self._options.name, near=plan.near)
+        request = Request() if actor else self.requests[key]
+        request = replace(request, name=self._options.name, near=plan.near, files=self._options.files)
         function = None if actor else cell.run_once
         arguments = calls.arguments(name, (plan.request, *plan.payloads), {}, function)
         task_spec = calls.define(
@@ -107,6 +108,13 @@ class CellTasks:
                 failures[key] = self._killing() if was_killed else error
                 if isinstance(error, ActorDiedError) and self._workspace:
                     self._workspace.processes[key].has_ended()
+        if (
+            failures
+            and not self.client.lost
+            and (peers := session.peers_of(self.client))
+            and peers.has_mirrors
+        ):
+            peers.collect([])  # A worker that was killed could not wait for its files to arrive.
         return outcomes, failures
 
     def _killing(self) -> CancelledError:

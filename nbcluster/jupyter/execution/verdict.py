@@ -77,3 +77,19 @@ def unnamed_variable(error: BaseException | None, names: Collection[str], found:
     if not match or match[1] not in names or match[1] in found.deleted:
         return []
     return [f"The notebook has `{match[1]}`, but the cell's code does not name it. Add --in {match[1]}."]
+
+
+def overwritten(outcomes: dict[Key, Outcome]) -> list[str]:
+    """A warning if copies that share a folder wrote the same file. From several mirrors, all are kept."""
+    writers: dict[tuple[str, str], list[Key]] = {}
+    for key, outcome in outcomes.items():
+        for path in outcome.written:
+            writers.setdefault((outcome.node * outcome.is_in_a_mirror, path), []).append(key)
+    shared = {path: keys for (_, path), keys in writers.items() if len(keys) > 1}
+    if not shared:
+        return []
+    paths, copies = listed(f"`{path}`" for path in shared), _listed(next(iter(shared.values())))
+    return [
+        f"{paths} was written by each of {copies}, so only the last one's is left. Write it from one copy, "
+        "or put nbc.context().rank or a GPU's id in its name."
+    ]

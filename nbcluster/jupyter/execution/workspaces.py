@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from nbcluster.api import actors, session
+from nbcluster.api import actors, detached, pooling, session
 from nbcluster.api.groups import PlacementGroup
 from nbcluster.api.tables import Listing
 from nbcluster.errors import ClusterError
@@ -17,6 +17,7 @@ from nbcluster.jupyter.variables.kept import KeptProcess
 from nbcluster.jupyter.variables.locations import WorkspaceProcess
 from nbcluster.jupyter.variables.namespace import Variables
 from nbcluster.jupyter.variables.versions import versions_in
+from nbcluster.launch import left_running
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.request import Request, describe
@@ -33,6 +34,8 @@ class Workspace:
         self.requests = layouts.requests(self.client, layout)
         self.processes = {key: WorkspaceProcess(name, layouts.label(key)) for key in self.requests}
         self.own_state = OwnState()
+        self.files: tuple[str, ...] | None = None
+        """The latest choice of files, which holds for its cells until another is made."""
         self.started = False
         self.has_run = False
         """Whether a cell has ever run under this name. One that could not even start is forgotten."""
@@ -43,9 +46,15 @@ class Workspace:
         self._gang = gang
         for key, request in requests.items():
             request = replace(request, name=self.name, detached=self.detached, if_exists="error")
+            request = replace(request, outlives_head=self.detached and not session.current().cluster_file)
             actor = actors.start(self.client, "workspace", self.name, request, interface, cell.Workspace)
             self.processes[key].actor = actor
         self.started = True
+        if self.detached and not session.current().cluster_file:
+            self.client.frontend.notice(
+                f"Once this cell is running, workspace {self.name!r} outlives this kernel, and "
+                f"`%cluster attach {self.name}` finds it. `%cluster workspaces` says for how long."
+            )
 
     def note_run(self, globals_of_new_code: set[str]) -> None:
         self.has_run = True
@@ -84,6 +93,7 @@ class WorkspaceInfo:
     request: str
     detached: bool
     keeps: str
+    ends: str
 
 
 class Workspaces:
@@ -102,22 +112,23 @@ class Workspaces:
                     f"request out, or run `%cluster close {name}` first."
                 )
             return old
+        if self._is_elsewhere(options, old):
+            raise ValueError(
+                f"A detached workspace called {name!r} exists already. Use `%cluster attach {name}`."
+            )
         if old and old.started:
             self._variables.frontend.notice(f"{old.ending()} Starting workspace {name!r} again.")
             self._rescue_and_end(old)
         if old and layout == _NOTHING_ASKED:
             layout = old.layout
-        detached = options.detached or bool(old and old.detached)
-        if detached and not session.current().cluster_file:
-            raise ValueError(
-                "--detached needs a standing cluster, as this one ends with the kernel. "
-                "Start one with `nbcluster head`, and use %cluster connect."
-            )
-        if session.current().cluster_file and name in self._detached():
-            raise ValueError(
-                f"A detached workspace called {name!r} exists already. Use `%cluster attach {name}`."
-            )
-        workspace = self.by_name[name] = Workspace(name, layout, detached)
+        is_detached = options.detached or bool(old and old.detached)
+        if is_detached and not session.current().cluster_file:
+            if not any(pool.spec.mailbox for pool in session.client().ask(m.ListPools())):
+                raise ValueError(
+                    "--detached needs a machine that outlives this kernel. Add one with `%cluster add ssh` "
+                    "or `%cluster add slurm`, or use a standing cluster, with %cluster connect."
+                )
+        workspace = self.by_name[name] = Workspace(name, layout, is_detached)
         workspace.has_run = bool(old and old.has_run)
         return workspace
 
@@ -136,22 +147,29 @@ class Workspaces:
         with self._variables.lock:
             return any(self._variables.table.users_of(workspace.processes.values()))
 
-    def _detached(self) -> list[str]:
-        known = session.client().ask(m.ListActors())
-        return [
-            each.name
-            for each in known
-            if each.kind == "workspace" and each.detached and each.state != ActorState.DEAD
-        ]
+    def _is_elsewhere(self, options: CellOptions, old: Workspace | None) -> bool:
+        """Whether the cell means a detached workspace other than the one that this kernel had."""
+        name, client = options.workspace, session.client()
+        own = {each.actor.id for each in old.processes.values() if each.actor} if old else set()
+        if found := detached.in_cluster(client).get(name):
+            return found.id not in own
+        machine = detached.machine_of(name)
+        if machine is None or not (options.detached or machine.folder == client.origin().root):
+            return False
+        # The record of a machine that is in the cluster may be a moment behind.
+        return all((it.pool, it.name) != (machine.pool, machine.node) for it in pooling.live_nodes(client))
 
     def adopt(self, name: str) -> Workspace:
         """A detached workspace that another kernel started. Output that it kept is replayed here."""
-        client = session.client()
+        client, machine = session.client(), detached.machine_of(name)
+        if machine:
+            detached.bring_back(name, machine)
         actor, interface = actors.find(client, "workspace", name)
         workspace = Workspace(name, Layout(msgspec.convert(json.loads(interface)["request"], Request)), True)
         workspace.processes[None].actor = actor
         workspace.started = workspace.has_run = True
         client.ask(m.FollowOutput(actor.id, client.frontend.origin(client.id).tag))
+        detached.collect_files(client, actor.id, machine)
         return workspace
 
     def take_over(self, name: str, process: KeptProcess) -> Workspace:
@@ -176,7 +194,10 @@ class Workspaces:
     def close(self, name: str, discard: bool) -> None:
         workspace = self.by_name.get(name)
         if workspace is None:
-            if not (session.active and name in self._detached()):
+            if not (
+                detached.machine_of(name)
+                or (session.active and name in detached.in_cluster(session.client()))
+            ):
                 raise ValueError(
                     f"There is no workspace called {name!r}. There are: {listed(self.by_name) or 'none'}."
                 )
@@ -185,7 +206,10 @@ class Workspaces:
                     f"Workspace {name!r} holds variables that this kernel has not seen. Run "
                     f"`%cluster attach {name}` first, or `%cluster close {name} --discard`."
                 )
-            workspace = self.adopt(name)
+            try:
+                workspace = self.adopt(name)
+            except detached.OutOfReach as error:
+                return self._variables.frontend.notice(f"{error}\n{detached.forget(name)}")
         elif not discard:
             try:
                 if self.is_busy(workspace):
@@ -222,12 +246,20 @@ class Workspaces:
             if version.process and version.process.actor and not name.startswith("_"):
                 keeps.setdefault(version.process.actor.id, []).append(name)
         own = {p.actor.id for each in self.by_name.values() for p in each.processes.values() if p.actor}
+        machines = {name: machine for machine in left_running.listing() for name in machine.workspaces}
         rows = [
             WorkspaceInfo(
                 it.name, it.state, it.node or "", it.gpu_ids, it.simulated, it.request, it.detached,
                 listed(keeps.get(it.id, ())),
+                detached.lifetime(machines.pop(it.name, None) if it.detached else None),
             )
             for it in session.client().ask(m.ListActors())
             if it.id in own or (it.kind == "workspace" and it.detached and it.state != ActorState.DEAD)
         ]  # fmt: skip
+        rows += (
+            WorkspaceInfo(
+                name, "left running", machine.node, [], False, "", True, "", detached.lifetime(machine)
+            )
+            for name, machine in machines.items()
+        )
         return Listing(rows, "workspaces")

@@ -42,6 +42,11 @@ class ClusterMagics(Magics):
           --priority 5            higher goes first
           --name fit              its name in every view
 
+        Files and packages:
+          --files data/*.csv      on a node that cannot see this folder, send exactly these
+          --no-files              send none
+          --packages xgboost==3.0 more packages, for this cell alone
+
         Variables:
           --in a,b                also send these, for eval
           --out x,y               fetch these at once, and leave other results in the cluster
@@ -49,7 +54,7 @@ class ClusterMagics(Magics):
 
         How it runs:
           -w, --workspace NAME    in a process that keeps its resources, variables and state
-          --detached              with --workspace on a standing cluster: outlive this kernel
+          --detached              with --workspace: outlive this kernel, on SSH, Slurm or a standing cluster
           -b, --background        return at once; cells that read its results wait for them
           --each node|gpu         once on every matching node or GPU
           --ranks 8               that many copies together, as under torchrun; also --ranks-per-node 4
@@ -81,10 +86,10 @@ class ClusterMagics(Magics):
         %cluster logs [NODE] [--lines 40]
         %cluster cancel [WHAT]                              that work, or all of this notebook's
 
-        %cluster fetch NAME...                              bring variables here, whatever their size
+        %cluster fetch [NAME-OR-PATH...]                    bring variables or files, whatever their size
         %cluster keep NAME                                  make a workspace of the worker that keeps NAME
         %cluster close WORKSPACE [--discard]                fetch what lives only there, then end it
-        %cluster attach WORKSPACE                           bind a detached workspace's variables
+        %cluster attach WORKSPACE                           take a detached workspace's variables and files
 
         %cluster add ssh|slurm|ray [--gpus 4] ...           get machines; the flags are nbc.add_nodes's
         %cluster remove POOL-OR-NODE [--force]              give them back

@@ -1,19 +1,21 @@
 """The commands of `%cluster`."""
 
 import difflib
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from IPython.display import display
 
-from nbcluster.api import config, machines, session, state
+from nbcluster.api import config, detached, machines, session, state
 from nbcluster.api.tables import Text
 from nbcluster.client.refs import Ref
 from nbcluster.jupyter.execution.run import CellRun
 from nbcluster.jupyter.magics import flags
 from nbcluster.jupyter.notebook import Notebook
 from nbcluster.jupyter.variables.versions import version_of
+from nbcluster.launch import left_running
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, parse_count, plural
 from nbcluster.protocol.request import as_flag
@@ -49,15 +51,15 @@ def _stop(notebook: Notebook, discard: bool = False) -> Text:
     session.shutdown(discard=discard)
     if active is None:
         return Text("No cluster is running.")
-    return Text(
-        "Left the cluster, which keeps running." if active.cluster_file else "The cluster has stopped."
-    )
+    text = "Left the cluster, which keeps running." if active.cluster_file else "The cluster has stopped."
+    return Text("\n".join([text, *_left_running()]))
 
 
 def _status(notebook: Notebook) -> Text:
     active = session.active
     if active is None:
-        return Text("No cluster is running. The first remote cell starts one, and so does %cluster start.")
+        text = "No cluster is running. The first remote cell starts one, and so does %cluster start."
+        return Text("\n".join([text, *_left_running()]))
     if active.client.lost:
         return Text(active.client.lost)
     nodes, resources = [node for node in state.nodes() if node.alive], state.resources()
@@ -76,7 +78,17 @@ def _status(notebook: Notebook) -> Text:
         lines.append(f"Kept alive in workers: {listed(kept)}")
     if cells := notebook.background.unfinished:
         lines.append(f"In the background: {listed(each.label for each in cells)}")
-    return Text("\n".join(lines))
+    if (peers := session.peers_of(active.client)) and peers.has_mirrors and peers.staying.files:
+        lines.append(f"Large files on nodes: {listed(it.path for it in peers.staying.files.values())}")
+    return Text("\n".join([*lines, *_left_running()]))
+
+
+def _left_running() -> list[str]:
+    return [
+        f"Detached on {machine.node} ({machine.kind}): {listed(machine.workspaces)}. "
+        f"It is given back {detached.lifetime(machine)}."
+        for machine in left_running.listing()
+    ]
 
 
 def _meant(notebook: Notebook, word: Any) -> list[Any]:
@@ -139,10 +151,21 @@ def _logs(notebook: Notebook, node: Any = "", lines: Any = 40) -> Text:
 
 
 def _fetch(notebook: Notebook, *words: Any) -> None:
-    names = [name for word in words for name in str(word).split(",") if name]
-    if unknown := [name for name in names if name not in notebook.variables.namespace]:
-        raise ValueError(f"The notebook has no variable `{unknown[0]}`.")
-    notebook.variables.fetch_names(names)
+    """A word that is no variable is a file's path or a glob. With no words, it is all large files."""
+    namespace, variables, patterns = notebook.variables.namespace, [], []
+    for word in map(str, words):
+        names = [name for name in word.split(",") if name]
+        if all(name in namespace for name in names):
+            variables += names
+        else:
+            patterns.append(os.path.normpath(word))
+    peers = session.peers_of(session.active.client) if session.active else None
+    if peers and peers.has_mirrors and (patterns or not words):
+        patterns = peers.fetch(patterns)
+    if patterns:
+        unknown = next(name for name in patterns[0].split(",") if name not in namespace)
+        raise ValueError(f"The notebook has no variable `{unknown}`, and no node has such a file for it.")
+    notebook.variables.fetch_names(variables)
 
 
 def _close(notebook: Notebook, name: Any, discard: bool = False) -> None:
@@ -191,7 +214,7 @@ COMMANDS = {
     "why": Command(_why, "[WHAT]"),
     "logs": Command(_logs, "[NODE]", ["lines"]),
     "cancel": Command(_cancel, "[WHAT]"),
-    "fetch": Command(_fetch, "NAME..."),
+    "fetch": Command(_fetch, "[NAME-OR-PATH...]"),
     "keep": Command(_keep, "NAME"),
     "close": Command(_close, "WORKSPACE", switches=["discard"]),
     "attach": Command(_attach, "WORKSPACE"),
@@ -218,7 +241,7 @@ def run(notebook: Notebook, line: str) -> Any:
     command = COMMANDS[name]
     loose, options = flags.parse(words[1:], command.options, command.switches)
     least = bool(command.usage) and not command.usage.startswith("[")
-    if len(loose) < least or (len(loose) > bool(command.usage) and not command.usage.endswith("...")):
+    if len(loose) < least or (len(loose) > bool(command.usage) and "..." not in command.usage):
         usage = " ".join(filter(None, [name, command.usage, *(f"[{flag}]" for flag in command.flags)]))
         raise ValueError(f"Use it as: %cluster {usage}")
     answer = command.run(notebook, *loose, **options)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from nbcluster.protocol.request import as_flag, unknown_option
 
 _REPEATED = {"resource": "resources", "label": "labels", "env": "env"}
+_LISTS = ("files", "packages")
 _PIECE = re.compile(
     r"""(?P<space>\s+)|'(?P<literal>[^']*)'|"(?P<quoted>[^"]*)"|(?P<plain>(?:\{[^{}]*\}|[^\s'"])+)"""
 )
@@ -108,6 +109,13 @@ def _value(option: str, uses: list[list[Any]], may_repeat: bool) -> Any:
         dicts = [item for item in items if isinstance(item, dict)]
         pairs = [f"{key}={value}" for each in dicts for key, value in each.items()]
         return pairs + [item for item in items if not isinstance(item, dict)]
+    if option in _LISTS:
+        return [
+            each
+            for use in uses
+            for it in use
+            for each in (it if isinstance(it, list | tuple | set) else [it])
+        ]
     # Several words are one value, as in `--memory 4 GiB` and `--in a, b`.
     values = [use[0] if len(use) == 1 else " ".join(map(str, use)) for use in uses]
     if len(values) > 1 and not may_repeat:

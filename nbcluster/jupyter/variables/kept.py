@@ -46,6 +46,8 @@ class KeptProcess(WorkspaceProcess):
             return f"is on node {self.node}"
         if asked.env not in ((), self.request.env):
             return "was started with another --env"
+        if asked.packages not in ((), self.request.packages):
+            return "was started with other --packages"
         if asked.wants_gpu and not gpus and self.worker.has_loaded_cuda:
             return "has loaded CUDA without a GPU"
         if asked.wants_gpu and gpus and (asked.gpu_count != len(gpus) or set(asked.gpu_ids) - set(gpus)):

@@ -61,7 +61,9 @@ def send(state: SchedulerState, lease: Lease, task: Task) -> None:
     task.lease = lease
     lease.tasks[task.id] = task
     inputs = _inputs(state, task) if task.deps else ()
-    outbox.append(m.Run(lease.id, task.id, definition.task_spec.id, task.args, inputs, task.attempt))
+    outbox.append(
+        m.Run(lease.id, task.id, definition.task_spec.id, task.args, inputs, task.attempt, task.has_waited)
+    )
 
 
 def _inputs(state: SchedulerState, task: Task) -> tuple[tuple[str, m.Value | None], ...]:
@@ -116,6 +118,12 @@ def blocked(state: SchedulerState, process: Process, message: m.Blocked) -> None
         recall(state, lease)
     else:
         resume(state, lease)
+
+
+def note_activity(state: SchedulerState, process: Process, message: m.Activity) -> None:
+    if process.lease:
+        process.lease.activity = message.text[:500]
+        process.lease.progressed = state.now
 
 
 def resume(state: SchedulerState, lease: Lease) -> None:

@@ -92,6 +92,7 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
     transition(node, NodeState.LOST)
     del state.nodes[node.id], state.nodes_by_name[node.name]
     state.draining.pop(node, None)
+    state.fail_forwarded(node.id)
     state.outbox.pop(node.id, None)
     if not expected:
         state.lost_nodes.append(node)
@@ -111,6 +112,11 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
     for lease in list(node.leases):
         started = list(lease.tasks)[: lease.sched_class.request.concurrency or 1]
         fate = f"was lost with node {node.name}: {reason}."
+        if (name := lease.detached_workspace) and node.spec.mailbox and (node.is_abandoned or not expected):
+            fate = (
+                f"is out of reach, as node {node.name} was lost: {reason}. If that machine still runs, "
+                f"so does the workspace, and `%cluster attach {name}` finds it."
+            )
         workers.lease_lost(state, lease, "WorkerLostError", fate, started)
     for process in node.processes.values():
         clients.forget_process(state, process)

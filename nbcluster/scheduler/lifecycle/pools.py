@@ -1,5 +1,7 @@
 """Pools coming and going, and draining a node without losing its values."""
 
+from msgspec.structs import replace
+
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, show_duration
 from nbcluster.protocol.states import NodeState
@@ -61,12 +63,13 @@ def drain(state: SchedulerState, message: m.Drain) -> None:
     node.leave_reason = message.reason
     state.draining[node] = None
     if pool := state.pools.get(node.spec.pool):
-        state.send(pool.process, m.Drain(node.spec.job, message.reason, shrinks_pool=message.shrinks_pool))
+        state.send(pool.process, replace(message, job=node.spec.job))
     for lease in node.leases:
         leases.recall(state, lease)
-    if message.deadline >= 1 and (at_risk := occupants(node)):
+    if message.is_forced and (at_risk := occupants(node)):
+        when = f"in {show_duration(message.deadline)}" if message.deadline else "soon"
         text = (
-            f"Node {node.name} ends in {show_duration(message.deadline)}, as {message.reason}. "
+            f"Node {node.name} ends {when}, as {message.reason}. "
             f"It takes no new work, and its stored values are being moved. {capitalized(listed(at_risk))} "
             "will be lost unless finished by then; `%cluster fetch NAME` saves a workspace's variable."
         )
@@ -77,6 +80,7 @@ def drain(state: SchedulerState, message: m.Drain) -> None:
 def tick(state: SchedulerState) -> None:
     for node in state.nodes.values():
         if node.spec.job and node.spec.pool not in state.pools and node.stop_at is None:
+            node.is_abandoned = True
             drain(state, m.Drain(node.name, "its pool has ended", deadline=0.001))
     for node in list(state.draining):
         sole = [
@@ -87,7 +91,7 @@ def tick(state: SchedulerState) -> None:
         ]
         late = -1.0 if node.stop_at is None else state.now - node.stop_at
         if late > _LAST_MOVES or (not sole and (late >= 0 or not (node.leases or node.groups))):
-            state.outbox[node.id].append(m.Stop(node.leave_reason))
+            state.outbox[node.id].append(m.Stop(node.leave_reason, spares_detached=node.is_abandoned))
             continue
         others = [other for other in state.nodes.values() if other.state is NodeState.READY]
         target = min(others, key=lambda other: other.usage.stored).id if others else m.HEAD

@@ -67,6 +67,7 @@ def create(
             input_failed = input_failed or entry is None or bool(entry.value and entry.value.error)
             continue
         task.missing += 1
+        task.has_waited = True
         if entry.dependents is None:
             entry.dependents = []
         entry.dependents.append(task)

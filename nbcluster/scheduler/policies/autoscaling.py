@@ -1,9 +1,9 @@
 """How many more nodes a pool should provide, and how long each that it has provided has been idle."""
 
-from nbcluster.protocol.states import NodeState
-from nbcluster.protocol.views import Demand
+from nbcluster.protocol.states import ActorState, NodeState
+from nbcluster.protocol.views import Demand, DetachedWork
 from nbcluster.scheduler.policies import placement
-from nbcluster.scheduler.state.records import Capacity, Pool, SchedulingClass
+from nbcluster.scheduler.state.records import Capacity, Node, Pool, SchedulingClass
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import QUEUED, PoolState
 
@@ -19,11 +19,21 @@ def demand(state: SchedulerState, name: str) -> Demand:
             idle = jobs.setdefault(node.spec.job, {})
             if node.state is not NodeState.DRAINING:
                 idle[node.name] = 0.0 if node.leases or node.groups else state.now - node.busy_at
+    detached = [_detached_work(it) for it in state.nodes.values() if it.spec.pool == name and it.spec.mailbox]
     wanted: list[Capacity] = []
     for sched_class in state.waiting:
         if placement.may_provide(state, sched_class, pool):
             _add_wanted(state, sched_class, pool, wanted)
-    return Demand(len(wanted), jobs, pool.state is PoolState.REMOVED)
+    return Demand(len(wanted), jobs, pool.state is PoolState.REMOVED, detached)
+
+
+def _detached_work(node: Node) -> DetachedWork:
+    actors = (lease.actor for lease in node.leases if lease.detached_workspace)
+    task_specs = [
+        actor.definition.task_spec for actor in actors if actor and actor.state is not ActorState.DEAD
+    ]
+    names, folder = sorted(each.name for each in task_specs), task_specs[0].folder if task_specs else ""
+    return DetachedWork(node.name, node.spec.job, node.spec.mailbox, names, folder)
 
 
 def _add_wanted(

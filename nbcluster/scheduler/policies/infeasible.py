@@ -50,6 +50,8 @@ def _shortfall(state: SchedulerState, sched_class: SchedulingClass) -> str:
     if not wholes:
         if request.node and request.node not in state.nodes_by_name:
             return f"there is no such node. The cluster has {listed(node.name for node in nodes)}."
+        if request.outlives_head and not request.labels:
+            return "only the nodes of those pools can outlive this kernel."
         named = [node for node in nodes if request.node in ("", node.name)]
         labels = dict.fromkeys(f"{key}={value}" for node in named for key, value in node.labels.items())
         where = f"on {request.node}" if request.node else "in the cluster"

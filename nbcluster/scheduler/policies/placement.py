@@ -14,7 +14,7 @@ _SEARCH_STEPS = 20_000
 
 
 def matches(node: Node, request: Request) -> bool:
-    if request.node and request.node != node.name:
+    if (request.node and request.node != node.name) or (request.outlives_head and not node.spec.mailbox):
         return False
     return all(node.labels.get(key) == value for key, value in request.labels)
 

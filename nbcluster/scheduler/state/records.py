@@ -109,6 +109,7 @@ class Task:
     since: float
     state: TaskState = NEEDS_INPUTS
     missing: int = 0
+    has_waited: bool = False
     attempt: int = 0
     lease: Lease | None = None
     children: set[str] | None = None
@@ -188,10 +189,22 @@ class Lease:
     recalling: bool = False
     """Its node has yet to answer a `Recall`."""
     busy_span: BusySpan | None = None
+    activity: str = ""
+    """What its current task waits for on the node, such as files or packages."""
 
     @property
     def current(self) -> Task | None:
         return next(iter(self.tasks.values()), None)
+
+    @property
+    def detached_workspace(self) -> str:
+        """Its name, if that is what the lease runs."""
+        task_spec = self.actor.definition.task_spec if self.actor else None
+        return (
+            task_spec.name
+            if task_spec and task_spec.kind == "workspace" and task_spec.request.detached
+            else ""
+        )
 
     @property
     def lendable(self) -> Grant:
@@ -309,6 +322,8 @@ class Node:
     stop_at: float | None = None
     leave_reason: str = ""
     """Why it drains, or why it was lost."""
+    is_abandoned: bool = False
+    """It drains only because its pool has ended."""
     gpus: dict[int, m.Gpu] = field(init=False)
     labels: dict[str, str] = field(init=False)
     capacity: Capacity = field(init=False)

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.request import Request
 from nbcluster.scheduler.state.records import (
     Actor,
@@ -45,6 +46,8 @@ class SchedulerState:
     pools: dict[str, Pool] = field(default_factory=dict)
     on_join: list[m.OnJoin] = field(default_factory=list)
     preparations: dict[str, Node] = field(default_factory=dict)
+    forwarded: dict[str, str] = field(default_factory=dict)
+    """For each unanswered `Forward`, the process that has it."""
 
     entries: dict[str, ObjectEntry] = field(default_factory=dict)
     segments: dict[str, Segment] = field(default_factory=dict)
@@ -94,6 +97,11 @@ class SchedulerState:
             self.outbox[process.node.id].append(m.Relay(process_id, message))  # type: ignore[arg-type]
         elif process or process_id in self.nodes or process_id == m.HEAD:
             self.outbox[process_id].append(message)
+
+    def fail_forwarded(self, gone: str) -> None:
+        for question in [question for question, receiver in self.forwarded.items() if receiver == gone]:
+            del self.forwarded[question]
+            self.send(maker_of(question), m.Answer(question, error=m.PEER_GONE))
 
     def broadcast(self, message: m.Message) -> None:
         for process in self.processes.values():

@@ -92,6 +92,8 @@ class Explainer:
             next((t for t in sched_class.queue if t.state is QUEUED), None) for sched_class in state.waiting
         )
         mine = [task for task in firsts if task and task.definition.owner is self._asker.owner]
+        held_up = (lease.current for lease in state.leases.values() if lease.activity)
+        mine += (task for task in held_up if task and task.definition.owner is self._asker.owner)
         if not mine:
             return Story(Status.UNKNOWN, "Nothing is waiting for resources.")
         lines = [self.task(task) for task in mine[:10]]
@@ -112,6 +114,9 @@ class Explainer:
                 root = state.tasks[inputs[0]]
             waits = f"{who} waits for {plural(task.missing, 'input')}."
             return waits if root is task else f"{waits} {self.task(root)}"
+        if lease and is_running(task) and lease.activity:
+            self._stalled = True
+            return f"{who} waits{where} for {lease.activity}."
         if lease and is_running(task):
             text = f"{who} has been running{where} for {show_duration(state.now - lease.progressed)}."
             waited = (
@@ -147,6 +152,9 @@ class Explainer:
             return actor.death.note
         if lease is None:
             return self.task(self._state.tasks[actor.id])
+        if actor.state is ActorState.STARTING and lease.activity:
+            self._stalled = True
+            return f"{who} waits on {place_of(lease)} for {lease.activity}."
         if actor.state is ActorState.STARTING:
             return f"{who} is running its constructor on {place_of(lease)}."
         calls = plural(len(lease.tasks) + len(actor.ready), "call")
@@ -314,4 +322,4 @@ def task_status(task: Task) -> Status:
     """Users are told only whether an unfinished task runs or waits."""
     if task.state in ENDED:
         return Status(task.state)
-    return Status.RUNNING if is_running(task) else Status.WAITING
+    return Status.RUNNING if is_running(task) and not (task.lease and task.lease.activity) else Status.WAITING

@@ -1,0 +1,126 @@
+"""On the notebook's side: listing its folder for a node."""
+
+import contextlib
+import glob
+import os
+import posixpath
+import stat
+import time
+from collections import deque
+from collections.abc import Callable
+
+import xxhash
+
+from nbcluster.files import paths, rules
+from nbcluster.files.rules import Rules
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.peers import FOLDER, Directory, Item, Kind, ListFolder
+
+MOST_SCANNED = 50_000
+"""Entries that are looked at for each cell. Folders beyond that are sent only if the work needs them."""
+BELOW_A_CHOICE = (Kind.PLAIN, Kind.IGNORED, Kind.UNSCANNED)
+"""What goes with a folder that was chosen or named."""
+
+
+class Lister:
+    def __init__(self, root: str, amend: Callable[[str, dict[str, Item]], None]) -> None:
+        """`amend` is given each directory's absolute path and items, and may change those."""
+        self._root, self._amend = root, amend
+        self._rules: dict[str, Rules] = {}
+
+    def match(self, pattern: str) -> list[str]:
+        is_literal = os.path.lexists(os.path.join(self._root, pattern))
+        found = [pattern] if is_literal else glob.glob(pattern, root_dir=self._root, recursive=True)
+        relative = (posixpath.relpath(os.path.join(self._root, each), self._root) for each in found)
+        return ["" if path == "." else path for path in relative if paths.is_text(path)]
+
+    def changes(self, query: ListFolder, chosen: list[str]) -> dict[str, Directory | None]:
+        seen: dict[str, dict[str, Item] | None] = {}
+        if "" in query.known:
+            self._walk("", (Kind.PLAIN,), seen, MOST_SCANNED)
+        for path in (*query.trees, *chosen):
+            self._look(path, seen)
+            self._walk(path, BELOW_A_CHOICE, seen, None)
+        for directory in query.known:
+            self._look(directory, seen)
+        found: dict[str, Directory | None] = {}
+        for directory, items in seen.items():
+            if items is None:
+                found |= {directory: None} if directory in query.known else {}
+            elif (version := xxhash.xxh3_64_digest(m.encode(items))) != query.known.get(directory):
+                found[directory] = Directory(version, items)
+        return found
+
+    def _walk(
+        self, top: str, kinds: tuple[Kind, ...], seen: dict[str, dict[str, Item] | None], room: int | None
+    ) -> None:
+        """Breadth first, so that it is the deepest folders that are left out when there is no more room."""
+        queue = deque([top])
+        while queue:
+            directory = queue.popleft()
+            if room is not None and room < 0:
+                parent, name = paths.split(directory)
+                (seen[parent] or {})[name] = (FOLDER, False, Kind.UNSCANNED)
+                continue
+            items = self._look(directory, seen) or {}
+            room = None if room is None else room - len(items)
+            folders = (name for name, item in items.items() if item[0] is FOLDER and item[2] in kinds)
+            queue.extend(paths.join(directory, name) for name in sorted(folders))
+
+    def _look(self, directory: str, seen: dict[str, dict[str, Item] | None]) -> dict[str, Item] | None:
+        """Its parents are looked at first, as their rules hold in it."""
+        if directory not in seen:
+            parent, name = paths.split(directory)
+            above = self._look(parent, seen) if directory else {}
+            is_folder = name in ("", "..") or (above and name in above and above[name][0] is FOLDER)
+            seen[directory] = None
+            if is_folder:
+                with contextlib.suppress(OSError):
+                    seen[directory] = self._read(directory)
+        return seen[directory]
+
+    def _rules_for(self, directory: str, place: str) -> Rules:
+        above, name = paths.split(directory)
+        parent = None if name in ("", "..") else self._rules[above]
+        known, gitignore = self._rules.get(directory), rules.read_gitignore(place)
+        if known is None or known.parent is not parent or known.gitignore != gitignore:
+            known = self._rules[directory] = Rules(self._root, directory, parent, gitignore)
+        return known
+
+    def _read(self, directory: str) -> dict[str, Item]:
+        place = os.path.normpath(os.path.join(self._root, directory))
+        its_rules, now = self._rules_for(directory, place), time.time_ns()
+        items: dict[str, Item] = {}
+        known, stamp_of = its_rules.of_files, paths.stamp_of
+        fd = os.open(place, os.O_RDONLY | os.O_DIRECTORY)  # Looking up a name is quicker than a whole path.
+        try:
+            with os.scandir(fd) as entries:
+                for entry in entries:
+                    name = entry.name
+                    try:
+                        status = entry.stat()
+                    except OSError:
+                        continue
+                    mode = status.st_mode
+                    if not (name in known or paths.is_text(name)):
+                        continue
+                    if stat.S_ISREG(mode):
+                        kind = known.get(name) or its_rules.of_file(name)
+                        items[name] = (stamp_of(status, now), mode & stat.S_IXUSR != 0, kind)
+                    elif stat.S_ISDIR(mode) and name != rules.NEVER_MIRRORED:
+                        items[name] = (FOLDER, False, its_rules.of_directory(name))
+                    if entry.is_symlink() and name in items and items[name][2] in BELOW_A_CHOICE:
+                        items[name] = (*items[name][:2], self._kind_of_link(place, name, items[name]))
+        finally:
+            os.close(fd)
+        if paths.split(directory)[1] == "..":  # The way back in has its own paths.
+            items.pop(os.path.relpath(self._root, place).partition(os.sep)[0], None)
+        self._amend(place, items)
+        return items
+
+    def _kind_of_link(self, place: str, name: str, item: Item) -> Kind:
+        """A link to a folder is not followed unasked, as it may lead anywhere, or in a circle."""
+        target = os.path.relpath(os.path.realpath(os.path.join(place, name)), self._root)
+        if item[0] is FOLDER or rules.guarded_parts(os.path.basename(target)):
+            return Kind.LINKED
+        return Kind.IGNORED if rules.guarded_parts(target) else item[2]

@@ -1,0 +1,1 @@
+"""Giving nodes the notebook's packages, with uv, in environments of our own."""
