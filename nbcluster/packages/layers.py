@@ -85,7 +85,18 @@ def _build(entry: Path, recipe: Recipe, has: dict[str, str], say: Callable[[str]
     with_extras = {canonicalize_name(it.name) for it in map(Requirement, recipe.requirements) if it.extras}
     present = [name for name, version in pins.items() if builds.release(has.get(name, "")) == version]
     if _resolve(entry, recipe, sorted(set(present) - with_extras), say):
-        _uv(entry, say, "install", "--no-deps", "--target", "site-packages", "-r", "pins.txt")
+        _uv(
+            entry,
+            say,
+            "install",
+            "--no-deps",
+            "--target",
+            "site-packages",
+            "-r",
+            "pins.txt",
+            "-c",
+            "constraints.txt",
+        )
 
 
 def _resolve(entry: Path, recipe: Recipe, present: list[str], say: Callable[[str], None]) -> dict[str, str]:

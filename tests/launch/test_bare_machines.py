@@ -24,7 +24,8 @@ pytestmark = pytest.mark.slow
 OURS = [Path(sys.prefix), Path(nbcluster.__file__).parent]
 NOTEBOOK = [
     "import pandas as pd\nimport features\ntable = features.add(pd.read_csv('data/train.csv'))",
-    "from sklearn.linear_model import LinearRegression\nmodel = LinearRegression().fit(table[['x', 'x2']], table.y)",
+    "from sklearn.linear_model import LinearRegression\n"
+    "model = LinearRegression().fit(table[['x', 'x2']], table.y)",
     "import joblib\njoblib.dump(model, 'model.joblib')",
     "import matplotlib.pyplot as plt\nplt.plot(table.x, table.y)\nplt.savefig('a figure.png')",
 ]
@@ -106,10 +107,9 @@ def test_a_notebook_runs_unchanged_and_its_files_are_beside_it(site):
     assert site.index.printed() == requests  # The second time, all is there.
     for version in ("1.0", "2.0", "3.0"):
         make_wheel(site.wheels, "late", version)
+    install = f"!{sys.executable} -m uv -q pip install --target {extra} --no-index -f {site.wheels}"
     for version in ("1.0", "2.0"):
-        kernel.run(
-            f"!{sys.executable} -m uv -q pip install --target {extra} --no-index -f {site.wheels} late=={version}"
-        )
+        kernel.run(f"{install} late=={version}")
         assert kernel.run("%%remote\nprint(__import__('late').__version__)").stdout == f"{version}\n"
     assert "use %pip install" in kernel.attempt("%%remote\nimport nowhere").error
     kernel.run("%cluster stop")

@@ -43,7 +43,8 @@ def test_many_workers_ask_at_once_and_one_installs_while_why_says_so(site):
     site.index.suspend()
     try:
         site.kernel.run(
-            "refs = [nbc.remote(lambda: __import__('slow').__file__, packages='slow').remote() for _ in 'abc']"
+            "where = nbc.remote(lambda: __import__('slow').__file__, packages='slow')\n"
+            "refs = [where.remote() for _ in 'abc']"
         )
         site.kernel.wait("all('for slow to be installed' in nbc.why(ref) for ref in refs)")
         assert site.kernel.get("sum('by another worker' in nbc.why(ref) for ref in refs)") == 2

@@ -56,6 +56,11 @@ def _repack(distribution, name):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        """Without `Accept-Ranges`, so that uv asks for whole files."""
+        self.send_response(200)
+        self.end_headers()
+
     def do_GET(self):
         name, _, file = self.path.removeprefix("/simple/").replace("%2B", "+").partition("/")
         own = {path.name: path for path in FOLDER.glob(f"{name.replace('-', '_')}-*.whl")}
