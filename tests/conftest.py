@@ -16,10 +16,9 @@ from tests.support.slurm import Slurm
 from tests.support.waiting import cluster_processes, is_running, until
 
 pytest.register_assert_rewrite("tests.support.differential")
-CLEAN_UP = """%cluster cancel
+END_WORK = """%cluster cancel
 workspaces = get_ipython().magics_manager.registry['ClusterMagics'].notebook.workspaces
-for name in list(workspaces.by_name): workspaces.close(name, discard=True)
-%reset -f"""
+for name in list(workspaces.by_name): workspaces.close(name, discard=True)"""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -81,6 +80,12 @@ def new_kernel(tmp_path):
         yield start
 
 
+def clean_up(kernel):
+    kernel.run(END_WORK)
+    kernel.reset()
+    kernel.run("__import__('gc').collect();")  # A cycle may hold an actor or a stored value.
+
+
 @pytest.fixture(scope="module")
 def _module_kernel(tmp_path_factory):
     kernel = Kernel(tmp_path_factory.mktemp("notebook"))
@@ -95,7 +100,7 @@ def kernel(_module_kernel):
         "%load_ext nbcluster\nimport nbcluster as nbc\nnbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])"
     )
     yield _module_kernel
-    _module_kernel.run(CLEAN_UP)
+    clean_up(_module_kernel)
 
 
 @pytest.fixture
@@ -220,4 +225,4 @@ def gpu_kernel(_module_gpu_kernel, device):
     start = f"%load_ext nbcluster\nimport nbcluster as nbc\n{accelerator.init(device)}"
     _module_gpu_kernel.run(f"{start}\n{accelerator.prelude(device)}", timeout=170)
     yield _module_gpu_kernel
-    _module_gpu_kernel.run(CLEAN_UP)
+    clean_up(_module_gpu_kernel)

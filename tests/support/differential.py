@@ -44,7 +44,7 @@ def outputs(cell):
 
 
 def run(kernel, cells, header=lambda number: ""):
-    kernel.run("%reset -f")
+    kernel.reset()
     found = [outputs(kernel.attempt(header(number) + code)) for number, code in enumerate(cells)]
     return found, kernel.run(DESCRIBE).stdout.splitlines()
 

@@ -121,6 +121,10 @@ class Kernel:
     def value(self, code):
         return self.run(code).value
 
+    def reset(self):
+        """Delete every variable. `%reset` alone collects garbage twice, which takes up to a second."""
+        self.run("from unittest.mock import patch\nwith patch('gc.collect'):\n    %reset -f")
+
     def interrupt(self):
         self.manager.interrupt_kernel()
 

@@ -11,6 +11,7 @@ import hashlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import repeat
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,8 @@ def shown(cell):
 
 def play(kernel, magic, cells, folder):
     folder.mkdir()
-    kernel.run(f"%reset -f\n__import__('os').chdir({str(folder)!r})")
+    kernel.reset()
+    kernel.run(f"__import__('os').chdir({str(folder)!r})")
     ran = [
         kernel.attempt((mark.replace("remote", magic, 1) + "\n" if magic and mark else "") + code)
         for mark, code in cells
@@ -95,7 +97,9 @@ def test_a_case_gives_what_it_gives_locally(request, tmp_path, name, cells):
         if any(mark.startswith("remote --") for mark, _ in cells):  # The workspace has another request.
             kernels[-1].attempt("%cluster close w --discard")
         folders = [tmp_path / str(number) for number in range(len(MAGICS))]
-        local, *others = pool.map(play, kernels, MAGICS, [cells] * len(MAGICS), folders)
+        # One goes first, or in a new environment all three would compile the libraries that the case imports.
+        local = play(kernels[0], None, cells, folders[0])
+        others = list(pool.map(play, kernels[1:], MAGICS[1:], repeat(cells), folders[1:]))
     assert not local[-1].error, local[-1].traceback
     assert any(shown(cell) != ("", None, None, []) for cell in local)
     for magic, ran in zip(MAGICS[1:], others, strict=True):
