@@ -21,6 +21,13 @@ workspaces = get_ipython().magics_manager.registry['ClusterMagics'].notebook.wor
 for name in list(workspaces.by_name): workspaces.close(name, discard=True)"""
 
 
+def pytest_configure():
+    # Idle threads of torch and numpy spin by default. With more processes than cores, they spin while the
+    # thread that they wait for has no core, and training takes several times as long.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """No test reads or writes the settings, cluster files or logs of whoever runs it."""
