@@ -26,10 +26,19 @@ class Maker:
         exec(source, vars(main))
         return main.check
 """
+SENDER = """
+if not hasattr(get_ipython(), "sender"):
+    get_ipython().sender = Maker.options(cpus=0).remote()
+"""
+"""One actor sends every program's values. One that receives is new, so that it has imported nothing."""
 ROUTES = {
     "to a task": lambda source: [source, "nbc.remote(check).remote().result()"],
     "to an actor": lambda source: [source, MAKER, "Maker.remote().call.remote(check).result()"],
-    "from an actor": lambda source: [MAKER, f"Maker.remote().define.remote({source!r}).result()()"],
+    "from an actor": lambda source: [
+        MAKER,
+        SENDER,
+        f"get_ipython().sender.define.remote({source!r}).result()()",
+    ],
     "to a cell": lambda source: [source, "%%remote\ncheck()"],
     "from a cell": lambda source: [f"%%remote\n{source}", "check()"],
 }
