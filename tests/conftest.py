@@ -16,16 +16,44 @@ from tests.support.slurm import Slurm
 from tests.support.waiting import cluster_processes, is_running, until
 
 pytest.register_assert_rewrite("tests.support.differential")
-END_WORK = """%cluster cancel
-workspaces = get_ipython().magics_manager.registry['ClusterMagics'].notebook.workspaces
-for name in list(workspaces.by_name): workspaces.close(name, discard=True)"""
+LONG_FILES = """
+    tests/jupyter/execution/test_cases.py
+    tests/jupyter/execution/test_distributed_training.py
+    tests/transport/test_faults.py
+    tests/jupyter/execution/test_trainers.py
+    tests/values/test_programs.py
+    tests/launch/test_slurm_over_time.py
+    tests/gpu/test_traffic.py
+    tests/jupyter/execution/test_fine_tuning.py
+    tests/test_short_storm.py
+    tests/jupyter/panel/test_in_a_browser.py
+    tests/launch/test_ray.py
+    tests/scheduler/test_simulation.py
+    tests/launch/test_ssh.py
+    tests/jupyter/execution/test_differential.py
+    tests/launch/test_slurm.py
+    tests/gpu/test_errors.py
+    tests/jupyter/execution/test_workspaces.py
+    tests/store/test_other_machines.py
+    tests/jupyter/execution/test_generated.py
+    tests/node/test_limits.py
+    tests/gpu/test_arrays.py
+""".split()  # noqa: SIM905
+"""They start first, so that no core idles at the end. Those that mostly wait are between those that work."""
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would order the files by their number of tests.
     # Idle threads of torch and numpy spin by default. With more processes than cores, they spin while the
     # thread that they wait for has no core, and training takes several times as long.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -87,12 +115,6 @@ def new_kernel(tmp_path):
         yield start
 
 
-def clean_up(kernel):
-    kernel.run(END_WORK)
-    kernel.reset()
-    kernel.run("__import__('gc').collect();")  # A cycle may hold an actor or a stored value.
-
-
 @pytest.fixture(scope="module")
 def _module_kernel(tmp_path_factory):
     kernel = Kernel(tmp_path_factory.mktemp("notebook"))
@@ -107,7 +129,7 @@ def kernel(_module_kernel):
         "%load_ext nbcluster\nimport nbcluster as nbc\nnbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])"
     )
     yield _module_kernel
-    clean_up(_module_kernel)
+    _module_kernel.clean_up()
 
 
 @pytest.fixture
@@ -232,4 +254,4 @@ def gpu_kernel(_module_gpu_kernel, device):
     start = f"%load_ext nbcluster\nimport nbcluster as nbc\n{accelerator.init(device)}"
     _module_gpu_kernel.run(f"{start}\n{accelerator.prelude(device)}", timeout=170)
     yield _module_gpu_kernel
-    clean_up(_module_gpu_kernel)
+    _module_gpu_kernel.clean_up()

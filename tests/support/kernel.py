@@ -13,6 +13,10 @@ from jupyter_client.manager import KernelManager
 
 from tests.support.waiting import cluster_processes, is_running, until
 
+END_WORK = """%cluster cancel
+workspaces = get_ipython().magics_manager.registry['ClusterMagics'].notebook.workspaces
+for name in list(workspaces.by_name): workspaces.close(name, discard=True)"""
+
 
 @dataclass
 class Cell:
@@ -124,6 +128,12 @@ class Kernel:
     def reset(self):
         """Delete every variable. `%reset` alone collects garbage twice, which takes up to a second."""
         self.run("from unittest.mock import patch\nwith patch('gc.collect'):\n    %reset -f")
+
+    def clean_up(self):
+        """Leave the next test no work, workspace or variable. The cluster and its workers stay."""
+        self.run(END_WORK)
+        self.reset()
+        self.run("__import__('gc').collect();")  # A cycle may hold an actor or a stored value.
 
     def interrupt(self):
         self.manager.interrupt_kernel()

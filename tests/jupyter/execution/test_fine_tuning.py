@@ -3,10 +3,28 @@
 import pytest
 
 from tests.support.fine_tuning import EDIT, EVALUATE, LOAD, START, TRAIN
+from tests.support.kernel import Kernel
 from tests.support.needs import need
 
 pytestmark = pytest.mark.slow
 USE = "with torch.no_grad(): logits = model.eval()(**batch).logits.tolist()\nlosses, accuracy, logits"
+
+
+@pytest.fixture(scope="module")
+def _one_thread(tmp_path_factory):
+    # The order of a sum, and so its last digits, depends on the number of threads.
+    kernel = Kernel(tmp_path_factory.mktemp("notebook"), {"OMP_NUM_THREADS": "1"})
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def kernel(_one_thread):
+    _one_thread.run(
+        "%load_ext nbcluster\nimport nbcluster as nbc\nnbc.init(cpus=1, simulate_gpus=1, gpu_ids=[])"
+    )
+    yield _one_thread
+    _one_thread.clean_up()
 
 
 def fine_tune(kernel, header):
@@ -19,11 +37,8 @@ def fine_tune(kernel, header):
 
 
 @pytest.mark.timeout(600)
-def test_fine_tuning_in_remote_cells_gives_the_local_losses_and_the_local_model(new_kernel):
+def test_fine_tuning_in_remote_cells_gives_the_local_losses_and_the_local_model(kernel):
     need(modules=["torch", "transformers"])
-    # The order of a sum, and so its last digits, depends on the number of threads.
-    kernel = new_kernel(env={"OMP_NUM_THREADS": "1"})
-    kernel.run("nbc.init(cpus=1, simulate_gpus=1, gpu_ids=[])")
     expected = fine_tune(kernel, "")
     assert kernel.value("len(losses), losses[-1] < losses[0]") == "(9, True)"
     assert fine_tune(kernel, "%%remote --gpus 1\n") == expected
@@ -51,10 +66,8 @@ def with_a_trainer(kernel, header):
 
 
 @pytest.mark.timeout(600)
-def test_a_trainer_lives_on_between_plain_cells_and_its_model_outlives_it(new_kernel):
+def test_a_trainer_lives_on_between_plain_cells_and_its_model_outlives_it(kernel):
     need(modules=["accelerate", "torch", "transformers"])
-    kernel = new_kernel(env={"OMP_NUM_THREADS": "1"})
-    kernel.run("nbc.init(cpus=1, simulate_gpus=1, gpu_ids=[])")
     expected = with_a_trainer(kernel, "")
     kernel.run("del trainer")
     assert with_a_trainer(kernel, "%%remote --gpus 1\n") == expected

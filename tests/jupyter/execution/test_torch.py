@@ -31,7 +31,7 @@ DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", mar
 
 
 @pytest.fixture
-def kernel(new_kernel, device):
+def kernel(_module_kernel, device):
     if device == "cuda":
         import pynvml
 
@@ -40,9 +40,9 @@ def kernel(new_kernel, device):
         except pynvml.NVMLError:
             pytest.skip("needs a GPU")
     need(modules=["torch"])
-    kernel = new_kernel()
-    kernel.run("nbc.init(cpus=2)" + SETUP)
-    return kernel
+    _module_kernel.run("%load_ext nbcluster\nimport nbcluster as nbc\nnbc.init(cpus=2)" + SETUP)
+    yield _module_kernel
+    _module_kernel.clean_up()
 
 
 @pytest.mark.parametrize("device", DEVICES)
