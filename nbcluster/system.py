@@ -21,6 +21,10 @@ _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")
 THREAD_VARIABLES = (*(f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS), "VECLIB_MAXIMUM_THREADS")
 _PR_SET_CHILD_SUBREAPER = 36
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+# Python has these only if it was built against a recent C library, which conda's is not.
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_WRITE = 1033, 2, 4, 8
 _HUGE_PAGE = 2 * 1024 * 1024
 _CORE_CLAIM = "nbcluster-core"
 
@@ -182,10 +186,37 @@ def machine_id() -> str:
         return socket.gethostname()
 
 
-def memory_file() -> int:
-    """A nameless file in memory. It ends with its last holder, and /dev/shm's size does not cap it."""
+def _memfd_create() -> int:
+    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("nbcluster", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        return os.memfd_create("nbcluster", flags)
+    import ctypes
+
+    number = _MEMFD_CREATE.get(os.uname().machine) if LINUX else None
+    if number is None:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    fd: int = _libc().syscall(ctypes.c_long(number), b"nbcluster", ctypes.c_long(flags))
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+@cache
+def has_memory_files() -> bool:
+    try:
+        os.close(_memfd_create())
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.EPERM)  # Any other is a passing shortage.
+    return True
+
+
+def memory_file() -> int:
+    """A nameless file that ends with its last holder. /dev/shm's size does not cap it.
+
+    It is in memory if the system `has_memory_files`, and otherwise in the temporary folder.
+    """
+    if has_memory_files():
+        return _memfd_create()
     import tempfile
 
     with tempfile.TemporaryFile() as file:
@@ -224,8 +255,8 @@ def has_loaded_cuda() -> bool:
 
 
 def seal(fd: int) -> None:
-    if hasattr(os, "memfd_create"):
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    if has_memory_files():
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_WRITE | _F_SEAL_GROW | _F_SEAL_SHRINK)
 
 
 def map_private(fd: int) -> memoryview:

@@ -58,6 +58,7 @@ def _hardware() -> Lines:
         used = "" if usage.used is None else f", {show_size(usage.used)} in use"
         yield f"GPU {gpu.index}", f"{gpu.name}, {size}{used}"
     folder = tempfile.gettempdir()
+    yield "Large values", "in memory" if system.has_memory_files() else f"in nameless files in {folder}"
     yield "Spill space", f"{show_size(shutil.disk_usage(folder).free)} free in {folder}"
     yield "Open files", f"up to {system.raise_descriptor_limit():,} a process"
 
