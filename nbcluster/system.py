@@ -14,9 +14,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
-LINUX = sys.platform == "linux"
+LINUX = os.uname().sysname == "Linux"
 CAN_PIN = hasattr(os, "sched_setaffinity")
-DATAGRAMS = socket.SOCK_SEQPACKET if LINUX else socket.SOCK_DGRAM
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")
 THREAD_VARIABLES = (*(f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS), "VECLIB_MAXIMUM_THREADS")
 _PR_SET_CHILD_SUBREAPER = 36
@@ -27,6 +26,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_WRITE = 1033, 2, 4, 8
 _HUGE_PAGE = 2 * 1024 * 1024
 _CORE_CLAIM = "nbcluster-core"
+_DATAGRAM_ROOM = 256 * 1024
 
 
 @cache
@@ -148,15 +148,32 @@ def adopt_orphans() -> None:
         _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def datagram_pair() -> tuple[socket.socket, socket.socket]:
+    """Sockets that keep messages apart. When they are full, macOS raises ENOBUFS, and `poll` cannot tell."""
+    if LINUX:
+        return socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ends = socket.socketpair(type=socket.SOCK_DGRAM)
+    for end in ends:  # Left alone, they take 2 kB in a datagram and 4 kB in all.
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _DATAGRAM_ROOM)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _DATAGRAM_ROOM)
+    return ends
+
+
 def kill_group_on_close(read_end: int, group: int) -> None:
     """Have the system kill a process group once nothing can write to this pipe.
 
-    Unlike a parent-death signal it covers subprocesses, and unlike a thread it needs no GIL.
+    Unlike a parent-death signal it covers subprocesses, and unlike a thread it needs no GIL. Where the
+    system has no such call, a shell waits on the pipe. It is left an orphan, so that nobody has to reap it.
     """
     if LINUX:
         fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
         fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+        return
+    import subprocess
+
+    script = f"exec 3<&0; (read _ <&3; kill -s KILL -- -{group}) >/dev/null 2>&1 &"
+    subprocess.run(["/bin/sh", "-c", script], stdin=read_end, start_new_session=True)
 
 
 def birth(pid: int) -> str | None:
@@ -168,11 +185,25 @@ def birth(pid: int) -> str | None:
         except OSError:
             return None
         return None if not fields or fields[0] in b"ZX" else fields[19].decode()
+    import psutil
+
     try:
-        os.kill(pid, 0)
-    except OSError:
+        process = psutil.Process(pid)
+        # The hash covers its start. `create_time` would change whenever the clock is set.
+        return None if process.status() == psutil.STATUS_ZOMBIE else str(hash(process))
+    except psutil.Error:
         return None
-    return "alive"
+
+
+def _boot_session() -> str:
+    """macOS's name for the time since it last started. Empty on any other system."""
+    import ctypes
+
+    text = ctypes.create_string_buffer(64)
+    size = ctypes.c_size_t(len(text))
+    if read := getattr(_libc(), "sysctlbyname", None):
+        read(b"kern.bootsessionuuid", text, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return text.value.decode()
 
 
 @cache
@@ -183,7 +214,7 @@ def machine_id() -> str:
             boot = file.read().strip()
         return ":".join([boot, *(str(os.stat(f"/proc/self/ns/{kind}").st_ino) for kind in ("pid", "net"))])
     except OSError:
-        return socket.gethostname()
+        return _boot_session() or socket.gethostname()  # A Mac's name changes with its network.
 
 
 def _memfd_create() -> int:
@@ -277,9 +308,12 @@ def map_private(fd: int) -> memoryview:
 def raise_descriptor_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    if wanted > soft:
-        with contextlib.suppress(ValueError, OSError):
+    while wanted > soft:
+        try:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            break
+        except (ValueError, OSError):
+            wanted //= 2  # macOS refuses more than a limit of its own, which `hard` does not show.
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
@@ -297,4 +331,5 @@ def private_directory() -> str:
     """A new folder that only this user can enter, with a path short enough to hold Unix sockets."""
     import tempfile
 
-    return tempfile.mkdtemp(prefix="nbcluster-", dir=None if len(tempfile.gettempdir()) < 50 else "/tmp")
+    is_short = len(os.fsencode(tempfile.gettempdir())) < 50
+    return tempfile.mkdtemp(prefix="nbcluster-", dir=None if is_short else "/tmp")

@@ -70,7 +70,7 @@ def _enforcement() -> Lines:
     yield "gpus=", "set through CUDA_VISIBLE_DEVICES, which code can override; a fraction caps nothing"
     yield "gpu_memory=", "reserved but not enforced"
     if not system.LINUX:
-        yield "Clean-up", "not enforced: a worker's subprocesses can outlive a node that is killed"
+        yield "Clean-up", "partly enforced: a subprocess that starts a new session can outlive its worker"
 
 
 def _settings() -> Lines:

@@ -113,6 +113,8 @@ class WorkerHandle:
         self._exit_deadline = 0.0
         self._loop, self._on_messages = loop, on_messages
         self._unsent_assignments: deque[tuple[str, bytes]] = deque()
+        self._was_refused = False
+        """The last assignment could not be sent, and `poll` will not tell when it can."""
         self._unsent = bytearray()
         self._reader = pair.StreamReader()
         self._start_process(environment, arguments, send)
@@ -141,7 +143,7 @@ class WorkerHandle:
             self.output = OutputReader(out, err, send)
             # Nothing is written to the lifeline. The system kills the worker when the node's end closes.
             their_lifeline, _ = pipe(reader=their_ends, writer=our_ends)
-            self._assignments, self._their_assignments = socket.socketpair(type=system.DATAGRAMS)
+            self._assignments, self._their_assignments = system.datagram_pair()
             our_ends.enter_context(self._assignments)
             our_ends.enter_context(self._their_assignments)  # `take_back` reads from it.
             self._stream, their_stream = socket.socketpair()
@@ -260,7 +262,7 @@ class WorkerHandle:
     def pin(self, cores: tuple[int, ...]) -> None:
         if cores != self.cores:
             self.cores = cores
-            for pid in self.process_tree():
+            for pid in self.process_tree() if system.CAN_PIN else ():  # Finding them is slow on macOS.
                 system.pin(pid, cores)
 
     def process_tree(self) -> list[int]:
@@ -278,6 +280,8 @@ class WorkerHandle:
         if self._unsent:
             self._write_stream()
         self._read_stream()
+        if self._was_refused:
+            self._write_assignments()
 
     def _read_stream(self) -> bool:
         """Whether there was anything to read."""
@@ -316,7 +320,7 @@ class WorkerHandle:
             self._write_assignments()
 
     def _write_assignments(self) -> None:
-        assignments = self._unsent_assignments
+        assignments, self._was_refused = self._unsent_assignments, False
         try:
             while assignments and not self.stopping:  # `take_back` reads no further than the call to exit.
                 pair.send_assignment(self._assignments, assignments[0][1])
@@ -325,7 +329,8 @@ class WorkerHandle:
             self._loop.watch(self._assignments.fileno(), self._write_assignments, write=True)
             return
         except OSError:
-            pass  # The node is short of memory or descriptors. The next tick tries again.
+            # The node is short of memory or descriptors, or the socket is full and this is macOS.
+            self._was_refused = True  # The worker's next message tries again, or else the next tick.
         self._loop.ignore(self._assignments.fileno())
 
     def take_back(self) -> list[str]:

@@ -18,7 +18,7 @@ import msgspec
 from nbcluster import system
 from nbcluster.protocol import messages as m
 
-DATAGRAM_LIMIT = 32 * 1024 if system.LINUX else 1024
+DATAGRAM_LIMIT = 32 * 1024
 _LENGTH = struct.Struct("<I")
 _decode_assignment = msgspec.msgpack.Decoder(m.Assignment).decode
 _FD_SPACE = socket.CMSG_SPACE(4)

@@ -113,7 +113,7 @@ class WorkerClient(Client):
                     self.flush()
         except OSError:
             pass
-        # The node has gone. On Linux the lifeline has killed this process group already.
+        # The node has gone. The lifeline kills this process group too, even while a task holds the GIL.
         os.killpg(0, signal.SIGKILL)
 
     @contextmanager
