@@ -10,7 +10,7 @@ from typing import Any
 from nbcluster.api import session
 from nbcluster.client.frontend import Frontend, Origin
 from nbcluster.jupyter import cards, referrers
-from nbcluster.jupyter.output import tracebacks
+from nbcluster.jupyter.output import late_prints, tracebacks
 from nbcluster.jupyter.output.destination import Destination, Labelled, StatusLine
 from nbcluster.protocol import messages as m
 
@@ -99,6 +99,7 @@ def attach(shell: Any = None) -> NotebookFrontend | None:
     frontend = session.frontend = NotebookFrontend(shell)
     if session.active:
         session.active.client.frontend = frontend
+    late_prints.install(shell)
     tracebacks.install(shell)
     cards.register(shell)
     return frontend

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import comm
 from IPython.core import page
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
@@ -19,6 +18,7 @@ from nbcluster.cells import data_parallel
 from nbcluster.process_state.libraries import ipython
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol.request import RUN_ID
+from nbcluster.worker import comms
 from nbcluster.worker.streams import OutputPipe
 
 Message = tuple[str, dict[str, Any]]
@@ -45,25 +45,10 @@ class _Publisher(DisplayPublisher):
         self.send("clear_output", {"wait": wait})
 
 
-class _Comm(comm.base_comm.BaseComm):
-    """One way only: a widget appears and updates in the notebook, but hears no clicks."""
-
-    def publish_msg(
-        self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **keys: Any
-    ) -> None:
-        content = {"data": data or {}, "comm_id": self.comm_id, **keys}
-        _Publisher.output_pipe.publish(
-            msg_type, {"content": content, "metadata": metadata, "buffers": buffers}
-        )
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a widget belongs to the process that made it")
-
-
 class ZMQInteractiveShell(InteractiveShell):
     """Libraries tell a notebook from a terminal by this class's name, and by its having a `kernel`."""
 
-    kernel = None
+    kernel: object = None
     own_names: dict[str, Any]
     """What the shell itself puts in the namespace."""
 
@@ -100,13 +85,13 @@ def start(output_pipe: OutputPipe) -> ZMQInteractiveShell:
     if ZMQInteractiveShell.initialized():
         return ZMQInteractiveShell.instance()
     _Publisher.output_pipe = output_pipe
-    comm.create_comm = _Comm
     config = Config()
     config.HistoryManager.enabled = False
     shell = ZMQInteractiveShell.instance(
         config=config, user_module=sys.modules["__main__"], display_pub_class=_Publisher
     )
     shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)  # type: ignore[no-untyped-call]
+    comms.install(shell, output_pipe)
     shell.own_names = dict(shell.user_ns)
     vars(builtins)["get_ipython"] = shell.get_ipython
     if hasattr(pandas := sys.modules.get("pandas"), "set_option"):

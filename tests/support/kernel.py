@@ -1,5 +1,6 @@
 """A real kernel, driven as a front end drives it."""
 
+import contextlib
 import os
 import queue
 import re
@@ -104,8 +105,9 @@ class Kernel:
 
     def finish(self, cell, timeout=90):
         self.until(lambda: cell.finished, timeout)
-        while self.client.shell_channel.msg_ready():
-            self.client.get_shell_msg()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self.client.get_shell_msg(timeout=0)
         return cell
 
     def attempt(self, code, timeout=90):

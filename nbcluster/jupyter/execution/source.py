@@ -1,6 +1,8 @@
 """A remote cell's text, made into Python that keeps the cell's line numbers."""
 
 import ast
+import io
+import tokenize
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,10 @@ def prepare(shell: Any, line: str, body: str, count: int) -> Source:
     tree = parse_cell(code, filename, flags)
     compile_cell(tree, filename, flags)
     found = reads.find(tree, shell.transform_cell)
-    return Source(
-        code, filename, flags, found, ";" in code and shell.displayhook.semicolon_at_end_of_expression(code)
-    )
+    return Source(code, filename, flags, found, ";" in code and _ends_in_semicolon(code))
+
+
+def _ends_in_semicolon(code: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(code).readline)
+    unseen = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT)
+    return [token.string for token in tokens if token.type not in unseen][-1:] == [";"]

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from IPython.core.completer import SimpleCompletion, context_matcher
+from IPython.core import completer
 
 from nbcluster.jupyter.magics import options
 from nbcluster.jupyter.magics.commands import COMMANDS
@@ -23,13 +23,24 @@ def _candidates(notebook: Notebook, magic: str, before: list[str]) -> list[str]:
     return COMMANDS[before[0]].flags if before[0] in COMMANDS else []
 
 
+def _matches(notebook: Notebook, text_until_cursor: str) -> list[str]:
+    typed = re.fullmatch(r"\s*(%%remote|%cluster)(.*\s)(\S*)", text_until_cursor)
+    if not typed:
+        return []
+    return [word for word in _candidates(notebook, typed[1], typed[2].split()) if word.startswith(typed[3])]
+
+
 def install(notebook: Notebook) -> None:
-    @context_matcher(identifier="nbcluster")  # type: ignore[untyped-decorator]
+    """Where ours has something to offer, no other matcher is heard."""
+    matchers = notebook.shell.Completer
+    if not hasattr(completer, "context_matcher"):  # Before IPython 8.6.
+        matchers.magic_arg_matchers.append(lambda line: _matches(notebook, matchers.text_until_cursor))
+        return
+
+    @completer.context_matcher(identifier="nbcluster")  # type: ignore[untyped-decorator]
     def match(context: Any) -> dict[str, Any]:
-        found = []
-        if typed := re.fullmatch(r"\s*(%%remote|%cluster)(.*\s)(\S*)", context.text_until_cursor):
-            known = _candidates(notebook, typed[1], typed[2].split())
-            found = [SimpleCompletion(word, type="param") for word in known if word.startswith(typed[3])]
+        words = _matches(notebook, context.text_until_cursor)
+        found = [completer.SimpleCompletion(word, type="param") for word in words]
         return {"completions": found, "suppress": bool(found)}
 
-    notebook.shell.Completer.custom_matchers.append(match)
+    matchers.custom_matchers.append(match)

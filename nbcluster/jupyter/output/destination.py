@@ -1,7 +1,6 @@
 """Showing something under one particular cell, from any thread, also after that cell has finished."""
 
 import base64
-import contextvars
 import html
 import json
 import sys
@@ -9,16 +8,18 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from nbcluster.jupyter.output import late_prints
+
 
 class Destination:
     def __init__(self, shell: Any) -> None:
         """The cell that is running now."""
-        # ipykernel 6 and 7 disagree on whose a thread's print is, but both obey a copied context.
-        self._context = contextvars.copy_context()
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
         self._publisher = shell.display_pub
         self._kernel = getattr(shell, "kernel", None)
         self._parent = self._kernel.get_parent() if self._kernel else None
+        # Versions of ipykernel disagree on whose a thread's print is, but all obey this context.
+        self._context = late_prints.context_of(self._parent)
         self.open_lines: dict[str, str] = {}
         """By stream, the label of the copy whose line has not ended."""
 
@@ -43,7 +44,7 @@ class Destination:
         """`kind` is a Jupyter message type."""
         if self.is_notebook:
             for stream in self._streams.values():
-                stream.flush()
+                self.within(stream.flush)
             self._send(kind, content)
         elif kind in ("display_data", "execute_result"):
             self._publisher.publish(content["data"], content["metadata"])

@@ -42,7 +42,9 @@ class Board:
         )
         self._log_node = factory.make(ipywidgets.Dropdown, tooltip="The node whose log is shown")
         pages = self._timeline, self._processes, factory.box("column", self._log_node, self._log)
-        self._tabs = factory.make(ipywidgets.Tab, "tabs", children=pages, titles=_TABS)
+        self._tabs = factory.make(ipywidgets.Tab, "tabs", children=pages)
+        for number, title in enumerate(_TABS):
+            self._tabs.set_title(number, title)
         self._body = factory.box(
             "column hidden",
             self._figures,

@@ -9,12 +9,8 @@ import ipywidgets
 
 from nbcluster.jupyter.panel.markup import Html
 
-_STYLES = {
-    ipywidgets.HTML: ipywidgets.widgets.widget_string.HTMLStyle,
-    ipywidgets.Button: ipywidgets.ButtonStyle,
-    ipywidgets.Text: ipywidgets.widgets.widget_string.TextStyle,
-    ipywidgets.Dropdown: ipywidgets.widgets.widget_description.DescriptionStyle,
-}
+_CAN_BLUR = hasattr(ipywidgets.Button, "blur")
+"""ipywidgets 7 cannot take the focus from a button."""
 
 
 class WidgetFactory:
@@ -29,9 +25,11 @@ class WidgetFactory:
         return self._keep(ipywidgets.Layout(**traits))
 
     def make(self, kind: Any, classes: str = "", **traits: Any) -> Any:
-        if kind in _STYLES:
+        """What this version of ipywidgets has no trait for, such as a tooltip in 7, is left out."""
+        traits = {name: value for name, value in traits.items() if hasattr(kind, name)}
+        if hasattr(kind, "style"):
             if kind not in self._styles:
-                self._styles[kind] = self._keep(_STYLES[kind]())
+                self._styles[kind] = self._keep(kind.style.klass())
             traits["style"] = self._styles[kind]
         traits.setdefault("layout", self._layout)
         return self._keep(kind(_dom_classes=[f"nbc-{name}" for name in classes.split()], **traits))
@@ -56,7 +54,8 @@ class WidgetFactory:
     def abandon(self, widget: Any) -> None:
         """Forget a widget without telling the page, which goes on showing it as it last was."""
         if widget.comm is not None:
-            widget.comm.publish_msg = lambda *args, **kwargs: None
+            # It has the second name before ipykernel 6.18.
+            widget.comm.publish_msg = widget.comm._publish_msg = lambda *args, **kwargs: None
         self.drop(widget)
 
     @property
@@ -135,13 +134,16 @@ class Rows:
             self.box.children += tuple(added)
 
     def _click(self, key: str, button: Any) -> None:
-        button.blur()  # `panel.css` takes a button that keeps the focus for one whose click still waits.
+        if _CAN_BLUR:
+            button.blur()  # `panel.css` takes a button that keeps the focus for one whose click still waits.
         self._clicked(key)
 
     def _set_button(self, slot: _Slot, row: Row | None) -> None:
         """A button serves one row only, so a click that had to wait cannot hit the slot's next row."""
         if row and slot.button is None:
-            slot.button = self._factory.make(ipywidgets.Button, description=row.button, tooltip=row.tooltip)
+            slot.button = self._factory.make(
+                ipywidgets.Button, "blurs" * _CAN_BLUR, description=row.button, tooltip=row.tooltip
+            )
             slot.button.on_click(partial(self._click, row.key))
             slot.box.children += (slot.button,)
         elif row:

@@ -5,7 +5,7 @@ import pytest
 # Each pauses at a gate when the notebook, and only the notebook, loads it or writes a change into it.
 SLOW = """
 import os
-from tests.support.gates import Gate
+from gates import Gate
 kernel_pid, gate = os.getpid(), Gate({folder!r}, "gate0")
 def pause_in_the_notebook():
     if os.getpid() == kernel_pid: gate.pause()
@@ -27,7 +27,8 @@ everywhere = pytest.mark.parametrize("header", ["%%remote\n", "%%remote -w w\n"]
 
 @pytest.fixture
 def kernel(kernel, gate, tmp_path, pytestconfig):
-    kernel.run(f"import sys\nsys.path.append({str(pytestconfig.rootpath)!r})")
+    # Not as `tests.support`: IPython 7 puts a package of its own named `tests` on the path.
+    kernel.run(f"import sys\nsys.path.append({str(pytestconfig.rootpath / 'tests' / 'support')!r})")
     kernel.run(SLOW.format(folder=str(tmp_path)))
     return kernel
 

@@ -115,5 +115,5 @@ def test_the_magics_work_in_a_terminal(tmp_path):
         "value = get_ipython().run_cell_magic('remote', '', 'print(x); display(x + 1); x + 2')\n"
         "print(value)\n"
     )
-    command = [sys.executable, "-m", "IPython", "session.ipy"]
+    command = [sys.executable, "-m", "IPython", "--no-term-title", "session.ipy"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True).split()[-3:] == ["20", "21", "22"]

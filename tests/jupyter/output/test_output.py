@@ -50,6 +50,25 @@ def test_widgets_and_progress_bars_appear_and_update(kernel):
     assert "3/3" in kernel.run("%%remote\nfrom tqdm import tqdm\nfor _ in tqdm(range(3)): pass").stderr
 
 
+def test_a_figure_is_shown_once_and_a_semicolon_hides_the_last_value(kernel):
+    cell = kernel.run("%%remote\nimport matplotlib.pyplot as plt\nplt.plot([1, 2]);  # Quietly.")
+    assert (["image/png" in data for data in cell.displays], cell.value) == ([True], None)
+    after = kernel.run("%%remote\n1; 2  # Aloud;")
+    assert (after.displays, after.value) == ([], "2")
+
+
+def test_a_log_record_of_a_task_appears_under_the_cell_that_submitted_it(kernel, tmp_path):
+    submitter = kernel.run(
+        "import logging, os, time\n@nbc.remote\ndef talk():\n"
+        f"    while not os.path.exists('{tmp_path}/go'): time.sleep(0.02)\n"
+        "    logging.getLogger('mine').warning('late')\n"
+        "ref = talk.remote()"
+    )
+    other = kernel.run(f"open('{tmp_path}/go', 'w').close()\nref.result()")
+    kernel.until(lambda: submitter.stderr or other.stderr)
+    assert (submitter.stderr, other.stderr) == ("late\n", "")
+
+
 def test_a_traceback_has_the_users_lines_and_none_of_ours(kernel):
     kernel.run("def divide(a):\n    b = 0\n    return a / b")
     for code, line in (

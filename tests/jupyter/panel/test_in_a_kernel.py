@@ -14,7 +14,6 @@ VIEW = "application/vnd.jupyter.widget-view+json"
 SETUP = """
 %load_ext nbcluster
 import os, sys, threading, time
-import comm
 import nbcluster as nbc
 nbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])
 
@@ -139,7 +138,7 @@ def test_it_updates_while_a_cell_is_busy_and_the_interrupt_still_works(page):
 
 
 def test_showing_it_again_adds_no_thread_or_widget_and_closing_leaves_none(page):
-    count = "len(comm.get_comm_manager().comms), threads()"
+    count = "len(get_ipython().kernel.comm_manager.comms), threads()"
     page.kernel.run("nbc.panel().close(); until(lambda: not threads())")
     before = page.kernel.value(count)
     first = page.show("%cluster")
@@ -212,10 +211,13 @@ def test_a_remote_variables_card_does_not_fetch_it(page):
 
 
 def test_many_cards_are_bounded_and_stay_on_the_page(page):
-    before = int(page.kernel.value("len(comm.get_comm_manager().comms)"))
+    before = int(page.kernel.value("len(get_ipython().kernel.comm_manager.comms)"))
     cell = page.kernel.run("refs = [held.remote('never') for _ in range(250)]; display(*refs)")
     cards = [data[VIEW]["model_id"] for data in cell.displays]
-    assert int(page.kernel.value("len(comm.get_comm_manager().comms)")) <= before + live_cards.MOST_OPEN + 2
+    assert (
+        int(page.kernel.value("len(get_ipython().kernel.comm_manager.comms)"))
+        <= before + live_cards.MOST_OPEN + 2
+    )
     assert sum("no longer kept up to date" in page.text(card) for card in cards) == 250 - live_cards.MOST_LIVE
     page.kernel.run("%cluster cancel held")
     page.wait(cards[-1], "Cancelled")
