@@ -29,7 +29,7 @@ def segments(kernel, number=0):
     found = set()
     for fd in Path(f"/proc/{node}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if "memfd:" in str(fd.readlink()) and (stat := fd.stat()).st_size > 5_000_000:
+            if "(deleted)" in str(fd.readlink()) and (stat := fd.stat()).st_size > 5_000_000:
                 found.add(stat.st_ino)
     return found
 
