@@ -16,15 +16,19 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
-LINUX = sys.platform == "linux"
+LINUX = os.uname().sysname == "Linux"
 CAN_PIN = hasattr(os, "sched_setaffinity")
-DATAGRAMS = socket.SOCK_SEQPACKET if LINUX else socket.SOCK_DGRAM
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")
 THREAD_VARIABLES = (*(f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS), "VECLIB_MAXIMUM_THREADS")
 _PR_SET_CHILD_SUBREAPER = 36
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+# Python has these only if it was built against a recent C library, which conda's is not.
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_WRITE = 1033, 2, 4, 8
 _HUGE_PAGE = 2 * 1024 * 1024
 _CORE_CLAIM = "nbcluster-core"
+_DATAGRAM_ROOM = 256 * 1024
 
 
 @cache
@@ -146,15 +150,32 @@ def adopt_orphans() -> None:
         _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def datagram_pair() -> tuple[socket.socket, socket.socket]:
+    """Sockets that keep messages apart. When they are full, macOS raises ENOBUFS, and `poll` cannot tell."""
+    if LINUX:
+        return socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ends = socket.socketpair(type=socket.SOCK_DGRAM)
+    for end in ends:  # Left alone, they take 2 kB in a datagram and 4 kB in all.
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _DATAGRAM_ROOM)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _DATAGRAM_ROOM)
+    return ends
+
+
 def kill_group_on_close(read_end: int, group: int) -> None:
     """Have the system kill a process group once nothing can write to this pipe.
 
-    Unlike a parent-death signal it covers subprocesses, and unlike a thread it needs no GIL.
+    Unlike a parent-death signal it covers subprocesses, and unlike a thread it needs no GIL. Where the
+    system has no such call, a shell waits on the pipe. It is left an orphan, so that nobody has to reap it.
     """
     if LINUX:
         fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
         fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+        return
+    import subprocess
+
+    script = f"exec 3<&0; (read _ <&3; kill -s KILL -- -{group}) >/dev/null 2>&1 &"
+    subprocess.run(["/bin/sh", "-c", script], stdin=read_end, start_new_session=True)
 
 
 def birth(pid: int) -> str | None:
@@ -166,11 +187,25 @@ def birth(pid: int) -> str | None:
         except OSError:
             return None
         return None if not fields or fields[0] in b"ZX" else fields[19].decode()
+    import psutil
+
     try:
-        os.kill(pid, 0)
-    except OSError:
+        process = psutil.Process(pid)
+        # The hash covers its start. `create_time` would change whenever the clock is set.
+        return None if process.status() == psutil.STATUS_ZOMBIE else str(hash(process))
+    except psutil.Error:
         return None
-    return "alive"
+
+
+def _boot_session() -> str:
+    """macOS's name for the time since it last started. Empty on any other system."""
+    import ctypes
+
+    text = ctypes.create_string_buffer(64)
+    size = ctypes.c_size_t(len(text))
+    if read := getattr(_libc(), "sysctlbyname", None):
+        read(b"kern.bootsessionuuid", text, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return text.value.decode()
 
 
 @cache
@@ -181,13 +216,40 @@ def machine_id() -> str:
             boot = file.read().strip()
         return ":".join([boot, *(str(os.stat(f"/proc/self/ns/{kind}").st_ino) for kind in ("pid", "net"))])
     except OSError:
-        return socket.gethostname()
+        return _boot_session() or socket.gethostname()  # A Mac's name changes with its network.
+
+
+def _memfd_create() -> int:
+    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("nbcluster", flags)
+    import ctypes
+
+    number = _MEMFD_CREATE.get(os.uname().machine) if LINUX else None
+    if number is None:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    fd: int = _libc().syscall(ctypes.c_long(number), b"nbcluster", ctypes.c_long(flags))
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+@cache
+def has_memory_files() -> bool:
+    try:
+        os.close(_memfd_create())
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.EPERM)  # Any other is a passing shortage.
+    return True
 
 
 def memory_file() -> int:
-    """A nameless file in memory. It ends with its last holder, and /dev/shm's size does not cap it."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("nbcluster", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    """A nameless file that ends with its last holder. /dev/shm's size does not cap it.
+
+    It is in memory if the system `has_memory_files`, and otherwise in the temporary folder.
+    """
+    if has_memory_files():
+        return _memfd_create()
     import tempfile
 
     with tempfile.TemporaryFile() as file:
@@ -226,8 +288,8 @@ def has_loaded_cuda() -> bool:
 
 
 def seal(fd: int) -> None:
-    if hasattr(os, "memfd_create"):
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    if has_memory_files():
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_WRITE | _F_SEAL_GROW | _F_SEAL_SHRINK)
 
 
 def map_private(fd: int) -> memoryview:
@@ -248,9 +310,12 @@ def map_private(fd: int) -> memoryview:
 def raise_descriptor_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    if wanted > soft:
-        with contextlib.suppress(ValueError, OSError):
+    while wanted > soft:
+        try:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            break
+        except (ValueError, OSError):
+            wanted //= 2  # macOS refuses more than a limit of its own, which `hard` does not show.
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
@@ -268,7 +333,8 @@ def private_directory() -> str:
     """A new folder that only this user can enter, with a path short enough to hold Unix sockets."""
     import tempfile
 
-    return tempfile.mkdtemp(prefix="nbcluster-", dir=None if len(tempfile.gettempdir()) < 50 else "/tmp")
+    is_short = len(os.fsencode(tempfile.gettempdir())) < 50
+    return tempfile.mkdtemp(prefix="nbcluster-", dir=None if is_short else "/tmp")
 
 
 def files_being_written(pid: int) -> set[str]:
@@ -296,7 +362,7 @@ class FolderWatch:
     def has_fired(self) -> bool:
         poll, fd = select.poll(), self._fd
         if fd >= 0:
-            poll.register(fd)
+            poll.register(fd, select.POLLIN)
         return fd < 0 or bool(poll.poll(0))
 
     def close(self) -> None:

@@ -58,6 +58,7 @@ def _hardware() -> Lines:
         used = "" if usage.used is None else f", {show_size(usage.used)} in use"
         yield f"GPU {gpu.index}", f"{gpu.name}, {size}{used}"
     folder = tempfile.gettempdir()
+    yield "Large values", "in memory" if system.has_memory_files() else f"in nameless files in {folder}"
     yield "Spill space", f"{show_size(shutil.disk_usage(folder).free)} free in {folder}"
     yield "Open files", f"up to {system.raise_descriptor_limit():,} a process"
 
@@ -69,7 +70,7 @@ def _enforcement() -> Lines:
     yield "gpus=", "set through CUDA_VISIBLE_DEVICES, which code can override; a fraction caps nothing"
     yield "gpu_memory=", "reserved but not enforced"
     if not system.LINUX:
-        yield "Clean-up", "not enforced: a worker's subprocesses can outlive a node that is killed"
+        yield "Clean-up", "partly enforced: a subprocess that starts a new session can outlive its worker"
 
 
 def _settings() -> Lines:

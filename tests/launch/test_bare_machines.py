@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import nbcluster
-from tests.support import package_index
+from tests.support import macos, package_index
 from tests.support.gates import Gate
 from tests.support.hosts import end
 from tests.support.lab import new_lab
@@ -39,7 +39,8 @@ def _over_ssh(lab):
     (server.folder / ".pip/pip.conf").write_text(f"[global]\nindex-url = {url}\n")
     config = serve_ssh(lab, [server], as_a_stranger(lab, server, OURS))
     add = f"%cluster add ssh --hosts stranger@gpu-a --ssh-args '-F {config}'"
-    return SimpleNamespace(here=laptop, there=server, add=add, env={}, wheels=wheels, index=index)
+    env = macos.environment()
+    return SimpleNamespace(here=laptop, there=server, add=add, env=env, wheels=wheels, index=index)
 
 
 def _over_slurm(lab):
@@ -99,10 +100,9 @@ def test_a_notebook_runs_unchanged_and_its_files_are_beside_it(site):
     kill(kernel)
     until(lambda: not site.nodes())
     requests = site.index.printed()
-    site.env["PYTHONPATH"] = str(extra)
+    site.env["PYTHONPATH"] = os.pathsep.join([*filter(None, [site.env.get("PYTHONPATH")]), str(extra)])
     (site.folder / ".gitignore").write_text("site-packages")
     kernel = site.notebook("")
-    del site.env["PYTHONPATH"]
     kernel.run("%%remote\nimport sklearn")
     assert site.index.printed() == requests  # The second time, all is there.
     for version in ("1.0", "2.0", "3.0"):
