@@ -14,10 +14,10 @@ import tempfile
 
 import psutil
 
-from benchmarks import fine_tuning, gpu, libraries, report, scale, table, variables
+from benchmarks import files, fine_tuning, gpu, libraries, report, scale, table, variables
 from benchmarks.workloads import WORKERS
 
-PARTS = ("table", "variables", "fine_tuning", "libraries", "gpu", "scale", "panel")
+PARTS = ("table", "variables", "fine_tuning", "libraries", "gpu", "files", "scale", "panel")
 ROWS = {"table": table.ROWS, "variables": variables.VALUES, "scale": scale.MEASUREMENTS}
 PEERS = ("ray", "distributed", "ipyparallel")
 
@@ -25,7 +25,10 @@ PEERS = ("ray", "distributed", "ipyparallel")
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--parts", nargs="+", choices=PARTS, help="default: table, variables and gpu, or those of --rows"
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        help="default: table, variables, gpu and files, or those of --rows",
     )
     parser.add_argument(
         "--rows", nargs="+", choices=list(itertools.chain(*ROWS.values())), help="default: all"
@@ -39,7 +42,7 @@ def parse_arguments():
     if arguments.rows:
         named = {part for part, rows in ROWS.items() if rows.keys() & arguments.rows}
         arguments.parts = {*named, *(arguments.parts or ())}
-    arguments.parts = arguments.parts or ["table", "variables", "gpu"]
+    arguments.parts = arguments.parts or ["table", "variables", "gpu", "files"]
     arguments.systems = arguments.systems or list(table.SYSTEMS)
     if "table" in arguments.parts and arguments.systems != [table.US]:
         if missing := [peer for peer in PEERS if not importlib.util.find_spec(peer)]:
@@ -93,6 +96,13 @@ def run_gpu(arguments):
     return f"{report.findings(found)}\n\n{machine}", all(each.holds is not False for each in found)
 
 
+def run_files(arguments):
+    if missing := files.missing():
+        return f"Files were not measured, as that needs {missing}.", True
+    found = list(files.measure())
+    return f"{report.findings(found)}\n\n{report.machine()}", all(each.holds for each in found)
+
+
 def run_scale(arguments):
     found = []
     for name, measurement in scale.MEASUREMENTS.items():
@@ -111,7 +121,16 @@ def main():
     arguments, missed = parse_arguments(), False
     with tempfile.TemporaryDirectory() as home:
         level_the_field(home)
-        runs = (run_table, run_variables, run_fine_tuning, run_libraries, run_gpu, run_scale, run_panel)
+        runs = (
+            run_table,
+            run_variables,
+            run_fine_tuning,
+            run_libraries,
+            run_gpu,
+            run_files,
+            run_scale,
+            run_panel,
+        )
         for part, run in zip(PARTS, runs, strict=True):
             if part in arguments.parts:
                 busy = psutil.cpu_percent(1)

@@ -18,6 +18,7 @@ from tests.support.waiting import cluster_processes, is_running, until
 pytest.register_assert_rewrite("tests.support.differential")
 LONG_FILES = """
     tests/jupyter/execution/test_cases.py
+    tests/launch/test_bare_machines.py
     tests/jupyter/execution/test_distributed_training.py
     tests/transport/test_faults.py
     tests/jupyter/execution/test_trainers.py
@@ -32,6 +33,7 @@ LONG_FILES = """
     tests/launch/test_ssh.py
     tests/jupyter/execution/test_differential.py
     tests/launch/test_slurm.py
+    tests/files/test_returning.py
     tests/gpu/test_errors.py
     tests/jupyter/execution/test_workspaces.py
     tests/store/test_other_machines.py

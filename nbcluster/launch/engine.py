@@ -19,7 +19,6 @@ from nbcluster.launch.left_running import Machine
 from nbcluster.protocol.request import Parser
 from nbcluster.protocol.settings import NodeSettings, parse_path
 from nbcluster.transport.cluster_file import ClusterFile
-from nbcluster.transport.invitation import Invitation
 
 LOG_TAIL = 3_000
 BOOT = "import sys; sys.path[:] = filter(None, sys.path); from nbcluster.cli import main; main()"
@@ -34,11 +33,6 @@ class Order:
     count: int
     settings: NodeSettings
     cluster: ClusterFile
-    resumes: Machine | None = None
-    """Given if the job is a node that was left running, which must be invited instead of being started."""
-
-    def invitation(self) -> Invitation:
-        return Invitation(pool=self.settings.pool, job=self.id, cluster=self.cluster)
 
     def arguments(self, cluster_file: str = "-") -> list[str]:
         """For Python. With `-` the node reads one line of cluster file, and ends when its input does."""
@@ -66,7 +60,7 @@ class Engine(ABC):
     vague = False
     """Its options leave open what a node will offer."""
     mailboxes = ""
-    """Where its nodes hear of a new head. With that and the last three methods, they can outlive one."""
+    """Where its nodes hear of a new head. With that and the last four methods, they can outlive one."""
 
     def __init__(self, node: NodeSettings, listen: str) -> None:
         self.node = node
@@ -105,6 +99,10 @@ class Engine(ABC):
     def is_for(self, ticket: str) -> bool:
         """Whether it would start a second node beside the one that has this ticket."""
         return False
+
+    def resume(self, order: Order, machine: Machine) -> Report:
+        """Like `start`, but invite a node that was left running."""
+        raise NotImplementedError
 
     def leave(self, jobs: Collection[str]) -> None:
         """Forget these jobs, and let them run on."""

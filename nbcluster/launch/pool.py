@@ -193,7 +193,8 @@ class Pool:
             self._engine.node, pool=self._plan.name, job=job_id, mailboxes=self._engine.mailboxes
         )
         try:
-            report = self._engine.start(Order(job_id, count, settings, self._cluster, resumes))
+            order = Order(job_id, count, settings, self._cluster)
+            report = self._engine.resume(order, resumes) if resumes else self._engine.start(order)
         except (ClusterError, OSError) as error:
             self._fail(now, str(error))
             return False

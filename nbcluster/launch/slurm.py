@@ -128,12 +128,15 @@ class Slurm(Engine):
     def _log_path(self, job: str) -> Path:
         return self._folder / f"{job}.log"
 
-    def _resume(self, order: Order, machine: Machine) -> Report:
+    def resume(self, order: Order, machine: Machine) -> Report:
         number, _, cluster = machine.ticket.partition(";")
         self._slurm_ids[order.id] = number
         self._cluster_flags = [f"--clusters={cluster}"] if cluster else []
         try:
-            invitation.leave(machine.mailbox, order.invitation())
+            invitation.leave(
+                machine.mailbox,
+                invitation.Invitation(pool=order.settings.pool, job=order.id, cluster=order.cluster),
+            )
         except FileNotFoundError:
             return Report(f"the node in Slurm job {number} has ended", ended=True)
         return Report(f"the node in Slurm job {number} has been asked to join")
@@ -147,8 +150,6 @@ class Slurm(Engine):
         return f"exec {srun} bash {shlex.quote(str(path))}\n"
 
     def start(self, order: Order) -> Report:
-        if order.resumes:
-            return self._resume(order, order.resumes)
         keys = self._folder / "cluster.json"
         if not keys.exists():
             cluster_file.write(keys, order.cluster)

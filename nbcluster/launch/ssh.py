@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from nbcluster.errors import ClusterError
 from nbcluster.launch import environment
 from nbcluster.launch.engine import SCRIPT_OPTIONS, Engine, Order, Report, node_script, parse_words, tail
+from nbcluster.launch.left_running import Machine
 from nbcluster.protocol.request import Parser
 from nbcluster.protocol.settings import NodeSettings
 from nbcluster.transport import cluster_file, invitation
@@ -98,7 +99,12 @@ class Ssh(Engine):
         return "127.0.0.1:0"
 
     def start(self, order: Order) -> Report:
-        host = order.resumes.ticket if order.resumes else self._free[0]
+        return self._log_in(order, self._free[0], "")
+
+    def resume(self, order: Order, machine: Machine) -> Report:
+        return self._log_in(order, machine.ticket, machine.mailbox)
+
+    def _log_in(self, order: Order, host: str, mailbox: str) -> Report:
         cluster, tunnel, own_address = order.cluster, [], ""
         if not self.listen:
             near = f"127.0.0.1:{random.choice(_TUNNEL_PORTS)}"
@@ -106,15 +112,20 @@ class Ssh(Engine):
             cluster = replace(cluster, address=f"tcp://{near}")
             # Through a tunnel the node would take loopback for its own address, which others cannot reach.
             own_address = """ --host="$(echo "$SSH_CONNECTION" | cut -d' ' -f3)\""""
-        order = Order(order.id, 1, replace(order.settings, name=_node_name(host)), cluster, order.resumes)
+        order = Order(order.id, 1, replace(order.settings, name=_node_name(host)), cluster)
         arguments, secrets = shlex.join(order.arguments()) + own_address, cluster_file.dump_line(cluster)
         if self._setup or self._python:
             script = node_script(self._setup, self._python, arguments)
         else:
             script = environment.building_script(arguments)
-        if order.resumes:  # If that node has ended, a new one starts.
-            script = invitation.delivering_script(order.resumes.mailbox) + script
-            secrets = invitation.dump_line(order.invitation()) + secrets
+        if mailbox:  # If that node has ended, a new one starts.
+            script = invitation.delivering_script(mailbox) + script
+            secrets = (
+                invitation.dump_line(
+                    invitation.Invitation(pool=order.settings.pool, job=order.id, cluster=cluster)
+                )
+                + secrets
+            )
         # ssh keeps the first value that it gets for an option, so the user's come first.
         options = [*self._ssh_args, *(f"-o{option}" for option in _DEFAULTS), "-T", *tunnel]
         output = tempfile.TemporaryFile()  # noqa: SIM115

@@ -68,7 +68,7 @@ def test_the_example_changes_nothing_and_all_its_lines_work(configure):
     ("text", "words"),
     [
         ("c.NBCluster.version = 2", "Upgrade nbcluster"),
-        ("c.NBCluster.fetch_limt = '1GB'", "Did you mean c.NBCluster.fetch_limit?"),
+        ("c.NBCluster.fetch_limt = '1GB'", "Did you mean c.NBCluster.fetch_limit"),
         ("c.NbCluster.cpus = 1", "every setting belongs under c.NBCluster"),
         ("c.NBCluster.memory = 'lots'", "c.NBCluster.memory must be a size"),
         ("c.NBCluster.cpus = ", "line 1"),

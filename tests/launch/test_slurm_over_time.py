@@ -85,6 +85,21 @@ def test_before_the_wall_time_ends_the_node_drains_and_the_notebook_is_told(slur
     assert kernel.get(f"{JOB}.remote().result()") != first
 
 
+def test_a_preempted_node_uses_its_grace_to_move_values(slurm):
+    kernel = slurm.kernel
+    kernel.run("nbc.add_nodes('slurm', partition='spare')")
+    kernel.run("%%remote -w fit\nweights = bytes(70_000_000)")
+    kernel.run("big = nbc.remote(lambda: bytes(3_000_000)).remote(); nbc.wait([big])")
+    (job,) = slurm.jobs("%i")
+    slurm.login.run("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    cell = kernel.run("while nbc.nodes()[0].state == 'ready': time.sleep(0.2)")
+    kernel.until(lambda: "Workspace 'fit' will be lost" in cell.stderr)
+    assert "preempted" in cell.stderr
+    kernel.run("%cluster close fit")
+    until(lambda: job not in slurm.jobs("%i"))
+    assert kernel.get("[len(big.result()), len(weights)]") == [3_000_000, 70_000_000]
+
+
 def test_a_standing_head_runs_the_configured_pools(slurm):
     lab, config = slurm.lab, slurm.lab.folder / "standing.py"
     config.write_text("c.NBCluster.pools = {'shared': {'kind': 'slurm', 'nodes': 1}}")
