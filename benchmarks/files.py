@@ -55,7 +55,6 @@ class _Site:
         self.kernel.run(
             f"%cluster add ssh --hosts server --ssh-args '-F {self.config}' --python {sys.executable}"
         )
-        self.kernel.run("%%remote\npass")
 
     def limit(self, rate):
         shape = ["replace", "dev", "eth0", "root", "tbf", "rate", rate, "burst", "1mb", "latency", "50ms"]
@@ -75,10 +74,17 @@ class _Site:
             ours.append(_seconds(self.kernel.run, "%%remote\nmirror = os.getcwd()", 600))
             mirror = type(folder)(self.kernel.get("mirror"))
             check(_sizes(mirror), _sizes(new))
+            check(os.listdir(mirror.parent), [new.name])
             os.sync()
             theirs.append(
                 _seconds(
-                    self.laptop.run, "rsync", "-a", "-e", f"ssh -F {self.config}", f"{new}/", "server:copy"
+                    self.laptop.run,
+                    "rsync",
+                    "-a",
+                    "-e",
+                    f"ssh -F {self.config}",
+                    f"{new}/",
+                    f"server:{self.server.folder}/copy",
                 )
             )
             check(_sizes(self.server.folder / "copy"), _sizes(new))
@@ -98,6 +104,7 @@ def measure():
         for what, folder in folders.items():
             folder.mkdir()
             CONTENTS.get(what, id)(folder)
+        site.trivial_cell(folders["nothing"])
         for link, rate in LINKS.items():
             site.limit(rate)
             for what in CONTENTS:

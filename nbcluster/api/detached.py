@@ -33,6 +33,11 @@ def machine_of(workspace: str) -> Machine | None:
     return next((each for each in left_running.listing() if workspace in each.workspaces), None)
 
 
+def idle_time(client: Client) -> float:
+    """The least for which a pool's node would keep an idle detached workspace. 0 if none would."""
+    return min(filter(None, (pool.detached_idle for pool in pooling.by_name(client).values())), default=0.0)
+
+
 def lifetime(machine: Machine | None) -> str:
     return f"after {show_duration(machine.idle)} with no notebook and no running cell" if machine else ""
 

@@ -152,7 +152,7 @@ class Peers:
         interrupts = self._interrupts
         verdicts, notes = folder.receiver.take(offer, ask, progress)
         with self._lock:
-            notes += self.staying.update(node, offer)
+            notes += self.staying.update(node, offer, set(verdicts.failed))
         for text in notes:  # A log that goes on growing is one conflict, and the next cell's is another.
             self._tell(offer.tag, text, once_for=f"{offer.tag} {text}")
         return verdicts

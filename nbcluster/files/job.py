@@ -1,8 +1,7 @@
 """On a node: on whose behalf a mirror is being worked on."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from nbcluster.protocol import messages as m
@@ -10,7 +9,6 @@ from nbcluster.protocol import peers as p
 from nbcluster.transport.replies import Replies
 
 T = TypeVar("T")
-_REPORT_EVERY = 0.5
 
 
 class Abandoned(Exception):
@@ -23,11 +21,9 @@ class Job:
     origin: p.Origin
     tag: str
     worker: str = ""
-    say: Callable[[str], None] = lambda text: None
-    """Takes what the work waits for, as the rest of a sentence."""
+    waits_for: str = "the notebook to answer about its files"
+    """The rest of a sentence. The node's loop passes it on if the job takes long."""
     is_abandoned: bool = False
-    has_spoken: bool = False
-    _reported_at: float = field(default_factory=time.monotonic)
 
     def start(self, query: m.Query[T]) -> Callable[[float | None], T]:
         return self.replies.ask_peer(self.origin.client, query)
@@ -42,6 +38,4 @@ class Job:
     def report(self, text: str) -> None:
         if self.is_abandoned:
             raise Abandoned
-        if time.monotonic() > self._reported_at + _REPORT_EVERY:
-            self._reported_at, self.has_spoken = time.monotonic(), True
-            self.say(text)
+        self.waits_for = text

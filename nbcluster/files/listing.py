@@ -2,12 +2,14 @@
 
 import contextlib
 import glob
+import operator
 import os
 import posixpath
 import stat
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import xxhash
 
@@ -20,6 +22,29 @@ MOST_SCANNED = 50_000
 """Entries that are looked at for each cell. Folders beyond that are sent only if the work needs them."""
 BELOW_A_CHOICE = (Kind.PLAIN, Kind.IGNORED, Kind.UNSCANNED)
 """What goes with a folder that was chosen or named."""
+_Entry = tuple[str, bool, tuple[int, int, int, int]]
+"""A name, whether it is a link, and the `_FIELDS` of what it leads to."""
+_FIELDS = operator.attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns")
+
+
+class _Seen(NamedTuple):
+    rules: Rules
+    entries: list[_Entry] | None
+    items: dict[str, Item]
+
+
+def _entries(place: str) -> list[_Entry]:
+    found = []
+    fd = os.open(place, os.O_RDONLY | os.O_DIRECTORY)  # Looking up a name is quicker than a whole path.
+    try:
+        for entry in os.scandir(fd):
+            try:
+                found.append((entry.name, entry.is_symlink(), _FIELDS(entry.stat())))
+            except OSError:
+                continue
+    finally:
+        os.close(fd)
+    return found
 
 
 class Lister:
@@ -27,6 +52,7 @@ class Lister:
         """`amend` is given each directory's absolute path and items, and may change those."""
         self._root, self._amend = root, amend
         self._rules: dict[str, Rules] = {}
+        self._last: dict[str, _Seen] = {}
 
     def match(self, pattern: str) -> list[str]:
         is_literal = os.path.lexists(os.path.join(self._root, pattern))
@@ -79,43 +105,47 @@ class Lister:
                     seen[directory] = self._read(directory)
         return seen[directory]
 
-    def _rules_for(self, directory: str, place: str) -> Rules:
+    def _rules_for(self, directory: str, gitignores: rules.Gitignores) -> Rules:
         above, name = paths.split(directory)
         parent = None if name in ("", "..") else self._rules[above]
-        known, gitignore = self._rules.get(directory), rules.read_gitignore(place)
-        if known is None or known.parent is not parent or known.gitignore != gitignore:
-            known = self._rules[directory] = Rules(self._root, directory, parent, gitignore)
+        known = self._rules.get(directory)
+        if known is None or known.parent is not parent or known.gitignores != gitignores:
+            known = self._rules[directory] = Rules(self._root, directory, parent, gitignores)
         return known
 
     def _read(self, directory: str) -> dict[str, Item]:
+        """This runs for each cell, so an unchanged directory costs only its `stat` calls."""
         place = os.path.normpath(os.path.join(self._root, directory))
-        its_rules, now = self._rules_for(directory, place), time.time_ns()
-        items: dict[str, Item] = {}
-        known, stamp_of = its_rules.of_files, paths.stamp_of
-        fd = os.open(place, os.O_RDONLY | os.O_DIRECTORY)  # Looking up a name is quicker than a whole path.
-        try:
-            with os.scandir(fd) as entries:
-                for entry in entries:
-                    name = entry.name
-                    try:
-                        status = entry.stat()
-                    except OSError:
-                        continue
-                    mode = status.st_mode
-                    if not (name in known or paths.is_text(name)):
-                        continue
-                    if stat.S_ISREG(mode):
-                        kind = known.get(name) or its_rules.of_file(name)
-                        items[name] = (stamp_of(status, now), mode & stat.S_IXUSR != 0, kind)
-                    elif stat.S_ISDIR(mode) and name != rules.NEVER_MIRRORED:
-                        items[name] = (FOLDER, False, its_rules.of_directory(name))
-                    if entry.is_symlink() and name in items and items[name][2] in BELOW_A_CHOICE:
-                        items[name] = (*items[name][:2], self._kind_of_link(place, name, items[name]))
-        finally:
-            os.close(fd)
+        entries, now = _entries(place), time.time_ns()
+        has_gitignore = any(entry[0] == rules.GITIGNORE for entry in entries)
+        gitignores = rules.gitignore_in(place) if has_gitignore else []
+        its_rules = self._rules_for(
+            directory, gitignores + ([] if directory else rules.gitignores_above(place))
+        )
+        last = self._last.pop(directory, None)
+        if last is None or last.rules is not its_rules or last.entries != entries:
+            last = _Seen(its_rules, entries, self._items(place, entries, its_rules, now))
+            if any(item[0][2] == -now for item in last.items.values()):  # A file has only just changed.
+                last = last._replace(entries=None)
+        self._last[directory], items = last, last.items.copy()
         if paths.split(directory)[1] == "..":  # The way back in has its own paths.
             items.pop(os.path.relpath(self._root, place).partition(os.sep)[0], None)
         self._amend(place, items)
+        return items
+
+    def _items(self, place: str, entries: list[_Entry], its_rules: Rules, now: int) -> dict[str, Item]:
+        items: dict[str, Item] = {}
+        for name, is_link, (mode, size, modified, changed) in entries:
+            if stat.S_ISREG(mode) and paths.is_text(name):
+                items[name] = (
+                    paths.stamp(size, modified, changed, now),
+                    bool(mode & stat.S_IXUSR),
+                    its_rules.of_file(name),
+                )
+            elif stat.S_ISDIR(mode) and paths.is_text(name) and name != rules.NEVER_MIRRORED:
+                items[name] = (FOLDER, False, its_rules.of_directory(name))
+            if is_link and name in items and items[name][2] in BELOW_A_CHOICE:
+                items[name] = (*items[name][:2], self._kind_of_link(place, name, items[name]))
         return items
 
     def _kind_of_link(self, place: str, name: str, item: Item) -> Kind:

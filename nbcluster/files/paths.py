@@ -17,12 +17,14 @@ _UNSETTLED, _UNSETTLED_IF_COARSE = _SECOND // 20, 2 * _SECOND
 """A file this new may change again within one tick of its file system's clock."""
 
 
-def stamp_of(stat: os.stat_result, now: int = 0) -> Stamp:
+def stamp(size: int, modified: int, changed: int, now: int) -> Stamp:
     """That of a file which has only just changed is like no other, so its content gets compared."""
-    modified, now = stat.st_mtime_ns, now or time.time_ns()
-    if abs(now - modified) < (_UNSETTLED if modified % _SECOND else _UNSETTLED_IF_COARSE):
-        return stat.st_size, modified, -now
-    return stat.st_size, modified, stat.st_ctime_ns
+    is_settled = abs(now - modified) >= (_UNSETTLED if modified % _SECOND else _UNSETTLED_IF_COARSE)
+    return size, modified, changed if is_settled else -now
+
+
+def stamp_of(stat: os.stat_result, now: int = 0) -> Stamp:
+    return stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, now or time.time_ns())
 
 
 def digest_of(path: str, size: int | None = None) -> bytes:

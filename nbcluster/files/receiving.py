@@ -60,7 +60,7 @@ class Receiver:
                     delivery.apply(changes, arrived, is_whole=len(arrived) == len(sizes))
         except OSError as error:
             for change in changes:
-                delivery.refuse(change, "failed", error.strerror or str(error))
+                delivery.fail(change, error)
         return delivery.verdicts, delivery.notes()
 
     @contextlib.contextmanager
@@ -106,10 +106,10 @@ class _Delivery:
             return True
         return False
 
-    def refuse(self, change: Change, note: str, detail: str) -> None:
+    def fail(self, change: Change, error: OSError) -> None:
         if change.path not in self.verdicts.taken:
-            self.verdicts.refused.append(change.path)
-            self._notes[note][change.path] = detail
+            self.verdicts.failed.append(change.path)
+            self._notes["failed"][change.path] = error.strerror or str(error)
 
     def has(self, change: Change) -> bool:
         """Whether the folder has this very file already, in which case it is taken."""
@@ -135,7 +135,7 @@ class _Delivery:
                 elif change.path in arrived:
                     self._write(change, arrived[change.path])
             except OSError as error:
-                self.refuse(change, "failed", error.strerror or str(error))
+                self.fail(change, error)
 
     def _remove(self, change: Change) -> None:
         directory, name = paths.split(change.path)

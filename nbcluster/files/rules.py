@@ -1,9 +1,11 @@
 """Which files travel unasked, and which only if the user has named them."""
 
 import fnmatch
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
@@ -12,6 +14,8 @@ from nbcluster.protocol.peers import Kind
 
 GITIGNORE = ".gitignore"
 NEVER_MIRRORED = "__pycache__"
+Gitignores = list[tuple[str, list[str]]]
+"""Their lines, the nearest first, each with the path from its own directory to the one that is judged."""
 _KEY = re.compile(
     r"id_(rsa|dsa|ecdsa|ed25519)[\w-]*|.*\.(pem|key|ppk|p12|pfx|jks|kdbx|keytab)"
     r"|(credentials|kaggle|client_secret.*|service[-_]account.*)\.json",
@@ -77,29 +81,27 @@ class Names:
 class Rules:
     """For the entries of one directory. It remembers its verdicts, as matching is slow."""
 
-    def __init__(self, root: str, directory: str, parent: "Rules | None", gitignore: list[str]) -> None:
-        self.parent, self.gitignore = parent, gitignore
+    def __init__(self, root: str, directory: str, parent: "Rules | None", gitignores: Gitignores) -> None:
+        self.parent, self.gitignores = parent, gitignores
         self._root, self._directory = root, directory
-        self._specs: list[tuple[str, GitIgnoreSpec]] = parent._specs.copy() if parent else []
-        """The nearest first, each with the path from its own directory to this one."""
-        self._specs = [(f"{way}{paths.split(directory)[1]}/", spec) for way, spec in self._specs]
-        if gitignore:
-            self._specs.insert(0, ("", GitIgnoreSpec.from_lines(filter(_is_pattern, gitignore))))
-        self.of_files: dict[str, Kind] = {}
+        own = [(way, GitIgnoreSpec.from_lines(filter(_is_pattern, lines))) for way, lines in gitignores]
+        name = paths.split(directory)[1]
+        above = [(f"{way}{name}/", spec) for way, spec in parent._specs] if parent else []
+        self._specs: list[tuple[str, GitIgnoreSpec]] = own + above
+        self._kind = functools.lru_cache(100_000)(self._judge)
 
     def of_file(self, name: str) -> Kind:
-        kind = self.of_files[name] = self._kind(name, "")
-        return kind
+        return self._kind(name, "")
 
     def of_directory(self, name: str) -> Kind:
-        kind = self.of_files.get(f"{name}/") or self.of_files.setdefault(f"{name}/", self._kind(name, "/"))
+        kind = self._kind(name, "/")
         if kind in (Kind.PLAIN, Kind.IGNORED) and is_environment(f"{self._root}/{self._directory}/{name}"):
             return Kind.ENVIRONMENT
         if kind is Kind.PLAIN and not self._directory and self._root in ("/", os.path.expanduser("~")):
             return Kind.UNSCANNED
         return kind
 
-    def _kind(self, name: str, slash: str) -> Kind:
+    def _judge(self, name: str, slash: str) -> Kind:
         if is_hidden(name):
             return Kind.HIDDEN
         if _KEY.fullmatch(name):
@@ -109,7 +111,7 @@ class Rules:
         for way, spec in self._specs:
             if (is_ignored := spec.check_file(f"{way}{name}{slash}").include) is not None:
                 return Kind.IGNORED if is_ignored else Kind.PLAIN
-        return Kind.PLAIN
+        return Kind.IGNORED if name.endswith(".ipynb") else Kind.PLAIN  # It changes with every cell.
 
 
 def _is_pattern(line: str) -> bool:
@@ -121,9 +123,19 @@ def _is_pattern(line: str) -> bool:
     return True
 
 
-def read_gitignore(directory: str) -> list[str]:
+def _lines(directory: Path) -> list[str]:
     try:
-        with open(os.path.join(directory, GITIGNORE), encoding="utf-8-sig", errors="replace") as file:
-            return file.read().splitlines()
+        return (directory / GITIGNORE).read_text("utf-8-sig", "replace").splitlines()
     except OSError:
         return []
+
+
+def gitignore_in(directory: str) -> Gitignores:
+    return [("", _lines(Path(directory)))]
+
+
+def gitignores_above(root: str) -> Gitignores:
+    """Those of the repository that the notebook's folder is in."""
+    lineage = [Path(root), *Path(root).parents]
+    top = next((number for number, each in enumerate(lineage) if os.path.exists(each / ".git")), 0)
+    return [(f"{Path(root).relative_to(each)}/", _lines(each)) for each in lineage[1 : top + 1]]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from nbcluster.errors import ClusterError
@@ -30,7 +31,7 @@ def _look_at(place: str) -> tuple[int, int] | None:
 
 
 def advice(path: str, where: str) -> str:
-    return f"The latest `{path}` is on {where}, as it is large. `%cluster fetch {path}` brings it."
+    return f"The latest `{path}` is on {where}. `%cluster fetch {path}` brings it."
 
 
 class Staying:
@@ -39,11 +40,14 @@ class Staying:
         """By absolute path. It is replaced, never changed, so that any thread can read it."""
         self._is_guarding = False
 
-    def update(self, process: str, offer: Offer) -> list[str]:
-        """Returns what to tell the user."""
+    def update(self, process: str, offer: Offer, failed: Collection[str]) -> list[str]:
+        """Those that `failed` to arrive stay too. Returns what to tell the user."""
         before = self.files
         now = {place: it for place, it in before.items() if (it.root, it.node) != (offer.root, offer.node)}
-        for path, size in offer.staying.items():
+        undelivered = {
+            it.path: it.stamp[0] for it in offer.changes if it.stamp and it.digest and it.path in failed
+        }
+        for path, size in (offer.staying | undelivered).items():
             place = os.path.normpath(os.path.join(offer.root, path))
             here = before[place].here if place in before else _look_at(place)
             now[place] = _File(offer.root, path, offer.node, process, size, here)
@@ -51,7 +55,7 @@ class Staying:
         if now and not self._is_guarding:
             self._is_guarding = True
             sys.addaudithook(self._guard)
-        if not (new := [it for place, it in now.items() if place not in before]):
+        if not (new := [it for place, it in now.items() if place not in before and it.path in offer.staying]):
             return []
         new.sort(key=lambda it: -it.size)
         return [

@@ -116,6 +116,7 @@ class Pool:
             error=self.failure if now < self._fail_fast_until and not self.coming else "",
             coming=self.coming,
             failure=self.failure,
+            detached_idle=self._engine.node.detached_idle if self._engine.mailboxes else 0.0,
         )
 
     def released(self, drain: m.Drain) -> None:

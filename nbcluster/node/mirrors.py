@@ -26,6 +26,7 @@ from nbcluster.transport.replies import Replies
 
 log = logging.getLogger("nbcluster")
 SEND_BACK_EVERY = 10.0
+_REPORT_EVERY = 0.5
 CACHE_SIZE = 50 * 10**9
 
 
@@ -51,6 +52,25 @@ class _Use:
         return set().union(*(system.files_being_written(pid) for it in others for pid in it.process_tree()))
 
 
+@dataclass(eq=False)
+class _Speaker:
+    """It tells the head what a worker's job waits for."""
+
+    job: Job
+    say: Callable[[str], None]
+    said: str = ""
+    said_at: float = field(default_factory=time.monotonic)
+
+    def tick(self, now: float) -> None:
+        if (
+            now > self.said_at + _REPORT_EVERY
+            and self.job.waits_for != self.said
+            and not self.job.is_abandoned
+        ):
+            self.said, self.said_at = self.job.waits_for, now
+            self.say(self.said)
+
+
 class Mirrors:
     """Its methods are for the node's loop, and never wait."""
 
@@ -64,6 +84,7 @@ class Mirrors:
         self._opening = threading.Lock()
         self._gone: set[str] = set()
         self._jobs: set[Job] = set()
+        self._speakers: set[_Speaker] = set()
 
     def answer(
         self,
@@ -89,7 +110,7 @@ class Mirrors:
         if use and isinstance(query, p.SendBack) and not query.has_open_files and use.mirror.is_at_rest:
             return reply(m.Answer(question, m.encode(None)))
         job = Job(self._replies, query.origin, getattr(query, "tag", ""), worker.id if worker else "")
-        job.say = lambda text: self._post(lambda: say(text))
+        speaker = _Speaker(job, say)
         if isinstance(query, p.Collect | p.OpenMirror):
             self._gone.discard(query.origin.client)  # It may have been only out of reach.
         if use and query.origin.client in self._gone:  # A detached workspace has a new notebook.
@@ -104,10 +125,15 @@ class Mirrors:
                 if not isinstance(error, ClusterError | LookupError | OSError | Abandoned):
                     log.exception("could not keep a mirror")
                 answer = m.Answer(question, error=str(error) or repr(error))
-            if job.has_spoken:
-                job.say("")
-            self._post(lambda: reply(answer))
+            self._post(lambda: finish(answer))
 
+        def finish(answer: m.Answer) -> None:
+            self._speakers.remove(speaker)
+            if speaker.said:
+                say("")
+            reply(answer)
+
+        self._speakers.add(speaker)
         self._start(job, work)
 
     def _start(self, job: Job, work: Callable[[], None]) -> None:
@@ -192,6 +218,8 @@ class Mirrors:
         self._start(job, work)
 
     def tick(self, now: float) -> None:
+        for speaker in self._speakers:
+            speaker.tick(now)
         for use in list(self._by_folder.values()):
             if not use.are_busy(""):
                 use.sent_back_at = now

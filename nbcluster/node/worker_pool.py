@@ -106,6 +106,8 @@ class WorkerPool:
     def run(self, run: m.Run) -> None:
         if lease := self.leases.get(run.lease):
             lease.add_task(run, self._task_specs[run.task_spec])
+            if lease.inherited and lease.worker:
+                self._send(m.Relay(lease.worker.id, m.Activity("the cell that was left running there")))
 
     def recall(self, message: m.Recall) -> None:
         if lease := self.leases.get(message.lease):
@@ -179,8 +181,6 @@ class WorkerPool:
         self._update_shared_cores()
         worker.pin(lease.pinned_cores or self._shared_cores)
         self._send(m.Opened(lease.id, worker.id, worker.pid))
-        if lease.inherited:
-            self._send(m.Relay(worker.id, m.Activity("the cell that was left running there")))
 
     # Finding a worker for a lease.
 

@@ -1,7 +1,10 @@
 """Which build of one of the notebook's packages a node should get."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from nbcluster.protocol.peers import Package
@@ -35,7 +38,7 @@ def requirements(packages: Iterable[Package], has_gpus: bool) -> list[str]:
         if package.source and name not in _WITH_A_CPU_BUILD:
             found.append(f"{name} @ {package.source}")
         elif name not in _ONLY_FOR_A_MAC:
-            found.append(f"{_WITH_CUDA.get(name, name) if has_gpus else name}=={release(package.version)}")
+            found.append(f"{name}=={release(package.version)}")
     return found
 
 
@@ -50,7 +53,29 @@ def preferences(packages: Iterable[Package]) -> list[str]:
     return sorted(found)
 
 
-def constraints(packages: Iterable[Package], has_gpus: bool) -> list[str]:
-    """`==2.6.0` also matches `2.6.0+cpu`, which an index may offer too."""
-    builds = (each for each in packages if has_gpus and each.name in _WITH_A_CPU_BUILD)
-    return [f"{each.name}!={release(each.version)}+cpu" for each in builds]
+class Recipe(NamedTuple):
+    requirements: list[str]
+    preferences: list[str]
+    constraints: list[str]
+    excluded: list[str]
+    has_gpus: bool
+
+
+def recipe(wanted: list[str], notebooks: list[Package], has_gpus: bool) -> Recipe:
+    """What these requirements need comes from where the notebook has it."""
+    named = {canonicalize_name(Requirement(each).name) for each in wanted}
+    others = [each for each in notebooks if each.name not in named]
+    from_urls = (
+        it for it in others if it.source and not is_from_a_folder(it) and it.name not in _WITH_A_CPU_BUILD
+    )
+    constraints = [f"{each.name} @ {each.source}" for each in from_urls]
+    # `==2.6.0` also matches `2.6.0+cpu`, which an index may offer too.
+    risky = (each for each in notebooks if has_gpus and each.name in _WITH_A_CPU_BUILD)
+    constraints += (f"{each.name}!={release(each.version)}+cpu" for each in risky)
+    excluded = [each.name for each in others if is_from_a_folder(each)]
+    return Recipe(wanted, preferences(notebooks), constraints, excluded, has_gpus)
+
+
+def with_cuda(pins: dict[str, str]) -> list[str]:
+    """For those of these packages that use no GPU without an extra, however they came to be needed."""
+    return [f"{_WITH_CUDA[name]}=={pins[name]}" for name in _WITH_CUDA if pins.get(name, "")[:1].isdigit()]

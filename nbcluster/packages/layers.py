@@ -8,8 +8,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import xxhash
 from packaging.requirements import Requirement
@@ -19,6 +20,7 @@ from uv import find_uv_bin
 from nbcluster import caches
 from nbcluster.errors import ClusterError
 from nbcluster.packages import bootstrap, builds, installed
+from nbcluster.packages.builds import Recipe
 from nbcluster.protocol import messages as m
 
 CACHE_SIZE = 40 * 10**9
@@ -28,19 +30,13 @@ _claims: list[BinaryIO] = []
 """They keep the layers that this process uses in the cache."""
 
 
-class Recipe(NamedTuple):
-    requirements: list[str]
-    preferences: list[str]
-    constraints: list[str]
-
-
 def get(recipe: Recipe, say: Callable[[str], None]) -> Path:
     """The layer's `site-packages`. Of all the processes that ask at once, one builds it.
 
     `say` takes what the caller waits for. Raises ClusterError with uv's reason.
     """
-    has = {package.name: package.version for package, it in installed.distributions() if _is_own(it)}
     cache = caches.folder("packages")
+    has = {package.name: package.version for package, it in installed.distributions() if _is_own(it, cache)}
     entry = cache / xxhash.xxh3_64_hexdigest(m.encode((recipe, has, sys.executable, sys.version)))
     done, failed = entry / "done-1", entry / "failed"
     what = f"{', '.join(recipe.requirements)} to be installed"
@@ -71,16 +67,18 @@ def get(recipe: Recipe, say: Callable[[str], None]) -> Path:
                     trim.start()
 
 
-def _is_own(distribution: object) -> bool:
+def _is_own(distribution: metadata.Distribution, cache: Path) -> bool:
     """Not in a layer."""
-    place = str(distribution.locate_file(""))  # type: ignore[attr-defined]
-    return not place.startswith(str(caches.folder("packages")))
+    return not str(distribution.locate_file("")).startswith(str(cache))
 
 
 def _build(entry: Path, recipe: Recipe, has: dict[str, str], say: Callable[[str], None]) -> None:
     shutil.rmtree(entry, ignore_errors=True)
     (entry / "site-packages").mkdir(parents=True)
     pins = _resolve(entry, recipe, [], say)
+    if recipe.has_gpus:
+        new = {name: version for name, version in pins.items() if name not in has}
+        recipe = recipe._replace(requirements=[*recipe.requirements, *builds.with_cuda(new)])
     # What the environment has is left out, and with it all that only those need, such as CUDA for torch.
     with_extras = {canonicalize_name(it.name) for it in map(Requirement, recipe.requirements) if it.extras}
     present = [name for name, version in pins.items() if builds.release(has.get(name, "")) == version]
@@ -105,7 +103,7 @@ def _resolve(entry: Path, recipe: Recipe, present: list[str], say: Callable[[str
         "wanted.txt": recipe.requirements,
         "pins.txt": recipe.preferences,
         "constraints.txt": recipe.constraints,
-        "present.txt": present,
+        "present.txt": [*present, *recipe.excluded],
     }
     for name, lines in files.items():
         (entry / name).write_text("".join(f"{line}\n" for line in lines))

@@ -259,6 +259,8 @@ class Promise(Message):
     """Nodes that have been asked for and have yet to join."""
     failure: str = ""
     """Why its last job failed, until a node joins. The notebooks are told when it changes."""
+    detached_idle: float = 0.0
+    """How long its nodes keep idle detached workspaces without a head. 0 if they cannot."""
 
 
 class Drain(Message):

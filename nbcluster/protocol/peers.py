@@ -84,6 +84,8 @@ class Verdicts(Record):
     taken: dict[str, Stamp | None] = {}  # noqa: RUF012
     """The stamp of the notebook's file. `OUTDATED` after a conflict, and None if there is no such file."""
     refused: list[str] = []  # noqa: RUF012
+    failed: list[str] = []  # noqa: RUF012
+    """These, and any that have no verdict, are offered again."""
 
 
 class Package(Record):

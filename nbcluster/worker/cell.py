@@ -260,7 +260,7 @@ def _evaluate(request: CellRequest, shell: Any, outcome: Outcome) -> None:
     tree = parse_cell(request.code, request.filename, request.flags)
     parts = compile_cell(tree, request.filename, request.flags)
     foreign.refuse_training(parts, shell.user_ns)
-    process.runner.files.bring_named(parts, shell.user_ns)
+    process.runner.prepare_named(parts, shell.user_ns)
     if any(part.co_flags & inspect.CO_COROUTINE for part in parts):
         value = process.runner.run_coroutine(_await_parts(parts, shell.user_ns))
     else:

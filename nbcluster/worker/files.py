@@ -90,17 +90,22 @@ class Files:
             self._submitted = self._ask(p.Update(self.origin, patterns, number, task_spec.tag))
             self._patterns, self._needed, self._texts = patterns, set(), set()
 
-    def bring_named(self, roots: Iterable[Any], namespace: dict[str, Any]) -> None:
-        """For what opens files without Python's knowledge: libraries in C, and other programs."""
-        if self.origin and (texts := named_paths.strings_in(roots, namespace) - self._texts):
-            self._texts |= texts
-            self._need({path for text in texts for path in named_paths.paths_in(text)}, _ALL_LEVELS)
+    def bring_named(self, roots: Iterable[Any], namespace: dict[str, Any]) -> set[str]:
+        """For what opens files without Python's knowledge: libraries in C, and other programs.
 
-    def leave(self, tag: str, lives_on: bool) -> None:
+        Returns the words that it took for paths, and that no earlier work had.
+        """
+        texts = named_paths.strings_in(roots, namespace) - self._texts
+        self._texts |= texts if self.origin else set()
+        words = {path for text in texts for path in named_paths.paths_in(text)}
+        self._need(words, _ALL_LEVELS)
+        return words
+
+    def leave(self, tag: str, may_map: bool) -> None:
         """Wait until the notebook has what the work has changed."""
         if self.origin:
             # What is written through a memory map tells the node nothing.
-            is_open = lives_on and any(
+            is_open = may_map and any(
                 each.startswith(self._prefix) for each in system.files_being_written(os.getpid())
             )
             cell, self._cell = self._cell, ""

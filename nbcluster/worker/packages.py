@@ -1,14 +1,16 @@
 """Giving work its packages: those that it asks for, and in an environment of ours, the notebook's."""
 
+import ast
 import contextlib
-import importlib
+import importlib.util
 import os
 import site
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 
 from nbcluster import caches, system
@@ -26,6 +28,15 @@ _TRAVELLERS = (
 """Libraries whose pickles may load wrongly, or not at all, in another version."""
 
 
+def _imports_of(script: Path) -> Iterator[str]:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(script.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
 class Packages:
     def __init__(self, client: WorkerClient) -> None:
         self._client = client
@@ -35,11 +46,11 @@ class Packages:
         self._asked_for: tuple[str, ...] = ()
         self._chosen = ""
         """The layer that has those."""
-        self._is_built = caches.is_built_environment()
+        self.is_built = caches.is_built_environment()
         self._tried: dict[str, str] = {}
         """By module, why it could not be installed. Empty if it was."""
         self._lock = threading.RLock()
-        if self._is_built:
+        if self.is_built:
             sys.meta_path.append(self)
 
     def follow(self, origin: p.Origin) -> None:
@@ -49,7 +60,7 @@ class Packages:
             return
         importlib.invalidate_caches()
         self._notebooks, self._tried = None, {}
-        if (origin.machine, origin.prefix) != (system.machine_id(), sys.prefix) or self._is_built:
+        if (origin.machine, origin.prefix) != (system.machine_id(), sys.prefix) or self.is_built:
             self._installed()
             for name in _TRAVELLERS:
                 when_imported(name, partial(self._compare, name))
@@ -58,8 +69,20 @@ class Packages:
         if self._notebooks is None and self._origin:
             with contextlib.suppress(LookupError):
                 ask = self._client.replies.ask_peer(self._origin.client, p.ListInstalled())
-                self._notebooks = ask(None)
+                with self._waiting_for("the notebook to list its packages"):
+                    self._notebooks = ask(None)
         return self._notebooks or p.Installed([], {})
+
+    @contextlib.contextmanager
+    def _waiting_for(self, what: str = "") -> Iterator[Callable[[str], None]]:
+        def say(text: str) -> None:
+            self._client.send(m.Activity(text))
+
+        try:
+            say(what)
+            yield say
+        finally:
+            say("")
 
     def _providers(self, module: str) -> list[p.Package]:
         notebooks = self._notebooks or p.Installed([], {})
@@ -98,16 +121,14 @@ class Packages:
     def _add_layer(self, requirements: list[str], first: bool) -> str:
         from nbcluster.packages import builds, layers
 
-        packages = (self._notebooks or p.Installed([], {})).packages
-        recipe = layers.Recipe(
-            requirements, builds.preferences(packages), builds.constraints(packages, self.has_gpus)
+        recipe = builds.recipe(
+            requirements, self._notebooks.packages if self._notebooks else [], self.has_gpus
         )
         try:
-            place = str(layers.get(recipe, lambda text: self._client.send(m.Activity(text))))
+            with self._waiting_for() as say:
+                place = str(layers.get(recipe, say))
         except OSError as error:
             raise ClusterError(f"{error}. Set XDG_CACHE_HOME there to a folder with room.") from None
-        finally:
-            self._client.send(m.Activity(""))
         before = sys.path.copy()
         site.addsitedir(place)
         added, sys.path[:] = [entry for entry in sys.path if entry not in before], before
@@ -147,12 +168,23 @@ class Packages:
             return text
         return ""
 
+    def install_for_scripts(self, paths: Iterable[str]) -> None:
+        """Another Python that the work starts, as with `!python train.py`, cannot install what it imports."""
+        scripts = [Path(path) for path in paths if self.is_built and path.endswith(".py")]
+        for script in scripts:
+            for name in _imports_of(script):
+                beside = script.parent.joinpath(*name.split("."))
+                modules = (beside.with_name(f"{beside.name}.py"), beside / "__init__.py")
+                scripts += (each for each in modules if each not in scripts and os.access(each, os.R_OK))
+                if self._providers(top := name.partition(".")[0]) and top not in sys.modules:
+                    importlib.util.find_spec(top)
+
     def advice(self, module: str) -> str:
         """What to do about a module that could not be imported."""
         top = module.partition(".")[0]
         if problem := self._tried.get(module) or self._tried.get(top):
             return problem
-        if self._is_built:
+        if self.is_built:
             return "the notebook does not have it either; use %pip install, or --packages"
         if (packages := self._providers(top)) and top not in sys.modules:
             name, version = packages[0].name, packages[0].version.partition("+")[0]

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -204,12 +204,17 @@ class Runner:
                 assert value
                 (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
         if task_spec.kind != "cell":
-            if self.files.origin and self.namespace is None:
-                self.files.bring_named((function, args, kwargs), {})
+            if self.namespace is None:
+                self.prepare_named((function, args, kwargs), {})
             self.start_clock(task_spec, run)
         if task_spec.kind != "cell" and self.namespace is None:
             self.function = function
         return function, args, kwargs or {}
+
+    def prepare_named(self, roots: Sequence[Any], namespace: dict[str, Any]) -> None:
+        """Get the files that the work names, and the packages of those that are scripts."""
+        if self.files.origin or self.packages.is_built:
+            self.packages.install_for_scripts(self.files.bring_named(roots, namespace))
 
     def start_clock(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         """User code begins."""
@@ -300,7 +305,7 @@ class Runner:
             self.output_pipe.flush()
         self._flush_c(None)
         if self.files.origin:
-            self.files.leave(task_spec.tag, lives_on=self._actor is not None or self.kept is not None)
+            self.files.leave(task_spec.tag, may_map=task_spec.kind == "cell" and bool(self.namespace))
         if self.gpus.has_failed and self._actor is None:  # An actor's owner decides what is to be saved.
             self.is_spent = True
             self.client.send(m.GpuFailed())

@@ -114,6 +114,20 @@ def test_a_large_file_stays_until_it_is_fetched(folder):
     assert folder.remote("print(os.path.getsize('model.pt'))", node="b").stdout == "6000000\n"
 
 
+def test_a_file_that_cannot_be_written_here_is_not_lost(folder, gate):
+    cell = folder.kernel.start(
+        f"%%remote --node a\n{gate.as_code}\nos.mkdir('out'); Path('out/x').write_text('1')"
+    )
+    gate.reached()
+    folder.write({"out": "in the way"})
+    gate.open()
+    assert "could not be brought from a" in folder.kernel.finish(cell).stderr
+    assert "`out/x` could not be fetched" in folder.kernel.attempt("%cluster stop").error
+    (folder.path / "out").unlink()
+    folder.kernel.run("%cluster fetch")
+    assert folder.files() == {"out/x": "1"}
+
+
 @pytest.mark.parametrize("ending", ["%cluster stop\n%cluster connect lab", "%cluster remove leaving"])
 def test_large_files_are_fetched_before_their_node_goes(folder, ending):
     node = blind_node(folder.site.lab, "leaving")

@@ -75,15 +75,20 @@ def test_ignored_hidden_and_secret_files_are_left_out(folder):
         {
             ".gitignore": "\ufeff*.log\r\n!keep.log\r\n/data/\r\n[\r\n",
             "sub/.gitignore": "*.tmp\n!b.log",
+            "../.git/HEAD": "",
+            "../.gitignore": "notebooks/*.ckpt",
+            "z.ckpt": "",
+            "z.ipynb": "",
             **dict.fromkeys(
                 ["a.log", "keep.log", "data/x", "sub/a.tmp", "sub/b.log", "sub/data/y", "a.tmp"], ""
             ),
-            **dict.fromkeys([".secret", ".git/HEAD", "id_rsa", "tls.pem", "env/pyvenv.cfg", "env/bin/x"], ""),
+            **dict.fromkeys([".secret", ".cache/x", "id_rsa", "tls.pem", "env/pyvenv.cfg", "env/bin/x"], ""),
         }
     )
     assert folder.mirrored() == ["a.tmp", "keep.log", "sub/b.log", "sub/data/y"]
     walked = "print(sorted(name for _, _, names in os.walk('.') for name in names))"
-    assert folder.remote(walked).stdout == "['a.log', 'a.tmp', 'a.tmp', 'b.log', 'keep.log', 'x', 'y']\n"
+    seen = ["a.log", "a.tmp", "a.tmp", "b.log", "keep.log", "x", "y", "z.ckpt", "z.ipynb"]
+    assert folder.remote(walked).stdout == f"{seen}\n"
 
 
 @pytest.mark.parametrize(

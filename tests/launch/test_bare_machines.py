@@ -111,6 +111,11 @@ def test_a_notebook_runs_unchanged_and_its_files_are_beside_it(site):
     for version in ("1.0", "2.0"):
         kernel.run(f"{install} late=={version}")
         assert kernel.run("%%remote\nprint(__import__('late').__version__)").stdout == f"{version}\n"
+    make_wheel(site.wheels, "scripted", "1.0")
+    kernel.run(f"{install} scripted")
+    (site.folder / "train.py").write_text("import settings")
+    (site.folder / "settings.py").write_text("import scripted; print(scripted.__version__)")
+    assert kernel.run("%%remote\n!python train.py").stdout.strip() == "1.0"
     assert "use %pip install" in kernel.attempt("%%remote\nimport nowhere").error
     kernel.run("%cluster stop")
     until(lambda: not site.nodes())

@@ -17,9 +17,8 @@ from tests.support.package_index import make_wheel
 @pytest.mark.parametrize(
     ("package", "with_gpus", "without"),
     [
-        (Package("jax", "0.6.2"), ["jax[cuda12]==0.6.2"], ["jax==0.6.2"]),
         (Package("jax-metal", "0.1.1"), [], []),
-        (Package("tensorflow-macos", "2.16.2"), ["tensorflow[and-cuda]==2.16.2"], ["tensorflow==2.16.2"]),
+        (Package("tensorflow-macos", "2.16.2"), ["tensorflow==2.16.2"], ["tensorflow==2.16.2"]),
         (Package("xgboost-cpu", "3.0.0"), ["xgboost==3.0.0"], ["xgboost-cpu==3.0.0"]),
         (Package("torch", "2.6.0+cpu", "file:///torch.whl"), ["torch==2.6.0"], ["torch==2.6.0"]),
         (Package("tool", "1", "git+ssh://lab/tool@abc"), *[["tool @ git+ssh://lab/tool@abc"]] * 2),
@@ -29,22 +28,48 @@ def test_a_laptops_build_becomes_the_nodes(package, with_gpus, without):
     assert [builds.requirements([package], has_gpus) for has_gpus in (True, False)] == [with_gpus, without]
 
 
-def test_a_gpu_node_gets_no_cpu_build_from_an_index_that_has_both(lab, monkeypatch):
-    url, wheels, _ = package_index.serve(lab)
+@pytest.fixture
+def wheels(lab, monkeypatch):
+    """The index's folder. The environment counts as having nothing, as one that was just built."""
+    url, folder, _ = package_index.serve(lab)
     monkeypatch.setenv("UV_DEFAULT_INDEX", url)
     monkeypatch.setenv("XDG_CACHE_HOME", lab.env["XDG_CACHE_HOME"])
+    monkeypatch.setattr(layers.installed, "distributions", tuple)
+    return folder
+
+
+def install(wanted, laptops, has_gpus):
+    recipe = builds.recipe(builds.requirements([wanted], has_gpus), laptops, has_gpus)
+    return {path.stem: path.read_text().split("'")[1] for path in layers.get(recipe, print).glob("*.py")}
+
+
+def test_a_gpu_node_gets_no_cpu_build_even_as_a_dependency(wheels):
     for version in ("0.5", "0.5+cpu", "0.6"):
         make_wheel(wheels, "torch", version)
-    make_wheel(wheels, "trainer", "1.0", requires=["torch"])
-    laptops = [Package("torch", "0.5+cpu"), Package("trainer", "1.0")]
-    for wanted in laptops:
-        parts = (
-            builds.requirements([wanted], True),
-            builds.preferences(laptops),
-            builds.constraints(laptops, True),
+        make_wheel(
+            wheels,
+            "jax",
+            version.removesuffix("+cpu"),
+            requires=["plugin; extra == 'cuda12'"],
+            extras=["cuda12"],
         )
-        layer = layers.get(layers.Recipe(*parts), print)
-        assert (layer / "torch.py").read_text() == "__version__ = '0.5'\n"
+    make_wheel(wheels, "plugin", "1")
+    make_wheel(wheels, "trainer", "1", requires=["torch", "jax"])
+    laptops = torch, jax, trainer = [
+        Package("torch", "0.5+cpu"),
+        Package("jax", "0.5"),
+        Package("trainer", "1"),
+    ]
+    assert install(torch, laptops, True) == {"torch": "0.5"}
+    assert install(trainer, laptops, True) == {"torch": "0.5", "jax": "0.5", "plugin": "1", "trainer": "1"}
+    assert install(jax, laptops, False) == {"jax": "0.5"}
+
+
+def test_a_package_from_a_folder_is_not_replaced_by_a_strangers(wheels):
+    make_wheel(wheels, "mine", "1")
+    make_wheel(wheels, "tool", "1", requires=["mine"])
+    laptops = [Package("tool", "1"), Package("mine", "1", "file:///home/me/mine")]
+    assert install(laptops[0], laptops, False) == {"tool": "1"}
 
 
 def test_the_bootstrap_is_python_3_6():

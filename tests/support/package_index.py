@@ -28,11 +28,12 @@ def _wheel(files, name, version):
     return data.getvalue()
 
 
-def make_wheel(folder, name, version, source="", requires=(), module=None):
+def make_wheel(folder, name, version, requires=(), extras=()):
     """A package with one module, whose `__version__` is the package's."""
     fields = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {each}" for each in requires)]
+    fields += (f"Provides-Extra: {each}" for each in extras)
     files = {
-        f"{module or name.replace('-', '_')}.py": f"__version__ = {version!r}\n{source}",
+        f"{name.replace('-', '_')}.py": f"__version__ = {version!r}\n",
         "INFO/METADATA": "\n".join(["Metadata-Version: 2.1", *fields, ""]),
         "INFO/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }

@@ -19,7 +19,7 @@ from nbcluster.jupyter.variables.namespace import Variables
 from nbcluster.jupyter.variables.versions import versions_in
 from nbcluster.launch import left_running
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import listed
+from nbcluster.protocol.amounts import listed, show_duration
 from nbcluster.protocol.request import Request, describe
 from nbcluster.protocol.states import ActorState
 from nbcluster.worker import cell
@@ -53,7 +53,8 @@ class Workspace:
         if self.detached and not session.current().cluster_file:
             self.client.frontend.notice(
                 f"Once this cell is running, workspace {self.name!r} outlives this kernel, and "
-                f"`%cluster attach {self.name}` finds it. `%cluster workspaces` says for how long."
+                f"`%cluster attach {self.name}` finds it. Its machine is given back after "
+                f"{show_duration(detached.idle_time(self.client))} with no notebook and no running cell."
             )
 
     def note_run(self, globals_of_new_code: set[str]) -> None:
@@ -123,7 +124,7 @@ class Workspaces:
             layout = old.layout
         is_detached = options.detached or bool(old and old.detached)
         if is_detached and not session.current().cluster_file:
-            if not any(pool.spec.mailbox for pool in session.client().ask(m.ListPools())):
+            if not detached.idle_time(session.client()):
                 raise ValueError(
                     "--detached needs a machine that outlives this kernel. Add one with `%cluster add ssh` "
                     "or `%cluster add slurm`, or use a standing cluster, with %cluster connect."

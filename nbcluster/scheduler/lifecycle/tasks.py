@@ -103,6 +103,7 @@ def requeue(state: SchedulerState, task: Task) -> None:
 
 def done(state: SchedulerState, lease: Lease, task: Task, message: m.Done) -> None:
     del lease.tasks[task.id]
+    lease.activity = ""
     seconds = task.seconds = message.seconds
     lease.progressed = lease.sched_class.moved = state.now
     if lease.blocked:
