@@ -177,4 +177,5 @@ class Connection(Client):
             self._loop.wake()
             self._thread.join()
             self._loop.close()
+            self.peers.close()
             self._sent_sources = self._sent_runtime_env = None

@@ -157,6 +157,10 @@ class Peers:
             self._tell(offer.tag, text, once_for=f"{offer.tag} {text}")
         return verdicts
 
+    def close(self) -> None:
+        if self.has_mirrors:
+            self.staying.files = {}
+
     # Collecting.
 
     @property

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import math
 import operator
 import os
 import posixpath
@@ -53,6 +54,8 @@ class Lister:
         self._root, self._amend = root, amend
         self._rules: dict[str, Rules] = {}
         self._last: dict[str, _Seen] = {}
+        self._oversized: set[str] = set()
+        """Directories that are too large to be read for each cell."""
 
     def match(self, pattern: str) -> list[str]:
         is_literal = os.path.lexists(os.path.join(self._root, pattern))
@@ -64,9 +67,10 @@ class Lister:
         seen: dict[str, dict[str, Item] | None] = {}
         if "" in query.known:
             self._walk("", (Kind.PLAIN,), seen, MOST_SCANNED)
-        for path in (*query.trees, *chosen):
-            self._look(path, seen)
-            self._walk(path, BELOW_A_CHOICE, seen, None)
+        for path in query.trees:
+            self._walk(path, BELOW_A_CHOICE, seen, MOST_SCANNED)
+        for path in chosen:
+            self._walk(path, BELOW_A_CHOICE, seen, math.inf)
         for directory in query.known:
             self._look(directory, seen)
         found: dict[str, Directory | None] = {}
@@ -78,18 +82,24 @@ class Lister:
         return found
 
     def _walk(
-        self, top: str, kinds: tuple[Kind, ...], seen: dict[str, dict[str, Item] | None], room: int | None
+        self, top: str, kinds: tuple[Kind, ...], seen: dict[str, dict[str, Item] | None], room: float
     ) -> None:
         """Breadth first, so that it is the deepest folders that are left out when there is no more room."""
         queue = deque([top])
         while queue:
             directory = queue.popleft()
-            if room is not None and room < 0:
+            is_oversized = directory in self._oversized and room < math.inf
+            items = {} if room < 0 or is_oversized else self._look(directory, seen) or {}
+            if directory and len(items) > MOST_SCANNED and room < math.inf:
+                self._oversized.add(directory)
+                del seen[directory]
+            if directory not in seen:
                 parent, name = paths.split(directory)
-                (seen[parent] or {})[name] = (FOLDER, False, Kind.UNSCANNED)
+                above = self._look(parent, seen) or {}
+                if name in above and above[name][2] is Kind.PLAIN:
+                    above[name] = (FOLDER, False, Kind.UNSCANNED)
                 continue
-            items = self._look(directory, seen) or {}
-            room = None if room is None else room - len(items)
+            room -= len(items)
             folders = (name for name, item in items.items() if item[0] is FOLDER and item[2] in kinds)
             queue.extend(paths.join(directory, name) for name in sorted(folders))
 

@@ -11,6 +11,7 @@ from nbcluster.errors import ClusterError
 from nbcluster.files import outline, paths, rules, staying, transfer
 from nbcluster.files.contents import Contents
 from nbcluster.files.job import Job
+from nbcluster.files.listing import MOST_SCANNED
 from nbcluster.files.outline import Outline, Selection
 from nbcluster.files.returning import Returner
 from nbcluster.protocol import peers as p
@@ -111,7 +112,10 @@ class Mirror:
 
     def _select(self, job: Job, patterns: Patterns, listing: p.Listing) -> Selection:
         if patterns is None:
-            return self._within_limit(job, self._outline.below("", (Kind.PLAIN,)))
+            selection = self._outline.below("", (Kind.PLAIN,))
+            if crowded := [path for path, item in selection.items() if item[2] is Kind.UNSCANNED]:
+                self._tell_of_crowd(job, crowded)
+            return self._within_limit(job, selection)
         if unmatched := [pattern for pattern, found in listing.matches.items() if not found]:
             job.tell(
                 f"{paths.shown(unmatched)} matches no file in {job.origin.root}, so nothing is sent for it."
@@ -151,6 +155,11 @@ class Mirror:
             self._find(job, query.paths, 0)
             wanted = [it for it in query.paths if not (depth > 1 and self._is_too_broad(it))]
             self._find(job, wanted, depth)
+            if depth > 1 and (crowded := [path for path in wanted if known.unlisted(path)]):
+                self._tell_of_crowd(job, crowded)
+                wanted = [path for path in wanted if path not in crowded]
+                for path in crowded:
+                    known.forget_below(path)
             if query.fetch:
                 selection = self._within_limit(job, known.chosen(wanted, depth))
             else:
@@ -159,6 +168,13 @@ class Mirror:
             if absent := {path: it for path, it in selection.items() if path not in self.contents.held}:
                 self._look(has_worked=True)
                 self._bring(job, absent, set())
+
+    def _tell_of_crowd(self, job: Job, folders: list[str]) -> None:
+        job.tell(
+            f"{paths.shown(folders)} was not sent to {self._node} ahead, as it is past the first "
+            f"{MOST_SCANNED:,} files, or cannot be read. Python gets each file that it opens. "
+            "For other programs and C libraries, use --files."
+        )
 
     def _is_too_broad(self, path: str) -> bool:
         item = self._outline.item(path)

@@ -26,6 +26,12 @@ class Outline:
             else:
                 self.directories.pop(path, None)
 
+    def forget_below(self, top: str) -> None:
+        """So that the notebook need not look there for each cell."""
+        self.directories = {
+            path: it for path, it in self.directories.items() if top not in paths.parents(path)
+        }
+
     def item(self, path: str) -> Item | None:
         directory, name = paths.split(path)
         if name in ("", ".."):
@@ -46,9 +52,12 @@ class Outline:
     def unlisted(self, top: str) -> list[str]:
         """The folders that `below` cannot see into."""
         found = {top: self.item(top), **self.below(top, BELOW_A_CHOICE)}
-        folders = (path for path, item in found.items() if item and item[0] == FOLDER)
-        wanted = (path for path in folders if path == top or found[path][2] in BELOW_A_CHOICE)  # type: ignore[index]
-        return [path for path in wanted if path not in self.directories]
+        return [
+            path
+            for path, item in found.items()
+            if item and item[0] == FOLDER and path not in self.directories
+            if path == top or item[2] in BELOW_A_CHOICE
+        ]
 
     def below(self, top: str, kinds: tuple[Kind, ...], depth: float = float("inf")) -> Selection:
         found: Selection = {}

@@ -98,7 +98,7 @@ class Rules:
         if kind in (Kind.PLAIN, Kind.IGNORED) and is_environment(f"{self._root}/{self._directory}/{name}"):
             return Kind.ENVIRONMENT
         if kind is Kind.PLAIN and not self._directory and self._root in ("/", os.path.expanduser("~")):
-            return Kind.UNSCANNED
+            return Kind.IGNORED
         return kind
 
     def _judge(self, name: str, slash: str) -> Kind:

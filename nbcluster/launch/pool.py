@@ -30,6 +30,8 @@ _WITHDRAW_DELAY = 10.0
 """The most seconds for which a job stays in the engine's queue once no work needs it."""
 _RECONNECT_GRACE = 30.0
 """Seconds that a job is kept for a node that was cut off."""
+_INVITE_EVERY = 10.0
+"""The most seconds between two tries to reach a detached machine, which its user may be waiting for."""
 _JOIN_TIMEOUT = 60.0
 """Seconds that the rest of a job's nodes have to join, once one has."""
 _FAIL_FAST_PERIOD = 5.0
@@ -145,7 +147,7 @@ class Pool:
             for name in itertools.chain(*demand.jobs.values()):
                 self._send(m.Drain(name, POOL_REMOVED))
             return bool(self.jobs)
-        if now >= self._retry_at:
+        if now >= min(self._retry_at, self._failed_at + _INVITE_EVERY):
             self._invite(now)
         below_minimum = self._min_nodes - self.present if self._failures < _MAX_FAILURES else 0
         missing = max(demand.wanted, below_minimum)

@@ -28,6 +28,7 @@ log = logging.getLogger("nbcluster")
 SEND_BACK_EVERY = 10.0
 _REPORT_EVERY = 0.5
 CACHE_SIZE = 50 * 10**9
+_NOTHING: dict[type, object] = {p.OpenMirror: "", p.Update: 0, p.WhyMissing: ""}
 
 
 @dataclass(eq=False)
@@ -147,16 +148,16 @@ class Mirrors:
         threading.Thread(target=run, name="nbcluster-mirror", daemon=True).start()
 
     def _serve(self, job: Job, query: Any, use: _Use | None) -> object:
-        if isinstance(query, p.OpenMirror):
-            use = use or self._open(job)
-            return use.mirror.contents.prefix if use else ""
-        if isinstance(query, p.Collect):
-            if use := use or self._adopt(job):
-                use.origin, use.tag = job.origin, job.tag
-                use.mirror.send_back(job, False, True, query.patterns)
-            return None
-        assert use
         try:
+            if isinstance(query, p.OpenMirror):
+                use = use or self._open(job)
+                return use.mirror.contents.prefix if use else ""
+            if isinstance(query, p.Collect):
+                if use := use or self._adopt(job):
+                    use.origin, use.tag = job.origin, job.tag
+                    use.mirror.send_back(job, False, True, query.patterns)
+                return None
+            assert use
             if isinstance(query, p.Update):
                 return use.mirror.update(job, query.patterns, query.submitted)
             if isinstance(query, p.WhyMissing):
@@ -168,8 +169,8 @@ class Mirrors:
         except (LookupError, ClusterLostError) as error:
             if isinstance(error, LookupError) and str(error) != m.PEER_GONE:
                 raise
-        # Detached work goes on with what the mirror has, and its files wait for the next notebook.
-        return 0 if isinstance(query, p.Update) else "" if isinstance(query, p.WhyMissing) else None
+        # Without its notebook, detached work goes on with what there is, and its files wait for the next.
+        return _NOTHING.get(type(query))
 
     def _adopt(self, job: Job) -> _Use | None:
         """The mirror that an earlier notebook in the same folder used, if there is one."""

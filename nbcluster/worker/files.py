@@ -75,6 +75,7 @@ class Files:
             folders.use_mirror(prefix)
             if prefix:
                 self._watch()
+                self._wrap_stat()
         return self._prefix
 
     def enter(self, task_spec: m.TaskSpec, run: m.Run) -> None:
@@ -171,12 +172,18 @@ class Files:
             yield written
         finally:
             self._written = None
+            written -= {path for path in written if not self._is_a_result(path)}
+
+    def _is_a_result(self, path: str) -> bool:
+        """Not a lock, a temporary file or a cache."""
+        place = f"{self._top}/{path}"
+        is_cached = "/." in f"/{path}" or "__pycache__" in path
+        return not is_cached and os.access(place, os.F_OK) and os.path.getsize(place) > 0
 
     def _watch(self) -> None:
         if not self._is_watching:
             self._is_watching = True
             sys.addaudithook(self._hear)
-            self._wrap_stat()
             when_imported("torch.serialization", _audit_torch_save)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -197,6 +204,8 @@ class Files:
     def _wrap_stat(self) -> None:
         """It has no audit event, and `exists` must not deny a file that was only left out."""
         plain = os.stat
+        if plain.__module__ == "os":
+            return
 
         @functools.wraps(plain, assigned=("__name__", "__qualname__", "__doc__"))
         def stat(path: Any, **options: Any) -> os.stat_result:

@@ -11,11 +11,11 @@ from tests.support.needs import need
 _numbers = itertools.count()
 
 
-def blind_node(lab, name):
+def blind_node(lab, name, *flags):
     """It has a folder of the notebook's name, but that is another."""
     hide = 'mount -t tmpfs work "$0" && mkdir "$0/decoy" && cd / && exec "$@"'
     host = Host(lab.folder, prefix=["unshare", "-rm", "sh", "-c", hide, str(lab.here.folder)])
-    return lab.node(name, "--cpus", "2", on=host)
+    return lab.node(name, "--cpus", "2", *flags, on=host)
 
 
 @pytest.fixture(scope="module")

@@ -135,7 +135,7 @@ def test_large_files_are_fetched_before_their_node_goes(folder, ending):
     assert folder.files() == {}
     folder.kernel.run(ending)
     assert (folder.path / "model.pt").stat().st_size == 6_000_000
-    node.terminate() if "stop" in ending else None
+    node.terminate()
     node.wait()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.files.conftest import Folder
+from tests.files.conftest import Folder, blind_node
 from tests.support.hosts import Host
 
 AWKWARD = ["a b.csv", "données/日本語.txt", "-rf", "it's [1].txt", "empty"]
@@ -163,3 +163,21 @@ def test_the_working_directory_follows_and_comes_back(folder):
 def test_mirrors_are_private(folder):
     folder.remote("1")
     assert (folder.site.lab.folder / "cache/nbcluster").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.slow
+def test_a_detached_actor_restarts_on_a_node_that_never_met_its_notebook(folder):
+    lab = folder.site.lab
+    first, maker = blind_node(lab, "first", "--label", "for=w"), lab.notebook(connect="lab")
+    maker.run(
+        "Where = nbc.remote(type('Where', (), {'node': lambda self: nbc.context().node}))\n"
+        "Where.options(name='w', detached=True, restarts=1, labels={'for': 'w'}).remote()\n"
+        "nbc.get_actor('w').node.remote().result()\n"
+        "nbc.shutdown()"
+    )
+    second = blind_node(lab, "second", "--label", "for=w")
+    first.terminate()
+    first.wait()
+    assert folder.kernel.get("nbc.get_actor('w').node.remote().result()") == "second"
+    folder.kernel.run("nbc.remove_nodes('second', force=True)")
+    second.wait()

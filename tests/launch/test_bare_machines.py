@@ -93,18 +93,22 @@ def test_a_notebook_runs_unchanged_and_its_files_are_beside_it(site):
     versions = "import sklearn, sys; print(sklearn.__version__, pd.__version__, sys.version_info[:2])"
     assert kernel.run(f"%%remote\n{versions}").stdout == kernel.run(versions).stdout
     assert kernel.run(f"%%remote\nprint(os.path.exists({sys.executable!r}))").stdout == "False\n"
-
-    # What is installed in the notebook's environment later, and what is upgraded there, follows.
-    extra = site.folder / "site-packages"
-    extra.mkdir()
     kill(kernel)
     until(lambda: not site.nodes())
-    requests = site.index.printed()
-    site.env["PYTHONPATH"] = os.pathsep.join([*filter(None, [site.env.get("PYTHONPATH")]), str(extra)])
+
+
+@pytest.mark.parametrize("site", ["ssh"], indirect=True)
+def test_the_second_time_all_is_there_and_later_installs_follow(site):
+    extra = site.folder / "site-packages"
+    extra.mkdir()
     (site.folder / ".gitignore").write_text("site-packages")
-    kernel = site.notebook("")
-    kernel.run("%%remote\nimport sklearn")
-    assert site.index.printed() == requests  # The second time, all is there.
+    site.env["PYTHONPATH"] += f"{os.pathsep}{extra}"
+    first = site.notebook("")
+    first.run("%%remote\nimport joblib")
+    first.run("%cluster stop")
+    requests, kernel = site.index.printed(), site.notebook("")
+    kernel.run("%%remote\nimport joblib")
+    assert site.index.printed() == requests
     for version in ("1.0", "2.0", "3.0"):
         make_wheel(site.wheels, "late", version)
     install = f"!{sys.executable} -m uv -q pip install --target {extra} --no-index -f {site.wheels}"

@@ -89,7 +89,8 @@ def test_a_cache_loses_its_oldest_entries_but_none_that_is_in_use_or_precious(tm
         (tmp_path / name).mkdir()
         (tmp_path / name / "data").write_bytes(bytes(100))
         os.utime(tmp_path / f"{name}.lock", (0, time.time() - age * caches.UNUSED_FOR * 0.9))
-        claims[name].close() if name != "used" else None
+        if name != "used":
+            claims[name].close()
 
     def left(size):
         caches.trim(tmp_path, size, lambda entry: entry.name == "precious")

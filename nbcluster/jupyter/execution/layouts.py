@@ -105,7 +105,8 @@ def seat_ranks(client: Client, layout: Layout, gang: PlacementGroup) -> dict[Key
         by_node.setdefault(node, []).append(bundle)
     hosts = {node.name: node.host for node in client.ask(m.ListNodes()) if node.name in by_node}
     master = info.nodes[0]
-    find_port = RemoteFunction(free_port, {"node": master, "cpus": 0, "name": "finding a port for ranks"})
+    options = {"node": master, "cpus": 0, "files": False, "name": "finding a port for ranks"}
+    find_port = RemoteFunction(free_port, options)
     shared: dict[str, Any] = {
         "WORLD_SIZE": layout.ranks,
         "MASTER_ADDR": hosts[master] if len(set(hosts.values())) > 1 else "127.0.0.1",
