@@ -34,7 +34,7 @@ def define(
     value = shipping.pack(client, copy) if copy else None
     held = (*(value.refs if value else ()), *(ref.id for ref in (runtime_env, actor) if ref))
     if request.files:
-        client.name_files(request.files)
+        request = replace(request, files=client.choose_files(request.files))
     if client.installations:
         request = replace(request, installations=client.installations)
     folder = client.origin().root if request.detached else ""

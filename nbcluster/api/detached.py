@@ -33,6 +33,17 @@ def machine_of(workspace: str) -> Machine | None:
     return next((each for each in left_running.listing() if workspace in each.workspaces), None)
 
 
+def names(client: Client) -> list[str]:
+    return sorted({*in_cluster(client), *(name for it in left_running.listing() for name in it.workspaces)})
+
+
+def wait_until_unlisted(client: Client, workspace: str) -> None:
+    """Its pool corrects the record a moment after the workspace has ended."""
+    deadline = time.monotonic() + 3
+    while not client.lost and machine_of(workspace) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
 def idle_time(client: Client) -> float:
     """The least for which a pool's node would keep an idle detached workspace. 0 if none would."""
     return min(filter(None, (pool.detached_idle for pool in pooling.by_name(client).values())), default=0.0)

@@ -1,5 +1,6 @@
 """One process's use of a cluster. Every method is safe to call from many threads."""
 
+import glob
 import itertools
 import os
 import sys
@@ -14,6 +15,7 @@ from nbcluster.client.frontend import Frontend
 from nbcluster.client.refs import Holds, Ref, Slot
 from nbcluster.client.unread import UnreadFailures
 from nbcluster.errors import ClusterLostError
+from nbcluster.process_state import folders
 from nbcluster.process_state.caveats import Caveats
 from nbcluster.process_state.encoding import State
 from nbcluster.process_state.registry import settings
@@ -101,8 +103,18 @@ class Client:
     def answer(self, message: m.Forward) -> None:
         """The head forwards nothing to a worker."""
 
-    def name_files(self, patterns: Sequence[str]) -> None:
-        """The user has chosen these, which may then travel even if they are hidden."""
+    def choose_files(self, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        """The user's patterns, for the notebook's folder. After `%cd`, they may be meant for a subfolder."""
+        root, directory = self.origin().root, folders.directory()
+        if not directory.startswith(f"{root}/") or not root:
+            return patterns
+        inside = directory[len(root) + 1 :]
+        return tuple(
+            f"{inside}/{each}"
+            if os.path.lexists(each) or next(glob.iglob(each, recursive=True), "")
+            else each
+            for each in patterns
+        )
 
     def runtime_env(self, state: State | None = None) -> Ref[Any]:
         """For work that is submitted now. `state` has its settings, if those are not this process's now."""

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from nbcluster.client.client import Client
@@ -77,8 +77,9 @@ class Connection(Client):
     def answer(self, message: m.Forward) -> None:
         self.peers.answer(message)
 
-    def name_files(self, patterns: Sequence[str]) -> None:
+    def choose_files(self, patterns: tuple[str, ...]) -> tuple[str, ...]:
         self.peers.named.add_patterns(patterns)
+        return super().choose_files(patterns)
 
     def sources(self, with_data: bool) -> Ref[Any]:
         """Look at the disk, and into modules' data, for each call, except in a burst or if that is slow."""

@@ -38,7 +38,7 @@ class Peers:
         self._homes: dict[str, Home] = {}
         self._users: set[tuple[str, str]] = set()
         """Each node that has a mirror, by its process id, with the folder."""
-        self._told: set[str] = set()
+        self._told: set[tuple[str, str]] = set()
         self._lock = threading.RLock()
         self._show_progress: Callable[[int, int], None] | None = None
         """Given while the user fetches files. Otherwise it is the node that says how far they are."""
@@ -102,7 +102,7 @@ class Peers:
 
     def _serve(self, asker: str, query: Any) -> object:
         if isinstance(query, p.Tell):
-            self._tell(query.tag, query.text, query.text)
+            self._tell(query.tag, query.text, query.under_each_cell)
             return None
         if isinstance(query, p.ListInstalled):
             from nbcluster.packages import installed
@@ -132,11 +132,11 @@ class Peers:
                 self._homes[root] = Home(root, self.named, self.staying, self._client.next_number)
             return self._homes[root]
 
-    def _tell(self, tag: str, text: str, once_for: str) -> None:
+    def _tell(self, tag: str, text: str, under_each_cell: bool) -> None:
         with self._lock:
-            if once_for in self._told:
+            if (tag if under_each_cell else "", text) in self._told:
                 return
-            self._told.add(once_for)
+            self._told |= {(tag, text), ("", text)}
         self._client.receive([m.Output(tag, "stderr", f"nbcluster: {text}\n")])
 
     def _take(self, node: str, folder: "Home", offer: p.Offer) -> p.Verdicts:
@@ -154,7 +154,7 @@ class Peers:
         with self._lock:
             notes += self.staying.update(node, offer, set(verdicts.failed))
         for text in notes:  # A log that goes on growing is one conflict, and the next cell's is another.
-            self._tell(offer.tag, text, once_for=f"{offer.tag} {text}")
+            self._tell(offer.tag, text, under_each_cell=True)
         return verdicts
 
     def close(self) -> None:
@@ -190,10 +190,11 @@ class Peers:
     def fetch(self, patterns: list[str]) -> list[str]:
         """The files that match, or with no pattern all large ones. Returns the patterns that matched none."""
         self.named.add_patterns(patterns)
-        wanted = patterns or sorted({it.path for it in self.staying.files.values()})
+        from_here = [os.path.relpath(each, self._root) for each in patterns]
+        wanted = [*patterns, *from_here] or sorted({it.path for it in self.staying.files.values()})
         for path in self.collect(wanted):
             self._client.frontend.notice(f"`{path}` is still in the cache of a node that has gone.")
-        places = [os.path.join(glob.escape(root), "") for _, root in self._users]
+        places = ["", *(os.path.join(glob.escape(root), "") for _, root in self._users)]
         forms = ((it, form) for it in patterns for form in (it, glob.escape(it)))
         found = {it for it, form in forms if any(glob.glob(place + form, recursive=True) for place in places)}
         return [pattern for pattern in patterns if pattern not in found]

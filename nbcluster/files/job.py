@@ -32,8 +32,8 @@ class Job:
         """Raises LookupError if the client has gone."""
         return self.start(query)(None)
 
-    def tell(self, text: str) -> None:
-        self.ask(p.Tell(self.tag, text))
+    def tell(self, text: str, under_each_cell: bool = False) -> None:
+        self.ask(p.Tell(self.tag, text, under_each_cell))
 
     def report(self, text: str) -> None:
         if self.is_abandoned:

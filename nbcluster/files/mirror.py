@@ -115,23 +115,28 @@ class Mirror:
             selection = self._outline.below("", (Kind.PLAIN,))
             if crowded := [path for path, item in selection.items() if item[2] is Kind.UNSCANNED]:
                 self._tell_of_crowd(job, crowded)
-            return self._within_limit(job, selection)
+            selection, problem = self._within_limit(selection, job.origin.files_limit)
+            if problem:
+                job.tell(problem)
+            return selection
         if unmatched := [pattern for pattern, found in listing.matches.items() if not found]:
             job.tell(
                 f"{paths.shown(unmatched)} matches no file in {job.origin.root}, so nothing is sent for it."
             )
         return self._outline.chosen(path for found in listing.matches.values() for path in found)
 
-    def _within_limit(self, job: Job, selection: Selection) -> Selection:
-        large, left_out = outline.too_large(selection, job.origin.files_limit)
-        if any(not self._has(path, selection[path]) for path in left_out):
-            sizes = listed(f"`{path}` ({show_size(size)})" for path, size in large.items())
-            job.tell(
-                f"{sizes} was not sent to {self._node}, as more than files_limit "
-                f"({show_size(job.origin.files_limit)}) would have been. If the work needs it, choose its "
-                f"files with --files, as in `--files {next(iter(large))}`, or with files=."
-            )
-        return {path: item for path, item in selection.items() if path not in left_out}
+    def _within_limit(self, selection: Selection, limit: int) -> tuple[Selection, str]:
+        """Also says what is left out, if the mirror does not have that anyway."""
+        large, left_out = outline.too_large(selection, limit)
+        rest = {path: item for path, item in selection.items() if path not in left_out}
+        if all(self._has(path, selection[path]) or path in self.contents.changed for path in left_out):
+            return rest, ""
+        sizes = listed(f"`{path}` ({show_size(size)})" for path, size in large.items())
+        return rest, (
+            f"{sizes} was not sent to {self._node}, as more than files_limit ({show_size(limit)}) would "
+            f"have been. Choose the files that the work needs, as in `--files {next(iter(large))}`, "
+            "or with files=."
+        )
 
     def _has(self, path: str, item: p.Item | None) -> bool:
         held = self.contents.held.get(path)
@@ -161,7 +166,11 @@ class Mirror:
                 for path in crowded:
                     known.forget_below(path)
             if query.fetch:
-                selection = self._within_limit(job, known.chosen(wanted, depth))
+                selection, problem = self._within_limit(known.chosen(wanted, depth), job.origin.files_limit)
+                if problem and depth == 1 and wanted != [""]:  # Half a data set must not pass for the whole.
+                    raise ClusterError(f"{paths.shown(wanted)} cannot be listed: {problem}")
+                if problem:
+                    job.tell(problem, under_each_cell=True)
             else:
                 selection = {path: it for each in wanted for path, it in known.folders_of(each).items()}
             # What the mirror holds may be newer than the outline, and is left to `update`.

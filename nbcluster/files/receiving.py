@@ -11,9 +11,11 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 import psutil
 
+from nbcluster import system
 from nbcluster.files import paths, rules, transfer
 from nbcluster.protocol.amounts import listed
 from nbcluster.protocol.peers import FOLDER, OUTDATED, Change, Offer, Stamp, Verdicts
@@ -28,8 +30,10 @@ _NOTES = {
     "both": "{paths} changed both here and on {node}. Yours is untouched, and the node's is {copies}.",
     "not sent": "{paths} was written on {node}, which had not been sent the one that is here. "
     "Yours is untouched, and the node's is {copies}.",
+    "open": "{paths} changed on {node}, but is open in the notebook, so it is untouched. "
+    "The node's is {copies}.",
     "copies": "Several copies of this cell wrote {paths}. That of {node} is {copies}.",
-    "not removed": "{paths} was removed on {node}, but has changed here, and is kept.",
+    "not removed": "{paths} was removed on {node}, but has changed or is open here, and is kept.",
     "failed": "{paths} could not be brought from {node}, and stayed there: {copies}. "
     "`%cluster fetch` tries again.",
 }
@@ -83,6 +87,11 @@ class _Delivery:
         self._node = re.sub(r"[^\w.-]", "_", offer.node)
         self.verdicts = Verdicts()
         self._notes: defaultdict[str, dict[str, str]] = defaultdict(dict)
+
+    @cached_property
+    def _open_here(self) -> set[str]:
+        """If one of these were replaced, all that the notebook writes to it afterwards would be lost."""
+        return system.files_being_written(os.getpid())
 
     def _place(self, path: str) -> str | None:
         """With its links followed. None if that is outside the folder, or somewhere hidden."""
@@ -146,7 +155,7 @@ class _Delivery:
         elif os.path.isdir(place):
             with contextlib.suppress(OSError):  # It has files that the node never saw.
                 os.rmdir(place)
-        elif os.path.lexists(place) and paths.digest_of(place) != change.base:
+        elif os.path.lexists(place) and (paths.digest_of(place) != change.base or place in self._open_here):
             self._notes["not removed"][change.path] = ""
         elif os.path.lexists(place):
             os.unlink(place)
@@ -178,8 +187,12 @@ class _Delivery:
             self._put_aside(change, temporary, self._beside(path), "copies")
         elif not here or here != change.base:
             self._put_aside(change, temporary, self._beside(path), "both" if change.base else "not sent")
-        else:
+        elif place not in self._open_here:
             stamp = _install(temporary, place, change.is_executable)
+        elif paths.digest_of(temporary, size := os.path.getsize(place)) == here:
+            stamp = _append(temporary, size, place)
+        else:
+            self._put_aside(change, temporary, self._beside(path), "open")
         if stamp not in (None, OUTDATED):
             writers[path] = offer.node, offer.cell
         self.verdicts.taken[path] = stamp
@@ -214,6 +227,13 @@ class _Delivery:
             )
             for note, details in self._notes.items()
         ]
+
+
+def _append(temporary: str, start: int, place: str) -> Stamp:
+    with open(temporary, "rb") as source, open(place, "ab") as file:
+        source.seek(start)
+        shutil.copyfileobj(source, file)
+    return paths.stamp_of(os.stat(place))
 
 
 def _install(temporary: str, place: str, is_executable: bool) -> Stamp:

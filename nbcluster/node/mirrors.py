@@ -28,7 +28,7 @@ log = logging.getLogger("nbcluster")
 SEND_BACK_EVERY = 10.0
 _REPORT_EVERY = 0.5
 CACHE_SIZE = 50 * 10**9
-_NOTHING: dict[type, object] = {p.OpenMirror: "", p.Update: 0, p.WhyMissing: ""}
+_NOTHING: dict[type, object] = {p.OpenMirror: "", p.Update: 0, p.Need: False, p.WhyMissing: ""}
 
 
 @dataclass(eq=False)
@@ -164,8 +164,8 @@ class Mirrors:
                 return use.mirror.why_missing(job, query.paths)
             if isinstance(query, p.Need):
                 use.mirror.need(job, query)
-            else:
-                use.mirror.send_back(job, True, query.has_open_files, cell=query.cell)
+                return True
+            use.mirror.send_back(job, True, query.has_open_files, cell=query.cell)
         except (LookupError, ClusterLostError) as error:
             if isinstance(error, LookupError) and str(error) != m.PEER_GONE:
                 raise

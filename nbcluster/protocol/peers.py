@@ -160,6 +160,7 @@ class Tell(Query[None]):
 
     tag: str
     text: str
+    under_each_cell: bool = False
 
 
 class ListInstalled(Query[Installed]):
@@ -185,8 +186,8 @@ class Update(Query[int]):
     tag: str
 
 
-class Need(Query[None]):
-    """The work names or opens these paths. With `fetch`, get those that the mirror lacks."""
+class Need(Query[bool]):
+    """The work names or opens these paths. With `fetch`, get them. False if the notebook has gone."""
 
     origin: Origin
     paths: list[str]

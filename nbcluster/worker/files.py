@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 from nbcluster import system
@@ -55,6 +56,7 @@ class Files:
         self._needed: set[tuple[str, int]] = set()
         """The paths that the node has been asked for since then, each with its depth."""
         self._texts: set[str] = set()
+        self._warnings: set[str] = set()
         self._is_watching = False
 
     def _ask(self, query: m.Query[T]) -> T:
@@ -89,14 +91,14 @@ class Files:
         number = int(run.id.partition("-")[2]) if is_clients else None
         if number is None or number > self._submitted or patterns != self._patterns:
             self._submitted = self._ask(p.Update(self.origin, patterns, number, task_spec.tag))
-            self._patterns, self._needed, self._texts = patterns, set(), set()
+            self._patterns, self._needed, self._texts, self._warnings = patterns, set(), set(), set()
 
-    def bring_named(self, roots: Iterable[Any], namespace: dict[str, Any]) -> set[str]:
+    def bring_named(self, texts: set[str]) -> set[str]:
         """For what opens files without Python's knowledge: libraries in C, and other programs.
 
         Returns the words that it took for paths, and that no earlier work had.
         """
-        texts = named_paths.strings_in(roots, namespace) - self._texts
+        texts = texts - self._texts
         self._texts |= texts if self.origin else set()
         words = {path for text in texts for path in named_paths.paths_in(text)}
         self._need(words, _ALL_LEVELS)
@@ -136,9 +138,40 @@ class Files:
         wanted = [path for path in found if (path, depth) not in self._needed]
         if not wanted or self.origin is None or self._client.ended:
             return False
+        if not self._ask(p.Need(self.origin, wanted, depth, self._patterns is None, self._client.work.tag())):
+            self._warn(
+                f"The notebook has gone, so what was left out of `{paths.split(wanted[0])[0] or wanted[0]}` "
+                "cannot be fetched, and may seem not to exist. Next time, choose it with --files."
+            )
         self._needed |= {(path, depth) for path in wanted}
-        self._ask(p.Need(self.origin, wanted, depth, self._patterns is None, self._client.work.tag()))
         return True
+
+    def _warn(self, text: str) -> None:
+        """Once for each update."""
+        if text not in self._warnings:
+            self._warnings.add(text)
+            print(f"nbcluster: {text}", file=sys.stderr)
+
+    def _advice_for(self, absolute: str) -> str:
+        """Empty unless it is the notebook's own path for something in its folder."""
+        if not (absolute + "/").startswith(self._root.rstrip("/") + "/") or absolute.startswith(self._prefix):
+            return ""
+        relative = os.path.relpath(absolute, folders.directory())
+        return f"This node does not see the notebook's folder, only a mirror. Use the path `{relative}`."
+
+    def _note_absolute(self, path: Any) -> None:
+        """A glob or `exists` would find nothing there, and raise nothing. Tracebacks look for sources."""
+        text = os.fspath(path) if isinstance(path, str | PurePath) else ""
+        if (
+            self.origin
+            and not text.endswith(".py")
+            and self._advice_for(text)
+            and not os.access(self._root, os.F_OK)
+        ):
+            self._warn(
+                f"This node does not see {self._root}, only a mirror of it, so absolute paths into that "
+                "folder lead nowhere. Use relative ones."
+            )
 
     def explain(self, error: BaseException) -> str:
         """Why the file that an error is about is missing. Empty if that is none of our doing."""
@@ -147,11 +180,8 @@ class Files:
         try:
             names = {each for each in [getattr(error, "filename", None)] if isinstance(each, str)}
             names = names or {it.rstrip(".") for it in named_paths.paths_in(str(error)[:2000])} - {""}
-            if found := [it for it in sorted(names) if it.startswith(self._root.rstrip("/") + "/")]:
-                relative = os.path.relpath(found[0], folders.directory())
-                return (
-                    f"This node does not see the notebook's folder, only a mirror. Use the path `{relative}`."
-                )
+            if advice := next(filter(None, map(self._advice_for, sorted(names))), ""):
+                return advice
             if not isinstance(error, OSError):
                 names = {name for name in names if "." in name or "/" in name}
             wanted = sorted(filter(None, map(self._relative, names)), key=len, reverse=True)
@@ -194,12 +224,14 @@ class Files:
             is_replaced = event == "os.rename" or (event == "open" and arguments[2] & os.O_TRUNC)
             if is_replaced and (path := self._relative(arguments[event == "os.rename"])):
                 self._written.add(path)
-        if self.origin and self._relative(place) is not None:
-            is_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
-            if not is_import and (depth or not os.access(place, os.F_OK)):
-                self._need([place], depth)
-            if event == "os.rename":
-                self._need([arguments[1]], 0)
+        if self.origin is None or sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            return
+        if self._relative(place) is None:
+            self._note_absolute(place)
+        elif depth or not os.access(place, os.F_OK):
+            self._need([place], depth)
+        if event == "os.rename":
+            self._need([arguments[1]], 0)
 
     def _wrap_stat(self) -> None:
         """It has no audit event, and `exists` must not deny a file that was only left out."""
@@ -212,8 +244,10 @@ class Files:
             try:
                 return plain(path, **options)
             except FileNotFoundError:
-                is_ours = threading.current_thread().name == "nbcluster-reader"
-                if is_ours or options.get("dir_fd") is not None or not self._need([path], 0):
+                if threading.current_thread().name == "nbcluster-reader" or options.get("dir_fd") is not None:
+                    raise
+                self._note_absolute(path)
+                if not self._need([path], 0):
                     raise
             return plain(path, **options)
 

@@ -1,12 +1,14 @@
 """The strings in a piece of work that may name files."""
 
+import ast
+import contextlib
 import os
 import re
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from nbcluster._imports import is_installed
@@ -34,7 +36,7 @@ def _parts(obj: Any, namespace: dict[str, Any]) -> Iterable[Any]:
         used = (obj.__globals__[name] for name in _codes_names(obj.__code__) if name in obj.__globals__)
         return obj.__code__, obj.__defaults__, obj.__kwdefaults__, *(obj.__closure__ or ()), *used
     if kind is types.MethodType:
-        return obj.__func__, obj.__self__
+        return () if is_installed(getattr(obj.__func__, "__module__", "")) else (obj.__func__, obj.__self__)
     if kind is types.CellType:
         return [obj.cell_contents] if obj != types.CellType() else []
     if kind is dict:
@@ -45,7 +47,9 @@ def _parts(obj: Any, namespace: dict[str, Any]) -> Iterable[Any]:
         return () if is_installed(module_name(obj)) else list(vars(obj).values())
     if kind is types.ModuleType:
         own = (it for name, it in vars(obj).copy().items() if name[:2] != "__")
-        return () if is_installed(obj.__name__) else own
+        return () if is_installed(vars(obj).get("__name__", "sys")) else own
+    if module_name(kind).startswith(("IPython", "nbcluster")):  # The shell leads to every variable.
+        return ()
     if type(class_attribute(kind, "__dict__")) is types.GetSetDescriptorType:
         return kind, object.__getattribute__(obj, "__dict__")
     return ()
@@ -72,3 +76,29 @@ def paths_in(text: str) -> set[str]:
     words = {text, *re.split(r"""[\s='"`,:;<>|()]+""", text)}
     starts = (word[: found.start()].rpartition("/")[0] for word in words if (found := _PATTERN.search(word)))
     return {word for word in (*words, *starts) if word.isprintable()} - {""}
+
+
+def _nodes_of(script: Path) -> Iterator[ast.AST]:
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+        yield from ast.walk(ast.parse(script.read_bytes()))
+
+
+def in_scripts(words: Iterable[str]) -> tuple[set[str], set[str]]:
+    """The strings and the top-level imports in the scripts among these, and in the modules beside them."""
+    scripts = [Path(word) for word in words if word.endswith(".py") and os.access(word, os.R_OK)]
+    texts, imports = set[str](), set[str]()
+    for script in scripts:
+        names: list[str] = []
+        for node in _nodes_of(script):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) < _LONGEST:
+                texts.add(node.value)
+            elif isinstance(node, ast.Import):
+                names += (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                names += (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+        for name in names:
+            imports.add(name.partition(".")[0])
+            place = script.parent.joinpath(*name.split("."))
+            modules = (place.with_name(f"{place.name}.py"), place / "__init__.py")
+            scripts += (each for each in modules if each not in scripts and os.access(each, os.R_OK))
+    return texts, imports

@@ -1,6 +1,5 @@
 """Giving work its packages: those that it asks for, and in an environment of ours, the notebook's."""
 
-import ast
 import contextlib
 import importlib.util
 import os
@@ -10,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 from types import ModuleType
 
 from nbcluster import caches, system
@@ -26,15 +24,6 @@ _TRAVELLERS = (
     "tensorflow", "torch", "transformers", "xarray", "xgboost",
 )  # fmt: skip
 """Libraries whose pickles may load wrongly, or not at all, in another version."""
-
-
-def _imports_of(script: Path) -> Iterator[str]:
-    with contextlib.suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(script.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module:
-                yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
 
 
 class Packages:
@@ -168,16 +157,11 @@ class Packages:
             return text
         return ""
 
-    def install_for_scripts(self, paths: Iterable[str]) -> None:
+    def install(self, modules: Iterable[str]) -> None:
         """Another Python that the work starts, as with `!python train.py`, cannot install what it imports."""
-        scripts = [Path(path) for path in paths if self.is_built and path.endswith(".py")]
-        for script in scripts:
-            for name in _imports_of(script):
-                beside = script.parent.joinpath(*name.split("."))
-                modules = (beside.with_name(f"{beside.name}.py"), beside / "__init__.py")
-                scripts += (each for each in modules if each not in scripts and os.access(each, os.R_OK))
-                if self._providers(top := name.partition(".")[0]) and top not in sys.modules:
-                    importlib.util.find_spec(top)
+        for name in sorted(modules) if self.is_built else ():
+            if self._providers(name) and name not in sys.modules:
+                importlib.util.find_spec(name)
 
     def advice(self, module: str) -> str:
         """What to do about a module that could not be imported."""

@@ -22,6 +22,7 @@ from nbcluster.values import classes, devices, pickling
 from nbcluster.values.importer import Importer
 from nbcluster.values.pickling import ATOMS
 from nbcluster.values.runtime_env import RuntimeEnv
+from nbcluster.worker import named_paths
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.files import Files
 from nbcluster.worker.gpu import Gpus
@@ -212,9 +213,12 @@ class Runner:
         return function, args, kwargs or {}
 
     def prepare_named(self, roots: Sequence[Any], namespace: dict[str, Any]) -> None:
-        """Get the files that the work names, and the packages of those that are scripts."""
+        """Get the files that the work names. A script among them gets its own files, and its packages."""
         if self.files.origin or self.packages.is_built:
-            self.packages.install_for_scripts(self.files.bring_named(roots, namespace))
+            words = self.files.bring_named(named_paths.strings_in(roots, namespace))
+            texts, imports = named_paths.in_scripts(words)
+            self.files.bring_named(texts)
+            self.packages.install(imports)
 
     def start_clock(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         """User code begins."""

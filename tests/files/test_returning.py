@@ -84,6 +84,25 @@ def test_a_file_that_also_changed_here_is_never_overwritten_or_removed(folder, g
     assert folder.remote("print(open('both.txt').read(), open('removed').read())").stdout == "here here\n"
 
 
+def test_what_the_notebook_writes_to_a_file_that_it_has_open_is_not_lost(folder):
+    kernel = folder.kernel
+    kernel.run(
+        "import sqlite3\nlog, db = open('log', 'a', 1), sqlite3.connect('w.db', isolation_level=None)\n"
+        "log.write('1\\n')\n"
+        "db.executescript('pragma journal_mode=wal; create table t(a); insert into t values (1)')"
+    )
+    said = folder.remote(
+        "print(2, file=open('log', 'a'), flush=True)\n"
+        "other = sqlite3.connect('w.db'); other.execute('select * from t').fetchall()\n"
+        "other.close(); del other"
+    ).stderr
+    kernel.run(
+        "log.write('3\\n'); log.close(); db.execute('insert into t values (2)'); db.close(); del log, db"
+    )
+    assert kernel.get("sqlite3.connect('w.db').execute('select * from t').fetchall()") == [[1], [2]]
+    assert (folder.path / "log").read_text() == "1\n2\n3\n" and "is open in the notebook" in said
+
+
 def test_a_file_that_was_not_sent_is_not_replaced(folder):
     folder.write({"log": "old"})
     assert "`log.from-a`" in folder.remote("print('new', file=open('log', 'a'))", "--no-files").stderr

@@ -103,13 +103,14 @@ def test_ignored_hidden_and_secret_files_are_left_out(folder):
         "import beside; print(beside.load())",
         "print(open('../shared/x.csv').read())",
         "print(open('.env').read())",
+        "import sys; print(os.popen(f'{sys.executable} main.py').read())",
         "print(open('linked/x.csv').read())",
     ],
 )
 def test_what_the_work_names_or_opens_is_sent(folder, code):
     folder.write(dict.fromkeys(["data/x.csv", "../shared/x.csv", ".env"], "wanted") | {".gitignore": "data"})
     source = "import pathlib\nload = (pathlib.Path(__file__).parent / 'data' / 'x.csv').read_text"
-    folder.write({"beside.py": source})
+    folder.write({"beside.py": source, "main.py": "print(open('data/x.csv').read(), end='')"})
     (folder.path / "linked").symlink_to("../shared")
     folder.kernel.run("settings = [Path('data')]")
     assert folder.remote(code).stdout == "wanted\n"
@@ -147,6 +148,9 @@ def test_past_the_limit_it_says_what_is_large(folder):
     said = folder.remote("1").stderr
     assert "`many` (24 MB) and `huge.bin` (21 MB)" in said and "--files" in said
     assert folder.mirrored() == ["small"]
+    for _ in range(2):
+        assert "`many` cannot be listed" in folder.failing("import glob; glob.glob('many/*')").error
+        assert "`many` (24 MB)" in folder.remote("!ls many").stderr
     assert "as it is 21 MB. Send it with `--files huge.bin`" in folder.failing("open('huge.bin')").error
     assert folder.remote("print(os.path.getsize('huge.bin'))", "--files huge.bin").stdout == "21000000\n"
 
@@ -157,7 +161,16 @@ def test_the_working_directory_follows_and_comes_back(folder):
     assert folder.kernel.get("os.getcwd()") == str(folder.path / "sub")
     folder.remote("Path('../both').write_text(open('x').read() + open('../top').read())", node="b")
     assert folder.files()["both"] == "innerouter"
+    assert "absolute paths" in folder.remote(f"list(Path({str(folder.path)!r}).glob('*'))").stderr
+    folder.write({"sub/x": "newer"})
+    assert folder.remote("print(open('x').read())", "--files x").stdout == "newer\n"
     assert "Use the path `../top`" in folder.failing(f"open({str(folder.path / 'top')!r})").error
+
+
+def test_magics_work_after_a_run(folder):
+    folder.write({"script.py": "z = 5"})
+    folder.remote("%run script.py")
+    assert folder.remote("!echo $z").stdout.strip() == "5"
 
 
 def test_mirrors_are_private(folder):

@@ -127,14 +127,18 @@ def test_the_second_time_all_is_there_and_later_installs_follow(site):
 
 def test_a_new_kernel_collects_what_a_detached_cell_made(site, gate):
     first = site.notebook("")
+    for name, text in {"ignored/x": "", ".gitignore": "ignored"}.items():
+        (site.folder / name).parent.mkdir(exist_ok=True)
+        (site.folder / name).write_text(text)
     cell = first.start(
         "%%remote -w night --detached\n"
         f"print('evening', flush=True)\n{gate.as_code}\n"
-        "print('night'); loss = 0.25; weights = bytes(70_000_000); open('best.pt', 'w').write('best')"
+        "print('night'); loss = 0.25; weights = bytes(70_000_000); open('best.pt', 'w').write('best')\n"
+        "os.listdir('derongi'[::-1]);"
     )
     first.until(lambda: cell.stdout)
     until(lambda: list((site.lab.folder / "state").glob("nbcluster/left-running/*.json")))
-    kill(first)
+    first.manager.shutdown_kernel()  # As Jupyter does it: an interrupt, and then a request.
 
     second = site.notebook()
     assert "night" in second.run("%cluster status").stdout and "24 h" in second.value("%cluster workspaces")
@@ -150,14 +154,16 @@ def test_a_new_kernel_collects_what_a_detached_cell_made(site, gate):
     gate.open()
 
     third = site.notebook()
-    assert third.run("%cluster attach night").stdout.startswith("evening\nnight\n")
+    assert "ones are: night" in third.attempt("%cluster attach nihgt").error
+    attached = third.run("%cluster attach night")
+    assert attached.stdout.startswith("evening\nnight\n") and "left out of `ignored`" in attached.stderr
     assert third.get("[loss, len(weights), open('best.pt').read()]") == [0.25, 70_000_000, "best"]
     assert (
         third.run("%%remote -w night\nprint(nbc.remote(abs, cpus=0).remote(-loss).result())").stdout
         == "0.25\n"
     )
     third.run("%cluster close night")
-    third.wait("not list(__import__('pathlib').Path(os.environ['XDG_STATE_HOME']).glob('*/left-running/*'))")
+    assert "Detached" not in third.run("%cluster status").stdout
     third.run("%cluster stop")
     until(lambda: not site.nodes(), 60)
 
@@ -186,6 +192,10 @@ def test_a_detached_cell_outlives_its_laptops_connection(site, gate):
     assert "`%cluster attach nap` finds it" in kernel.finish(cell).error
     gate.open()
     kernel.run("%cluster attach nap")
+    stopped = kernel.start("%%remote -w nap\nprint('started', flush=True); time.sleep(600)")
+    kernel.until(lambda: stopped.stdout)
+    kernel.interrupt()
+    assert kernel.finish(stopped).error.startswith("KeyboardInterrupt")
     assert kernel.get("[answer, len([node for node in nbc.nodes() if node.alive])]") == [42, 1]
     kernel.run("%cluster remove ssh --force")
     until(lambda: not site.nodes(), 60)

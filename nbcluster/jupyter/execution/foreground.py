@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import time
 
 from nbcluster.errors import ClusterLostError
 from nbcluster.jupyter import interrupts
@@ -10,6 +11,11 @@ from nbcluster.jupyter.execution.run import CellRun, Ending, Phase
 from nbcluster.jupyter.variables.namespace import Variables
 
 _TICK = 0.5
+_SHUTDOWN_FOLLOWS_WITHIN = 2.0
+
+
+class _KernelEnds(Exception):
+    """The interrupt was not the user's."""
 
 
 class ForegroundRun:
@@ -53,10 +59,24 @@ class ForegroundRun:
             if run.phase is Phase.DONE:
                 return
             while self._unanswered and run.phase is Phase.RUNNING:
+                if (
+                    run.workspace
+                    and run.workspace.detached
+                    and not run.tasks.by_user
+                    and self._kernel_is_ending()
+                ):
+                    raise _KernelEnds
                 self._unanswered -= 1
                 run.tasks.interrupt()
             if not self._wait():
                 run.report()
+
+    def _kernel_is_ending(self) -> bool:
+        """Jupyter interrupts a kernel just before it asks it to shut down or restart."""
+        shell, deadline = self._variables.frontend.shell, time.monotonic() + _SHUTDOWN_FOLLOWS_WITHIN
+        while not shell.exit_now and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return bool(shell.exit_now)
 
     def _wait(self) -> bool:
         """False if nothing has happened for a while."""
@@ -74,6 +94,9 @@ class ForegroundRun:
         if is_outage and run.phase in (Phase.RUNNING, Phase.ARRIVING):
             self._background.adopt(run)
             raise ClusterLostError(f"{error} Meanwhile this cell goes on in the background.") from None
+        if isinstance(error, _KernelEnds):
+            self._background.adopt(run)
+            raise KeyboardInterrupt("The kernel is ending, and this detached cell goes on.") from None
         if isinstance(error, KeyboardInterrupt) and run.phase is Phase.ARRIVING:
             self._background.adopt(run)
             raise KeyboardInterrupt("The cell has ended, and its results arrive in the background.") from None

@@ -165,6 +165,10 @@ class Workspaces:
         client, machine = session.client(), detached.machine_of(name)
         if machine:
             detached.bring_back(name, machine)
+        elif name not in (names := detached.names(client)):
+            raise ValueError(
+                f"There is no workspace called {name!r}. The detached ones are: {listed(names) or 'none'}."
+            )
         actor, interface = actors.find(client, "workspace", name)
         workspace = Workspace(name, Layout(msgspec.convert(json.loads(interface)["request"], Request)), True)
         workspace.processes[None].actor = actor
@@ -223,6 +227,8 @@ class Workspaces:
                 ) from None
         workspace.end()
         self.by_name.pop(name, None)
+        if workspace.detached:
+            detached.wait_until_unlisted(workspace.client, name)
 
     def forget_unstarted(self) -> None:
         for workspace in list(self.by_name.values()):

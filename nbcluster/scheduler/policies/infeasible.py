@@ -92,7 +92,7 @@ def _too_large(request: Request, default_cpus: int, wholes: list[Capacity], kind
     equipped = sorted((whole for whole in wholes if whole.gpu_total), key=lambda whole: -len(whole.gpu_total))
     if not equipped:
         return (
-            f"{none} has a GPU. `nbcluster doctor` shows what this machine offers. To try things out, "
+            f"{none} has a GPU. `nbcluster doctor` on a node's machine says why. To try things out, "
             f"restart with `%cluster start --simulate-gpus 1`; for real ones, {_ADD}."
         )
     if request.gpu_ids and not any(whole.gpu_total.keys() >= set(request.gpu_ids) for whole in equipped):
