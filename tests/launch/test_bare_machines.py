@@ -64,7 +64,7 @@ def site(request):
             return kernel
 
         site.notebook = notebook
-        site.nodes = lambda: [it for it in site.there.cluster_processes() if "--settings" in it.cmdline()]
+        site.nodes = lambda: site.there.cluster_processes(" --settings ")
         yield site
 
 
@@ -148,9 +148,7 @@ def test_a_new_kernel_collects_what_a_detached_cell_made(site, gate):
     second.interrupt()
     assert second.finish(waiting).error.startswith("KeyboardInterrupt")
     kill(second)
-    until(
-        lambda: not [it for it in site.here.cluster_processes() if "pool_process" in " ".join(it.cmdline())]
-    )
+    until(lambda: not site.here.cluster_processes("launch.pool_process"))
     gate.open()
 
     third = site.notebook()

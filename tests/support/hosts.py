@@ -64,11 +64,11 @@ class Host:
                     found.append(process)
         return found
 
-    def cluster_processes(self):
+    def cluster_processes(self, word="from nbcluster."):
         found = []
         for process in self.processes():
             with suppress(psutil.Error):
-                if "from nbcluster." in " ".join(process.cmdline()):
+                if word in " ".join(process.cmdline()):
                     found.append(process)
         return found
 
