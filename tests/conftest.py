@@ -255,5 +255,8 @@ def gpu_kernel(_module_gpu_kernel, device):
     """Like `kernel`, with torch, a device and `accelerator.prelude`'s names."""
     start = f"%load_ext nbcluster\nimport nbcluster as nbc\n{accelerator.init(device)}"
     _module_gpu_kernel.run(f"{start}\n{accelerator.prelude(device)}", timeout=170)
+    # The last test's actor or workspace holds its GPU until its process has gone.
+    all_free = "nbc.resources().free == nbc.resources().total"
+    _module_gpu_kernel.until(lambda: _module_gpu_kernel.value(all_free) == "True")
     yield _module_gpu_kernel
     _module_gpu_kernel.clean_up()

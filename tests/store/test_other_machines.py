@@ -86,12 +86,13 @@ def test_a_tunnel_that_breaks_in_a_transfer_and_is_opened_again_loses_nothing(si
 
 def test_a_module_beside_the_notebook_reaches_a_node_that_cannot_see_its_folder(site):
     module = site.laptop.folder / "recipe.py"
-    cell = "%%remote --node a\nimport recipe\nfound = [recipe.SALT, os.path.exists(path), os.getcwd()]"
+    cell = "%%remote --node a\nimport recipe\nfound = [recipe.SALT, os.path.exists(path), os.listdir()]"
     site.kernel.run(f"path = {str(module)!r}")
     for salt in (1, 2):
         module.write_text(f"SALT = {salt}\n")
         site.kernel.run(cell)
-        assert site.kernel.get("found") == [salt, False, str(site.a.folder)]
+        imported, sees_the_folder, mirrored = site.kernel.get("found")
+        assert imported == salt and not sees_the_folder and "recipe.py" in mirrored
 
 
 def test_a_local_cell_does_not_pull_more_than_the_fetch_limit_from_another_machine(site):

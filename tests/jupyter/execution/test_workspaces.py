@@ -115,8 +115,9 @@ def test_a_workspace_that_could_not_start_is_forgotten(kernel):
     assert kernel.run("%%remote -w w\n1").stderr == ""
 
 
-def test_detached_needs_a_standing_cluster(kernel):
-    assert "needs a standing cluster" in kernel.attempt("%%remote -w w --detached\n1").error
+def test_detached_needs_a_machine_that_outlives_the_kernel(kernel):
+    error = kernel.attempt("%%remote -w w --detached\n1").error
+    assert "outlives this kernel" in error and "%cluster add ssh" in error
 
 
 @pytest.fixture
