@@ -130,6 +130,7 @@ def kernel(_module_kernel):
     _module_kernel.run(
         "%load_ext nbcluster\nimport nbcluster as nbc\nnbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])"
     )
+    _module_kernel.until_all_is_free()
     yield _module_kernel
     _module_kernel.clean_up()
 
@@ -255,8 +256,6 @@ def gpu_kernel(_module_gpu_kernel, device):
     """Like `kernel`, with torch, a device and `accelerator.prelude`'s names."""
     start = f"%load_ext nbcluster\nimport nbcluster as nbc\n{accelerator.init(device)}"
     _module_gpu_kernel.run(f"{start}\n{accelerator.prelude(device)}", timeout=170)
-    # The last test's actor or workspace holds its GPU until its process has gone.
-    all_free = "nbc.resources().free == nbc.resources().total"
-    _module_gpu_kernel.until(lambda: _module_gpu_kernel.value(all_free) == "True")
+    _module_gpu_kernel.until_all_is_free()
     yield _module_gpu_kernel
     _module_gpu_kernel.clean_up()

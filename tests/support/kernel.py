@@ -137,6 +137,10 @@ class Kernel:
         self.reset()
         self.run("__import__('gc').collect();")  # A cycle may hold an actor or a stored value.
 
+    def until_all_is_free(self):
+        """An actor or a workspace that was ended holds its resources until its process has gone."""
+        self.until(lambda: self.value("nbc.resources().free == nbc.resources().total") == "True")
+
     def interrupt(self):
         self.manager.interrupt_kernel()
 

@@ -13,9 +13,7 @@ def kernel(_module_kernel):
         "nbc.init(local_nodes=2, cpus=2, simulate_gpus=2, gpu_ids=[])"
     )
     yield _module_kernel
-    _module_kernel.until(
-        lambda: _module_kernel.value("nbc.resources().free == nbc.resources().total") == "True"
-    )
+    _module_kernel.until_all_is_free()
 
 
 def test_each_node_runs_once_on_every_node_of_a_full_cluster(kernel):
