@@ -101,17 +101,17 @@ def test_ignored_hidden_and_secret_files_are_left_out(folder):
         "import glob; print(open(glob.glob('*/*.csv')[0]).read())",
         "print(os.path.exists(''.join(reversed('vsc.x/atad'))) and 'wanted')",
         "import beside; print(beside.load())",
-        "print(open('../shared/x.csv').read())",
+        "print(open('../common/x.csv').read())",
         "print(open('.env').read())",
         "import sys; print(os.popen(f'{sys.executable} main.py').read())",
         "print(open('linked/x.csv').read())",
     ],
 )
 def test_what_the_work_names_or_opens_is_sent(folder, code):
-    folder.write(dict.fromkeys(["data/x.csv", "../shared/x.csv", ".env"], "wanted") | {".gitignore": "data"})
+    folder.write(dict.fromkeys(["data/x.csv", "../common/x.csv", ".env"], "wanted") | {".gitignore": "data"})
     source = "import pathlib\nload = (pathlib.Path(__file__).parent / 'data' / 'x.csv').read_text"
     folder.write({"beside.py": source, "main.py": "print(open('data/x.csv').read(), end='')"})
-    (folder.path / "linked").symlink_to("../shared")
+    (folder.path / "linked").symlink_to("../common")
     folder.kernel.run("settings = [Path('data')]")
     assert folder.remote(code).stdout == "wanted\n"
 
