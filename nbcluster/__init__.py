@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from nbcluster.api.own_state import add_state
     from nbcluster.api.results import as_completed, get, put, wait
     from nbcluster.api.session import connect, init, shutdown
+    from nbcluster.api.stacks import stack
     from nbcluster.api.state import actors, context, groups, nodes, resources, tasks, why, workers
     from nbcluster.cells.stand_ins import Gathered, RemoteVariable
     from nbcluster.client.refs import Ref
@@ -95,6 +96,7 @@ __all__ = [
     "remove_nodes",
     "resources",
     "shutdown",
+    "stack",
     "tasks",
     "wait",
     "wait_for_nodes",
@@ -113,6 +115,7 @@ _MODULES = {
     "api.own_state": ("add_state",),
     "api.results": ("as_completed", "get", "put", "wait"),
     "api.session": ("connect", "init", "shutdown"),
+    "api.stacks": ("stack",),
     "cells.stand_ins": ("Gathered", "RemoteVariable"),
     "client.refs": ("Ref",),
     "jupyter.panel": ("panel",),

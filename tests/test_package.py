@@ -15,7 +15,7 @@ PUBLIC = """
     Gathered MemoryLimitError ObjectLostError PlacementGroup Ref RemoteVariable SerializationError
     TimeLimitError UnschedulableError WorkerLostError actors add_nodes add_state as_completed connect
     context get get_actor groups init kill nodes on_each_node panel placement_group put remote remove_nodes
-    resources shutdown tasks wait wait_for_nodes why workers
+    resources shutdown stack tasks wait wait_for_nodes why workers
 """
 
 TYPED = """

@@ -59,6 +59,10 @@ class Frontend:
         """The program's own source."""
         yield "".join(linecache.getlines(getattr(sys.modules["__main__"], "__file__", None) or ""))
 
+    def name_of_cell(self, filename: str) -> str:
+        """Such as `In[7]`, if code with this file name came from a cell."""
+        return ""
+
     def referrers(self, actor_id: str) -> list[str]:
         """What the user can type to reach each handle to an actor."""
         return []

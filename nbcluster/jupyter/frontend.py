@@ -81,6 +81,10 @@ class NotebookFrontend(Frontend):
         yield from self.shell.history_manager.input_hist_raw.copy()
         yield self._running_code
 
+    def name_of_cell(self, filename: str) -> str:
+        count = self.shell.compile._filename_map.get(filename)  # IPython 7 has no public way to ask.
+        return "" if count is None else f"In[{count}]"
+
     def referrers(self, actor_id: str) -> list[str]:
         return referrers.find(self.shell.user_ns, actor_id)
 

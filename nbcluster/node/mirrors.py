@@ -19,6 +19,7 @@ from nbcluster.files import contents, paths
 from nbcluster.files.job import Abandoned, Job
 from nbcluster.files.mirror import Mirror
 from nbcluster.files.returning import EVERYTHING
+from nbcluster.node import stacks
 from nbcluster.node.worker_handle import WorkerHandle
 from nbcluster.protocol import messages as m
 from nbcluster.protocol import peers as p
@@ -96,6 +97,8 @@ class Mirrors:
         say: Callable[[str], None] = lambda text: None,
     ) -> None:
         """`say` tells the head what the worker waits for."""
+        if isinstance(query, p.GetStacks):
+            return stacks.answer(question, query, reply, self._post)
         if isinstance(query, p.Abandon):
             self._abandon(worker.id if worker else "")
             return reply(m.Answer(question, m.encode(None)))

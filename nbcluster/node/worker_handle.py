@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 from nbcluster import system
 from nbcluster.node.output_reader import OutputReader
+from nbcluster.node.stacks import StackFile
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
+from nbcluster.protocol.request import RUN_ID
 from nbcluster.protocol.states import WorkerStatus, checked_transition
 from nbcluster.transport import pair
 from nbcluster.transport.loop import Loop
@@ -153,7 +155,13 @@ class WorkerHandle:
             self._stream, their_stream = socket.socketpair()
             our_ends.enter_context(self._stream)
             their_ends.enter_context(their_stream)
-            passed = (self._their_assignments.fileno(), their_stream.fileno(), their_lifeline)
+            stacks = our_ends.enter_context(contextlib.closing(StackFile(self)))
+            passed = (
+                self._their_assignments.fileno(),
+                their_stream.fileno(),
+                their_lifeline,
+                stacks.fileno(),
+            )
             self._process = subprocess.Popen(
                 system.python_command("nbcluster.worker.process", self.id, *map(str, passed), *arguments),
                 stdin=subprocess.DEVNULL,
@@ -164,6 +172,7 @@ class WorkerHandle:
                 start_new_session=True,
             )
             self.pid = self._process.pid
+            stacks.worker_started()
             system.kill_group_on_close(their_lifeline, self.pid)
             self._channels = our_ends.pop_all()
 
@@ -187,6 +196,17 @@ class WorkerHandle:
         if self.has_finished_a_task:
             return False
         return self.stop_reason is None or self.stop_reason.error == MEMORY_LIMIT_ERROR
+
+    @property
+    def rank(self) -> int | None:
+        env = dict(self.key.env) if self.key else {}
+        return int(env["RANK"]) if RUN_ID in env and env.get("RANK", "").isdecimal() else None
+
+    def is_running(self, client: str, tasks: list[str]) -> bool:
+        """Whether it has a lease of this client's with one of these tasks. Either may be left empty."""
+        if not (self.lease and self.key) or client not in ("", self.key.client):
+            return False
+        return not tasks or any(task in self.tasks for task in tasks)
 
     def _change_state(self, state: WorkerState) -> None:
         self._state = checked_transition(WORKER_TRANSITIONS, self._state, state)

@@ -1,4 +1,4 @@
-"""What workers, nodes and clients ask each other about files and packages. The head only passes it on.
+"""What workers, nodes and clients ask each other about files, packages and stacks. The head passes it on.
 
 Paths are relative to the notebook's folder, with `/` between their parts. The folder itself is `""`.
 """
@@ -9,6 +9,7 @@ from typing import Union
 import msgspec
 
 from nbcluster.protocol.messages import Query, Record
+from nbcluster.protocol.stacks import WorkerStacks
 
 OWN_NODE = ""
 """As the receiver of a worker's `Forward`."""
@@ -228,8 +229,18 @@ class Collect(Query[None]):
     tag: str
 
 
+class GetStacks(Query[WorkerStacks | None]):
+    """Where a worker's threads are. None if it runs no such work. The node passes it on to that worker."""
+
+    pid: int
+    tasks: list[str] = []  # noqa: RUF012
+    """It must be running one of these, if any are given."""
+    client: str = ""
+    """Its work must be this client's, if one is given."""
+
+
 PeerQuery = Union[  # noqa: UP007
     ReadFiles, Identify, Probe, ListFolder, GetDigests, Offer, Tell, ListInstalled, OpenMirror, Update, Need,
-    WhyMissing, SendBack, Abandon, Collect,
+    WhyMissing, SendBack, Abandon, Collect, GetStacks,
 ]  # fmt: skip
 decode = msgspec.msgpack.Decoder(PeerQuery).decode

@@ -18,6 +18,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol import peers as p
 from nbcluster.transport import pair
 from nbcluster.transport.replies import Replies
+from nbcluster.worker import stacks
 from nbcluster.worker.interrupts import Interrupts
 
 _FLUSH_INTERVAL = 0.5
@@ -83,6 +84,11 @@ class WorkerClient(Client):
     def origin(self) -> p.Origin:
         assert self.clients_origin
         return self.clients_origin
+
+    def answer(self, message: m.Forward) -> None:
+        """Only its node asks a worker anything."""
+        if isinstance(p.decode(message.query), p.GetStacks):
+            stacks.write()
 
     def _head_changed(self, is_there: bool) -> None:
         """What needs a head fails. Packing a cell's results must not, so the client is not lost."""

@@ -15,7 +15,7 @@ from nbcluster.client.client import LOG_RECORD
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.transport import pair
-from nbcluster.worker import main_module
+from nbcluster.worker import main_module, stacks
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.interrupts import Interrupts
 from nbcluster.worker.runner import Runner
@@ -70,7 +70,7 @@ def _outlive_notice_of_preemption() -> None:
 
 def main() -> None:
     global runner
-    process, assignments_fd, stream_fd, lifeline_fd, node, store = sys.argv[1:]
+    process, assignments_fd, stream_fd, lifeline_fd, stacks_fd, node, store = sys.argv[1:]
     del sys.argv[1:]
     for fd in (assignments_fd, stream_fd, lifeline_fd):
         os.set_inheritable(int(fd), False)
@@ -83,6 +83,7 @@ def main() -> None:
     client = WorkerClient(
         process, socket.socket(fileno=int(stream_fd)), m.Source(node, path=store), interrupts
     )
+    stacks.listen(int(stacks_fd))
     output_pipe = OutputPipe(client.work.tag)
     runner = Runner(client, interrupts, output_pipe)
     session.adopt(session.Session(client, config.Config()))
