@@ -185,6 +185,9 @@ class Outcome:
     """Its id, if it keeps the cell's stored values on its GPUs."""
     has_gpu: bool = False
     gpu_has_failed: bool = False
+    worker: str = ""
+    was_killed: bool = False
+    """Its code did not stop, so its process is ending. A workspace's first hands over its values."""
     results: list[Result] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from nbcluster.client import shipping
 from nbcluster.client.frontend import Frontend
+from nbcluster.client.prompts import Prompts
 from nbcluster.client.refs import Holds, Ref, Slot
 from nbcluster.client.unread import UnreadFailures
 from nbcluster.errors import ClusterLostError
@@ -21,6 +22,7 @@ from nbcluster.process_state.encoding import State
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.peers import Origin
+from nbcluster.protocol.steering import QUESTION
 from nbcluster.protocol.views import Story
 from nbcluster.transport.replies import Replies
 from nbcluster.values import pickling
@@ -73,6 +75,7 @@ class Client:
         self.ended = False
         self.holds = Holds(self.send, UnreadFailures(lambda text: _show(self.frontend.notice, text)).failed)
         self.replies = Replies(process, self.send)
+        self.prompts = Prompts(process, self.replies, lambda: self.frontend)
         self._numbers = itertools.count(1)
         self.installations = 0
         """How often this environment's packages have changed since the process joined the cluster."""
@@ -101,7 +104,7 @@ class Client:
         return next(self._numbers)
 
     def answer(self, message: m.Forward) -> None:
-        """The head forwards nothing to a worker."""
+        raise NotImplementedError
 
     def choose_files(self, patterns: tuple[str, ...]) -> tuple[str, ...]:
         """The user's patterns, for the notebook's folder. After `%cd`, they may be meant for a subfolder."""
@@ -146,6 +149,8 @@ class Client:
                 self.holds.settle(message.id, message.value)
             elif isinstance(message, m.Output) and message.kind == LOG_RECORD:
                 _show(self.frontend.log, message)
+            elif isinstance(message, m.Output) and message.kind == QUESTION:
+                self.prompts.offer(message)
             elif isinstance(message, m.Output):
                 _show(self.frontend.output, message)
                 printed = True
@@ -264,6 +269,7 @@ class Client:
             while not waiter.gate.acquire(timeout=max(0, min(1, deadline - time.monotonic()))):
                 if self.lost:
                     raise ClusterLostError(self.lost)
+                self.prompts.answer()
                 if time.monotonic() >= deadline:
                     return
                 if explain:
@@ -309,6 +315,7 @@ class Client:
                         raise ClusterLostError(self.lost)
                     self._awaiter = self._awaiter or event
                     if self._awaiter is event:
+                        self.prompts.answer()
                         explain(ref.id)
                     timer = loop.call_later(1, event.set)
                     await event.wait()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.steering import Console
 from nbcluster.protocol.views import Story
 
 
@@ -54,6 +55,24 @@ class Frontend:
                 self.notice(text)
 
         yield say
+
+    @property
+    def can_prompt(self) -> bool:
+        """Whether `input()` would reach the user just now."""
+        return True
+
+    def refusal(self, tag: str, is_secret: bool) -> Exception | None:
+        """What a prompt raises at once, if no one can ever answer the work that prints to `tag`."""
+        return None
+
+    @contextmanager
+    def prompting(self, tag: str, asker: str) -> Iterator[str]:
+        """Surrounds a prompt, and gives the words to put before it."""
+        yield ""
+
+    def console(self, client_id: str, tag: str = "") -> Console:
+        """For a debugger in work that prints to `tag`."""
+        return Console(tag)
 
     def users_code(self) -> Iterator[str]:
         """The program's own source."""

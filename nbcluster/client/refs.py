@@ -171,6 +171,9 @@ class Holds:
         """How many of the user's own calls are unfinished, with nothing having asked for their outcome."""
         return sum(slot.unread for slot in self.unsettled.copy().values())
 
+    def has_all(self, ids: Iterable[str]) -> bool:
+        return all(each in self._slots for each in ids)
+
     def acquire(self, object_id: str, name: str) -> Slot:
         with self._lock:
             if slot := self._slots.get(object_id):

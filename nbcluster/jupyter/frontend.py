@@ -1,6 +1,8 @@
 """The client's frontend in IPython: output lands under the cell that submitted the work."""
 
 import itertools
+import linecache
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,11 +10,15 @@ from functools import partial
 from typing import Any
 
 from nbcluster.api import session
+from nbcluster.client import lost_interrupts
 from nbcluster.client.frontend import Frontend, Origin
-from nbcluster.jupyter import cards, referrers
-from nbcluster.jupyter.output import late_prints, tracebacks
-from nbcluster.jupyter.output.destination import Destination, Labelled, StatusLine
+from nbcluster.jupyter import cards, debugging, interrupts, referrers
+from nbcluster.jupyter.output import late_prints, occupancy, tracebacks
+from nbcluster.jupyter.output.destination import Destination, Labelled
+from nbcluster.jupyter.output.remote_comms import CommMessage, RemoteComms
+from nbcluster.jupyter.output.status_line import StatusLine
 from nbcluster.protocol import messages as m
+from nbcluster.protocol import steering
 
 _REMEMBERED = 1000
 """Output of work from an older cell than this many goes under the latest one."""
@@ -27,6 +33,7 @@ class NotebookFrontend(Frontend):
         self._numbers = itertools.count(1)
         self._destinations: dict[str, Destination | Labelled] = {}
         self._cell_begins()
+        self.comms = RemoteComms(shell, self.pass_to_worker)
         shell.events.register("pre_run_cell", self._cell_begins)
 
     def _cell_begins(self, info: object = None) -> None:
@@ -58,9 +65,49 @@ class NotebookFrontend(Frontend):
 
     def output(self, output: m.Output) -> None:
         try:
+            if output.kind in ("comm_open", "comm_close"):
+                self.comms.note(output.kind, output.text, self._cell_of(output.tag))
             self._destinations.get(output.tag, self.here).deliver(output.kind, output.text)
         except Exception as error:  # It must not end the connection's thread.
             self.notice(f"Some output could not be shown: {error!r}")
+
+    def _cell_of(self, tag: str) -> Destination:
+        destination = self._destinations.get(tag, self.here)
+        return destination.whole if isinstance(destination, Labelled) else destination
+
+    def pass_to_worker(self, message: CommMessage) -> None:
+        if session.active:
+            session.active.client.replies.ask_peer(message.worker, steering.CommMessage(message.pickled))
+
+    @property
+    def can_prompt(self) -> bool:
+        """A kernel lends its prompt only to a cell, and so not to a widget's callback."""
+        kernel = getattr(self.shell, "kernel", None)
+        return kernel is None or kernel.get_parent().get("header", {}).get("msg_type") == "execute_request"
+
+    def refusal(self, tag: str, is_secret: bool) -> Exception | None:
+        if self._cell_of(tag).is_attended:
+            return None
+        from IPython.core.error import StdinNotImplementedError
+
+        called = "getpass" if is_secret else "raw_input"
+        return StdinNotImplementedError(
+            f"{called} was called, but this frontend does not support input requests."
+        )
+
+    @contextmanager
+    def prompting(self, tag: str, asker: str) -> Iterator[str]:
+        """A question from another cell's work says whose it is."""
+        destination = self._destinations.get(tag, self.here)
+        label = destination.prefix if isinstance(destination, Labelled) else ""
+        with interrupts.handled_by(lambda: signal.default_int_handler(signal.SIGINT, None)):
+            yield label if self._cell_of(tag) is self.here else f"[{asker}] {label}"
+
+    def console(self, client_id: str, tag: str = "") -> steering.Console:
+        if not tag or self._cell_of(tag) is not self.here:
+            tag = self.origin(client_id).tag
+        cells = (name for name in list(linecache.cache) if self.name_of_cell(name))
+        return steering.Console(tag, {name: "".join(linecache.getlines(name)) for name in cells})
 
     def log(self, output: m.Output) -> None:
         destination = self._destinations.get(output.tag, self.here)
@@ -105,10 +152,13 @@ def attach(shell: Any = None) -> NotebookFrontend | None:
         return None
     if isinstance(session.frontend, NotebookFrontend) and session.frontend.shell is shell:
         return session.frontend
+    occupancy.install(shell)
     frontend = session.frontend = NotebookFrontend(shell)
     if session.active:
         session.active.client.frontend = frontend
     late_prints.install(shell)
     tracebacks.install(shell)
+    debugging.install(shell)
+    lost_interrupts.resend((KeyboardInterrupt,))
     cards.register(shell)
     return frontend

@@ -16,6 +16,8 @@ from nbcluster.jupyter.execution.state import NotebookState
 from nbcluster.jupyter.execution.warm import WarmWorkers
 from nbcluster.jupyter.execution.workspaces import Workspace, Workspaces
 from nbcluster.jupyter.frontend import NotebookFrontend
+from nbcluster.jupyter.output.destination import Destination
+from nbcluster.jupyter.output.remote_comms import CommMessage
 from nbcluster.jupyter.variables.local_cells import Fetcher
 from nbcluster.jupyter.variables.namespace import Variables
 from nbcluster.jupyter.variables.versions import latest
@@ -34,6 +36,7 @@ class Notebook:
         self._afterwards: list[Callable[[], None]] = []
         frontend.on_shutdown, frontend.on_close = self._before_shutdown, self.workspaces.close
         frontend.on_kept_worker_ended = self.kept.worker_ended
+        frontend.comms.on_message = self._pass_to_widget
         shell.ast_transformers.append(Fetcher(self.variables, self._state.catch_up))
         shell.events.register("post_execute", self._cell_ends)
 
@@ -49,8 +52,15 @@ class Notebook:
             replace(options, layout=workspace.layout, files=workspace.files), code, workspace
         )
 
-    def _new_run(self, options: CellOptions, code: source.Source, workspace: Workspace | None) -> CellRun:
-        return CellRun(self.variables, self._state, self.kept, self._warm, options, code, workspace)
+    def _new_run(
+        self,
+        options: CellOptions,
+        code: source.Source,
+        workspace: Workspace | None,
+        under: Destination | None = None,
+    ) -> CellRun:
+        under = under or self.variables.frontend.here
+        return CellRun(self.variables, self._state, self.kept, self._warm, options, code, workspace, under)
 
     def run(self, run: CellRun) -> Any:
         """The cell's last value."""
@@ -58,6 +68,8 @@ class Notebook:
             return self.background.start(run)
         ending = ForegroundRun(run, self.variables, self.background).to_the_end()
         self._afterwards += ending.afterwards
+        if ending.workspace_must_end:
+            run.end_killed_workspace()
         if not ending.missed_interrupt:
             run.fetch_wanted(ending)
         if ending.error:
@@ -78,6 +90,22 @@ class Notebook:
             usual = type(hook).compute_format_data
             hook.compute_format_data = lambda result: shown if result is value else usual(hook, result)
         return value
+
+    def _pass_to_widget(self, message: CommMessage) -> None:
+        """An idle workspace takes it as a cell, so that callbacks share the notebook's variables."""
+        workspace = self.workspaces.idle_with(message.worker)
+        if workspace is None:
+            return self.variables.frontend.pass_to_worker(message)
+        options = CellOptions(
+            workspace.layout, name="a widget", workspace=workspace.name, files=workspace.files
+        )
+        code = source.for_widget(message.pickled, workspace.names_read)
+        try:
+            self._state.catch_up()
+            self.run(self._new_run(options, code, workspace, message.destination))
+        except (Exception, KeyboardInterrupt) as error:
+            message.destination.write("stderr", f"nbcluster: A widget's callback did not finish: {error!r}\n")
+        self._cell_ends()
 
     def attach(self, name: str) -> list[str]:
         """Bind a detached workspace's variables, and return their names."""

@@ -60,8 +60,10 @@ class OutputReader:
             self.release()
             self._tag = body.decode(errors="replace")
             return
-        self._display += body
         if kind == pair.DISPLAY:
+            self._display = bytearray()
+        self._display += body
+        if body.endswith(pair.END_OF_DISPLAY):
             self.release()
             message_type, _, content = self._display.decode(errors="replace").partition(" ")
             self._display = bytearray()

@@ -105,6 +105,11 @@ class WorkerHandle:
         """While it holds live values, the seconds for which it may be idle."""
         self.warm_for = 0.0
         """Likewise while it has stored values on its GPUs."""
+        self.frames_for = 0.0
+        """Likewise while it has the frames of a failure."""
+        self.is_debugged = False
+        self.is_spent = False
+        """It has served its one lease, and lives on only for its frames."""
         self.has_finished_a_task = False
         self.tasks: Collection[str] = ()
         """Its lease's unfinished tasks."""
@@ -188,7 +193,7 @@ class WorkerHandle:
 
     @property
     def holds_values_for(self) -> float:
-        return self.kept_for or self.warm_for
+        return self.kept_for or max(self.warm_for, self.frames_for)
 
     @property
     def failed_to_start(self) -> bool:
@@ -277,7 +282,8 @@ class WorkerHandle:
         """Its row in `nbc.workers()`."""
         reason = self.reason
         if self._state is WorkerState.IDLE:
-            warm = "keeps values on its GPU" if self.warm_for else "kept warm"
+            warm = "keeps frames for %debug" if self.frames_for else "kept warm"
+            warm = "keeps values on its GPU" if self.warm_for else warm
             reason = f"{'keeps values alive' if self.kept_for else warm} after {reason}"
         if self._first_reason not in ("", self.reason):
             reason += f"; first started for {self._first_reason}"

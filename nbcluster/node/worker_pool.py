@@ -5,7 +5,7 @@ When the lease closes, its worker stays idle until it times out or a new worker 
 
 A kept worker holds live values of a notebook. It serves only the leases that name it, and it gives way only
 to work that cannot start otherwise. A warm worker, which has stored values on its GPUs, stays as long, but
-serves any lease with its key.
+serves any lease with its key. So does one that has the frames of a failure, for a shorter time.
 """
 
 import contextlib
@@ -40,6 +40,8 @@ _SPARE_DELAY = 0.3
 """Seconds until the spare is replaced, so that its start does not slow the work that took the last one."""
 _SPARE_RETRY = 5.0
 """Seconds between two starts of a spare, so that one that dies at once is not started in a tight loop."""
+_MOST_WITH_FRAMES = 8
+"""Idle workers that are kept only for their frames, on a node with fewer CPUs than this."""
 _LEFT_RUNNING = "This cell was not run. The one that it waited for goes on."
 
 
@@ -124,11 +126,11 @@ class WorkerPool:
             self._send(m.Done(lease.id, message.id, m.failure(m.CANCELLED, _LEFT_RUNNING)))
         if lease.worker is None or message.id not in lease.tasks:
             return
-        if message.kill:
+        if message.how == "kill":
             lease.worker.kill(StopReason(m.CANCELLED, "was killed, as it did not stop when interrupted."))
             return
         lease.worker.send(message)
-        if message.insists or not lease.actor:
+        if message.how in ("interrupt", "abort") or (message.how == "cancel" and not lease.actor):
             lease.task_interrupted(message.id, time.monotonic())
 
     def close(self, message: m.Close) -> None:
@@ -148,7 +150,8 @@ class WorkerPool:
             self._send(m.Exited("", lease.id, STOPPED.error, STOPPED.text, []))
         elif worker:
             worker.end_lease()
-            if lease.request.single_use:
+            worker.is_spent = lease.request.single_use
+            if worker.is_spent and not worker.frames_for:
                 worker.ask_to_exit()
             if worker.kept_for or lease.request.worker:
                 self.serve_waiting_leases()
@@ -240,7 +243,8 @@ class WorkerPool:
         if lease.actor or lease.request.single_use:
             return None
         idle = [*self._idle_workers(), *(worker for worker in self.kept_workers() if not worker.kept_for)]
-        return next((worker for worker in reversed(idle) if worker.key == lease.key), None)
+        fitting = (it for it in reversed(idle) if it.key == lease.key and not (it.is_spent or it.is_debugged))
+        return min(fitting, key=lambda worker: bool(worker.frames_for and not worker.warm_for), default=None)
 
     def _usable_spare(self, lease: NodeLease) -> WorkerHandle | None:
         """The user's environment variables must be set before Python starts, which rules out the spare."""
@@ -351,9 +355,13 @@ class WorkerPool:
                     lease.code_finished(message.id)
             elif isinstance(message, m.Forward) and message.to == OWN_NODE:
                 self.on_question(worker, message)
-            elif isinstance(message, m.GpuFailed):
-                worker.ask_to_exit(StopReason(STOPPED.error, "was stopped, as its GPU had failed."))
+            elif isinstance(message, m.LastResult):
+                worker.ask_to_exit(StopReason(STOPPED.error, message.reason))
+            elif isinstance(message, m.HoldsFrames):
+                worker.frames_for, worker.is_debugged = message.seconds, message.is_debugged
             else:
+                if isinstance(message, m.Answer):
+                    worker.output.release()
                 if isinstance(message, m.Keep):
                     worker.kept_for = message.seconds
                 if isinstance(message, m.Warm):
@@ -411,10 +419,14 @@ class WorkerPool:
                 timeout = min(timeout, GPU_IDLE_TIMEOUT)
             if position < surplus:
                 timeout = min(timeout, SURPLUS_IDLE_TIMEOUT)
-            if now - worker.idle_since > timeout:
+            if now - worker.idle_since > timeout or worker.is_spent:
                 worker.ask_to_exit()
-        for worker in self.kept_workers():
-            if now - worker.idle_since > worker.holds_values_for:
+        kept = self.kept_workers()
+        with_frames = [it for it in kept if not (it.kept_for or it.warm_for or it.is_debugged)]
+        for worker in with_frames[: -max(_MOST_WITH_FRAMES, self._whole_cpus)]:
+            worker.ask_to_exit()
+        for worker in kept:
+            if now - worker.idle_since > worker.holds_values_for and not worker.is_debugged:
                 worker.make_way(f"no cell had used it for {show_duration(worker.holds_values_for)}")
 
     @property

@@ -23,6 +23,15 @@ PEER_GONE = "it is not in the cluster"
 """The error that answers a `Forward` whose receiver has left."""
 
 Kind = Literal["task", "cell", "actor", "workspace", "call", "group"]
+StopKind = Literal["cancel", "interrupt", "ask", "abort", "kill"]
+"""How running work is stopped.
+
+- `cancel` settles its Ref, and raises `KeyboardInterrupt`. It is killed if it is slow, unless an actor's.
+- `interrupt` lets it answer for itself, so that a cell keeps what it assigned. It is killed if it is slow.
+- `ask` does likewise, but waits for as long as it takes.
+- `abort` raises what `except KeyboardInterrupt` does not catch. Failing that, a cell is saved, then killed.
+- `kill` ends its process at once.
+"""
 
 
 class Record(Struct, array_like=True, gc=False):
@@ -183,8 +192,7 @@ class Watch(Message):
 
 class Cancel(Message):
     id: str
-    how: Literal["cancel", "interrupt", "kill", "unless running"] = "cancel"
-    """`interrupt` lets running work answer for itself, so that a cell keeps what it assigned."""
+    how: StopKind | Literal["unless running"] = "cancel"
 
 
 class End(Message):
@@ -230,7 +238,7 @@ class Ask(Message):
 
 
 class Forward(Message):
-    """One of the queries in `peers`, for a client or a node, which sends the `Answer`."""
+    """A query from `peers` for a client or a node, or from `steering` for a worker. That one answers."""
 
     id: str
     to: str
@@ -368,9 +376,7 @@ class Recall(Message):
 class Interrupt(Message):
     lease: str
     id: str
-    kill: bool = False
-    insists: bool = False
-    """Even an actor is killed if this work does not stop in time."""
+    how: StopKind = "cancel"
 
 
 class Close(Message):
@@ -485,8 +491,20 @@ class Finished(Message):
     id: str
 
 
-class GpuFailed(Message):
+class LastResult(Message):
     """The worker's next result is its last."""
+
+    reason: str
+    """The rest of a sentence that starts with the worker."""
+
+
+class HoldsFrames(Message):
+    """The worker has the frames of work that failed, for a debugger."""
+
+    seconds: float
+    """For how long its node keeps it while it is idle and nothing needs its place. 0 ends that."""
+    is_debugged: bool = False
+    """The user is looking at them, so other work should take another worker."""
 
 
 class HeadChanged(Message):
@@ -610,6 +628,10 @@ class HoldsResources(Query[bool]):
     subject: str
 
 
+class HoldsUpWork(Query[bool]):
+    """Whether work waits, while the asker holds an actor or a group that no client does."""
+
+
 class CancelMatching(Query[int]):
     """Cancel the asker's work that has this id, name or origin, or all of it. The answer counts it."""
 
@@ -673,14 +695,14 @@ AnyQuery = Union[  # noqa: UP007
     Ping, ListNodes, ListTasks, ListActors, ListGroups, ListPools, GetResources, GetSnapshot, Why,
     DescribeActor, DescribeGroup, FindActor, FindWorkspace, FollowOutput, ListGroupWork, HoldsResources,
     CancelMatching, Locate, ListStores, ListOccupants, GetDemand, RemovePool, ListWorkers, ReadLog, Listen,
-    StopCluster,
+    StopCluster, HoldsUpWork,
 ]  # fmt: skip
 
 AnyMessage = Union[  # noqa: UP007
     TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
     Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
     Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,
-    Keep, KeptWorkerEnded, Warm, Cool, Finished, GpuFailed, Forward, Activity, HeadChanged,
+    Keep, KeptWorkerEnded, Warm, Cool, Finished, LastResult, Forward, Activity, HeadChanged, HoldsFrames,
 ]  # fmt: skip
 
 encode = msgspec.msgpack.Encoder().encode

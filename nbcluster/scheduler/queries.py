@@ -78,6 +78,16 @@ def _cancel_matching(state: SchedulerState, asker: Process, subject: str) -> int
     return len(to_cancel)
 
 
+def _holds_up_work(state: SchedulerState, asker: Process) -> bool:
+    if not any(state.first_queued(each) for each in list(state.waiting)):
+        return False
+    held = {each for each in asker.holds if each in state.actors or each in state.groups}
+    for process in state.processes.values():
+        if not process.node:
+            held -= process.holds
+    return bool(held)
+
+
 def _occupants(state: SchedulerState, name: str) -> dict[str, list[str]]:
     nodes = [node for node in state.nodes.values() if name in (node.name, node.spec.pool)]
     if not nodes and name not in state.pools:
@@ -116,6 +126,7 @@ ANSWERS: dict[type, Callable[[SchedulerState, Process, Any], object]] = {
     m.FollowOutput: lambda state, asker, query: _follow_output(state, asker, query.actor, query.tag),
     m.ListGroupWork: lambda state, asker, query: _group_work(state, query.group),
     m.HoldsResources: lambda state, asker, query: _holds_resources(state, asker, query.subject),
+    m.HoldsUpWork: lambda state, asker, query: _holds_up_work(state, asker),
     m.CancelMatching: lambda state, asker, query: _cancel_matching(state, asker, query.subject),
     m.Locate: lambda state, asker, query: objects.locate(state, query.segment),
     m.ListStores: lambda state, asker, query: _stores(state, query.machine),
@@ -161,9 +172,9 @@ def _pass_on(state: SchedulerState, name: str, message: m.Ask | m.Read) -> None:
 
 
 def forward(state: SchedulerState, message: m.Forward) -> None:
-    client = state.processes.get(message.to)
-    receiver = state.nodes.get(message.to) or state.nodes_by_name.get(message.to) or client
-    if receiver is None or (client and client.node):
+    to = message.to
+    receiver = state.nodes.get(to) or state.nodes_by_name.get(to) or state.processes.get(to)
+    if receiver is None:
         answer(state, m.Answer(message.id, error=m.PEER_GONE))
     else:
         state.forwarded[message.id] = receiver.id

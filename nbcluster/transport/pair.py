@@ -73,15 +73,16 @@ _MARK = b"\xfe\x00nbc\x01\xff"
 _FRAME = struct.Struct(f"<{len(_MARK)}scH")
 _ATOMIC = select.PIPE_BUF - _FRAME.size
 RAW, TAG, STDOUT, STDERR, PART, DISPLAY = b"r", b"t", b"o", b"e", b"p", b"d"
-"""A DISPLAY frame ends a Jupyter message, whose earlier PARTs came before it."""
+"""A DISPLAY frame begins a Jupyter message, and PARTs go on with it. An interrupt may cut one short."""
+END_OF_DISPLAY = b"\n"
 
 
 def write_output(fd: int, kind: bytes, data: bytes) -> None:
     """Write frames that are each small enough not to be interleaved with another process's bytes."""
     start = 0
     while len(data) - start > _ATOMIC:
-        part = PART if kind == DISPLAY else kind
-        os.write(fd, _FRAME.pack(_MARK, part, _ATOMIC) + data[start : start + _ATOMIC])
+        os.write(fd, _FRAME.pack(_MARK, kind, _ATOMIC) + data[start : start + _ATOMIC])
+        kind = PART if kind == DISPLAY else kind
         start += _ATOMIC
     os.write(fd, _FRAME.pack(_MARK, kind, len(data) - start) + data[start:])
 

@@ -7,7 +7,7 @@ import pickle
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,14 +36,53 @@ def users_frames(tb: types.TracebackType | None) -> types.TracebackType | None:
         elif steps or not _is_plumbing(tb.tb_frame):
             steps.append(tb)
         tb = tb.tb_next
-    for step in reversed(steps):
-        tb = types.TracebackType(tb, step.tb_frame, step.tb_lasti, step.tb_lineno)
-    return tb
+    return joined(steps)
 
 
 def _is_plumbing(frame: types.FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
     return module.startswith(("asyncio.", "concurrent.futures.", "IPython.core.interactiveshell"))
+
+
+def is_stand_in(frame: types.FrameType) -> bool:
+    """Whether it stands for a frame in another process."""
+    return "__maker__" in frame.f_globals
+
+
+def joined(steps: Sequence[types.TracebackType]) -> types.TracebackType | None:
+    """A traceback of just these steps."""
+    tb = None
+    for step in reversed(steps):
+        tb = types.TracebackType(tb, step.tb_frame, step.tb_lasti, step.tb_lineno)
+    return tb
+
+
+def steps_of(tb: types.TracebackType | None) -> Iterator[types.TracebackType]:
+    while tb:
+        yield tb
+        tb = tb.tb_next
+
+
+def own_frames(tb: types.TracebackType | None) -> types.TracebackType | None:
+    """The user's frames that ran in this process."""
+    return joined([step for step in steps_of(users_frames(tb)) if not is_stand_in(step.tb_frame)])
+
+
+class Whereabouts(NamedTuple):
+    """Where the real frames of a failure are, and what can be done once they have gone."""
+
+    worker: str
+    failure: int | None
+    name: str
+    kind: str
+    recipe: bytes = b""
+    """What running it again takes, if that is safe."""
+    needs: tuple[str, ...] = ()
+    """The stored values that the recipe refers to."""
+
+
+def whereabouts_of(frame: types.FrameType) -> Whereabouts | None:
+    return frame.f_globals.get("__whereabouts__")
 
 
 class Frame(NamedTuple):
@@ -53,9 +92,10 @@ class Frame(NamedTuple):
     first_line: int
     place: tuple[int, int, int, int]
     """The first and last line, and the first and last column, of what failed."""
+    whereabouts: Whereabouts | None
 
 
-def _frames(tb: types.TracebackType | None) -> Iterator[Frame]:
+def _frames(tb: types.TracebackType | None, here: Whereabouts | None) -> Iterator[Frame]:
     while tb:
         code, line = tb.tb_frame.f_code, max(1, tb.tb_lineno or 0)
         positions: Any = getattr(code, "co_positions", tuple)()  # From Python 3.11.
@@ -69,6 +109,7 @@ def _frames(tb: types.TracebackType | None) -> Iterator[Frame]:
             module,
             max(1, code.co_firstlineno),
             place,
+            whereabouts_of(tb.tb_frame) or here,
         )
         tb = tb.tb_next
 
@@ -92,14 +133,14 @@ def describe(error: BaseException) -> str:
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}\n[...]\n{text[-_LONGEST // 2 :]}"
 
 
-def pack(error: BaseException, depth: int = 0) -> Raised:
-    raised = _history(error, depth)
+def pack(error: BaseException, depth: int = 0, here: Whereabouts | None = None) -> Raised:
+    raised = _history(error, depth, here)
     raised.error = _pickle(error)
     return raised
 
 
-def _history(error: BaseException, depth: int) -> Raised:
-    frames = list(_frames(users_frames(error.__traceback__)))
+def _history(error: BaseException, depth: int, here: Whereabouts | None = None) -> Raised:
+    frames = list(_frames(users_frames(error.__traceback__), here))
     if len(frames) > _DEEPEST:
         frames[_DEEPEST // 2 : -_DEEPEST // 2] = []
     text = "".join(traceback.format_exception_only(type(error), error)).strip()[:_LONGEST]
@@ -197,7 +238,7 @@ def _stand_in(frame: Frame) -> types.TracebackType:
     if sys.version_info >= (3, 11):
         code = code.replace(co_qualname=frame.function)
     try:
-        exec(code, {"__name__": frame.module})
+        exec(code, {"__name__": frame.module, "__whereabouts__": frame.whereabouts})
     except KeyError as error:
         step = error.__traceback__ and error.__traceback__.tb_next
     assert step

@@ -4,7 +4,10 @@ import functools
 import gc
 import inspect
 import linecache
+import os
 import sys
+import time
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -25,6 +28,7 @@ from nbcluster.values import exceptions, pickling
 from nbcluster.values.mirror import Mirror
 from nbcluster.values.pickling import Pickled
 from nbcluster.worker import leftovers, process
+from nbcluster.worker.interrupts import Aborted
 from nbcluster.worker.runner import Noted
 
 
@@ -33,7 +37,7 @@ def _shell() -> Any:
         # Imported late, as the notebook imports this module too, only to name its functions.
         from nbcluster.worker import shell
 
-        return shell.start(process.runner.output_pipe)
+        return shell.start(process.runner)
 
 
 @functools.cache
@@ -43,6 +47,11 @@ def _warm_budget() -> int:
 
 
 def run_once(request: CellRequest, *payloads: Pickled) -> Noted:
+    with process.runner.post_mortems.cell_is_running():
+        return _run_plain(request, payloads)
+
+
+def _run_plain(request: CellRequest, payloads: tuple[Pickled, ...]) -> Noted:
     runner, shell = process.runner, _shell()
     if runner.kept:
         return _run(request, payloads, shell, runner.kept.cache, Home.KEPT)
@@ -110,7 +119,10 @@ class Workspace:
     def run(self, request: CellRequest, *payloads: Pickled) -> Noted:
         if process.runner.gpus.has_failed:
             raise ClusterError("This cell was not run, as its workspace's GPU has failed. Run it again.")
-        noted = _run(request, payloads, self._shell, self.cache, Home.WORKSPACE)
+        if process.runner.interrupts.is_abandoned:
+            raise ClusterError("This cell was not run, as its workspace was killed. Run it again.")
+        with process.runner.post_mortems.cell_is_running():
+            noted = _run(request, payloads, self._shell, self.cache, Home.WORKSPACE)
         outcome = noted.value
         if request.retained is None:  # A new notebook attaches, and may never have seen how that cell ended.
             outcome.afterwards += self._last_ending
@@ -168,32 +180,68 @@ def _run(
         if request.generators is not None:  # Only now, as loading a value may draw.
             state.set_generators(request.generators)
     outcome = Outcome(process.runner.allocation.node, not_loaded=cell_scope.not_loaded)
-    outcome.has_gpu = bool(process.runner.allocation.gpus)
+    outcome.has_gpu, outcome.worker = bool(process.runner.allocation.gpus), process.runner.client.id
     earlier = leftovers.running(shell.user_ns)
     files = process.runner.files
+    salvage = functools.partial(_salvage, cell_scope, outcome, home, mirror, time.perf_counter())
     with files.noting_writes(request.id if request.is_one_of_many else "") as written:
-        note = _execute(request, shell, outcome)
+        note = _execute(request, shell, outcome, home, salvage)
     outcome.written, outcome.is_in_a_mirror = sorted(written), files.origin is not None
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
     with shell.holding_displays(outcome.afterwards):
         shell.events.trigger("post_execute")
+    home = _conclude(cell_scope, outcome, home, mirror)
+    outcome.warnings += leftovers.settle(shell.user_ns, earlier, home)
+    return Noted(outcome, note)
+
+
+def _salvage(
+    cell_scope: scope.CellScope,
+    outcome: Outcome,
+    home: Home,
+    mirror: Mirror,
+    began: float,
+    error: BaseException,
+) -> None:
+    """On another thread, as the main one does not leave the cell's code. The process is about to end."""
+    runner = process.runner
+    task_spec, run = runner.client.work.current()
+    runner.client.send(m.Finished(run.id))
+    outcome.was_interrupted = outcome.was_killed = True
+    outcome.error = exceptions.pack(error)
+    if home is Home.PLAIN:
+        cell_scope.request.keep_for = 0
+    result, failure = Noted(outcome, exceptions.describe(error)), None
+    try:
+        _conclude(cell_scope, outcome, home, mirror)
+    except Exception as caught:
+        failure = caught
+    if failure or home is not Home.WORKSPACE:
+        runner.spend("was killed, as its cell did not stop.")
+    runner.finish(task_spec, run, began, result, failure)
+    process.serve()  # The notebook fetches what a workspace holds, and then ends it.
+    os._exit(0)
+
+
+def _conclude(cell_scope: scope.CellScope, outcome: Outcome, home: Home, mirror: Mirror) -> Home:
+    """Put the cell's results into its outcome. Returns what the process is from now on."""
+    request, state = cell_scope.request, process.runner.state
     with own_faults("packing the cell's results"), mirror.in_use():
         if request.limit is None:
             outcome.changed = cell_scope.undo()
         else:
             if home is Home.PLAIN:
-                data_parallel.settle(shell.user_ns, cell_scope.before, outcome)
+                data_parallel.settle(cell_scope.namespace, cell_scope.before, outcome)
             cell_scope.name_classes()
             outcome.settings = state.changes()
             outcome.generators = state.generators() if request.returns_generators else {}
             home = _pack(cell_scope, outcome, home)
-    outcome.warnings += leftovers.settle(shell.user_ns, earlier, keeps_variables=home is not Home.PLAIN)
     if home is Home.KEPT:
         runner = process.runner
         mirror.keep_host_side()
         outcome.kept = KeptWorker(runner.client.id, runner.allocation.gpus, system.has_loaded_cuda())
         runner.client.send(m.Keep(request.keep_for))
-    return Noted(outcome, note)
+    return home
 
 
 def _pack(cell_scope: scope.CellScope, outcome: Outcome, home: Home) -> Home:
@@ -227,7 +275,9 @@ def _put(pickled: Pickled) -> Any:
     return ref
 
 
-def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
+def _execute(
+    request: CellRequest, shell: Any, outcome: Outcome, home: Home, salvage: Callable[[BaseException], None]
+) -> str:
     """Returns the text of the cell's traceback, if it has one."""
     runner, history = process.runner, shell.own_names["Out"]
     numbered = [name for name in shell.user_ns if name[:1] == "_" and name[1:].isdecimal()]
@@ -236,10 +286,12 @@ def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
     runner.start_clock(task_spec, run)
     try:
         try:
-            _evaluate(request, shell, outcome)
+            with runner.stopping.cells_code(run.id, salvage):
+                _evaluate(request, shell, outcome)
         finally:
             # What it has assigned is worth more than a quick stop.
             runner.interrupts.running = ""
+            runner.close_debugger()
             outcome.was_interrupted = run.id in runner.interrupts.wanted
             history.clear()
             gpu_failure = runner.gpus.check()
@@ -247,10 +299,14 @@ def _execute(request: CellRequest, shell: Any, outcome: Outcome) -> str:
             runner.client.send(m.Finished(run.id))
         if gpu_failure:  # Kernels run asynchronously, so the cell's own code may not have met it.
             raise gpu_failure
-    except BaseException as error:
+    except BaseException as caught:
+        error = (
+            KeyboardInterrupt().with_traceback(caught.__traceback__) if type(caught) is Aborted else caught
+        )
         runner.explain_what_is_missing(error)
         outcome.warnings += filter(None, [runner.explain_gpu_memory(error, shell.user_ns)])
-        outcome.error = exceptions.pack(error)
+        variables = None if home is Home.WORKSPACE else shell.user_ns.copy()
+        outcome.error = exceptions.pack(error, here=runner.keep_frames(error, variables))
         return exceptions.describe(error)
     return ""
 

@@ -16,6 +16,7 @@ from nbcluster.client.frontend import Frontend, Origin
 from nbcluster.client.refs import Ref
 from nbcluster.protocol import messages as m
 from nbcluster.protocol import peers as p
+from nbcluster.protocol import steering
 from nbcluster.transport import pair
 from nbcluster.transport.replies import Replies
 from nbcluster.worker import stacks
@@ -40,6 +41,9 @@ class WorkerFrontend(Frontend):
             "nbcluster_work", default=None
         )
         """The call that this thread or coroutine runs, in an actor that runs several at once."""
+        self.console_tag = ContextVar("nbcluster_console", default="")
+        """Where this thread prints instead, as the user is debugging it from there."""
+        self.is_post_mortem = ContextVar("nbcluster_post_mortem", default=False)
 
     def current(self) -> tuple[m.TaskSpec, m.Run]:
         work = self.in_context.get() or self.latest
@@ -48,7 +52,7 @@ class WorkerFrontend(Frontend):
 
     def tag(self) -> str:
         work = self.in_context.get() or self.latest
-        return work[0].tag if work else ""
+        return self.console_tag.get() or (work[0].tag if work else "")
 
     def origin(self, client_id: str) -> Origin:
         task_spec, run = self.current()
@@ -71,6 +75,11 @@ class WorkerClient(Client):
         self.sequential = True
         """The worker runs one task at a time, so nothing in it can go on while its main thread waits."""
         self.on_cool: Callable[[], None] = lambda: None
+        self.on_interrupt: Callable[[str], None] = lambda task: None
+        self.steering: dict[type, Callable[[Any], object]] = {}
+        """What answers each of a notebook's queries at once, on the reader's thread."""
+        self.slow_steering: dict[type, Callable[[Any], object]] = {}
+        """Likewise, each on a thread of its own."""
         self._stream, self._interrupts = stream, interrupts
         self._outbox: deque[m.Message] = deque()
         self._writing = threading.RLock()
@@ -86,9 +95,21 @@ class WorkerClient(Client):
         return self.clients_origin
 
     def answer(self, message: m.Forward) -> None:
-        """Only its node asks a worker anything."""
-        if isinstance(p.decode(message.query), p.GetStacks):
-            stacks.write()
+        query = steering.decode(message.query)
+        if isinstance(query, p.GetStacks):
+            stacks.write()  # Its node reads them from a file.
+        elif serve := self.steering.get(type(query)):
+            self._answer(message.id, serve, query)
+        else:
+            args = message.id, self.slow_steering[type(query)], query
+            threading.Thread(target=self._answer, args=args, name="nbcluster-steering", daemon=True).start()
+
+    def _answer(self, question: str, serve: Callable[[Any], object], query: object) -> None:
+        try:
+            answer = m.Answer(question, m.encode(serve(query)))
+        except BaseException as error:  # Whatever happens, the notebook must not be left waiting.
+            answer = m.Answer(question, error=f"The worker could not answer: {error!r}")
+        self.send(answer)
 
     def _head_changed(self, is_there: bool) -> None:
         """What needs a head fails. Packing a cell's results must not, so the client is not lost."""
@@ -132,7 +153,9 @@ class WorkerClient(Client):
                     messages = reader.feed(data)
                     for message in messages:
                         if isinstance(message, m.Interrupt):
-                            self._interrupts.request(message.id)
+                            self._interrupts.request(message.id, aborts=message.how == "abort")
+                            if message.how in ("ask", "abort"):
+                                self.on_interrupt(message.id)
                         elif isinstance(message, m.Cool):
                             self.on_cool()
                         elif isinstance(message, m.Answer):

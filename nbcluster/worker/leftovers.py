@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from nbcluster.cells import calls
 from nbcluster.cells.pickler import Namespace
+from nbcluster.cells.results import Home
 from nbcluster.worker import process
 
 
@@ -47,9 +48,9 @@ def _runs_code_of(thread: threading.Thread, namespace: Namespace) -> bool:
     return bool(frame or calls.code_in(vars(thread).get("function"), namespace))  # A `Timer` waits first.
 
 
-def settle(namespace: Namespace, earlier: Running, keeps_variables: bool) -> list[str]:
+def settle(namespace: Namespace, earlier: Running, home: Home) -> list[str]:
     """Returns warnings for those that were not running `earlier`. A task that loses its variables ends."""
-    now, texts = running(namespace), []
+    now, texts, keeps_variables = running(namespace), [], home is not Home.PLAIN
     threads = now.threads - earlier.threads
     if threads:
         fate = (
@@ -68,6 +69,7 @@ def settle(namespace: Namespace, earlier: Running, keeps_variables: bool) -> lis
             "An asyncio task has outlived this cell, and a worker runs none between cells. "
             "Await it in the cell, or use --background to go on while a cell runs."
         )
-    if any(_is_control(each) for key, each in _widgets().items() if key not in earlier.widgets):
-        texts.append("A widget that a remote cell makes hears no clicks or typing. Make it in a local cell.")
+    new = (each for key, each in _widgets().items() if key not in earlier.widgets)
+    if home is not Home.WORKSPACE and any(map(_is_control, new)):
+        texts.append("This cell's widgets hear no more clicks. To keep them working, add --workspace NAME.")
     return texts

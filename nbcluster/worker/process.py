@@ -6,13 +6,12 @@ import signal
 import socket
 import sys
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from nbcluster import system
 from nbcluster._imports import when_imported
 from nbcluster.api import config, session, state
 from nbcluster.client.client import LOG_RECORD
-from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.transport import pair
 from nbcluster.worker import main_module, stacks
@@ -23,10 +22,15 @@ from nbcluster.worker.streams import OutputPipe, Stream
 
 runner: Runner
 """The runner of this process, which `main` makes."""
+assignments: socket.socket
 
 
-def _no_input(*_: object, **__: object) -> NoReturn:
-    raise ClusterError("Remote code cannot ask for input. Ask in a local cell, and use the variable here.")
+def _set_trace(*, header: str | None = None, **_: object) -> None:
+    """`pdb.set_trace`, and so `breakpoint`."""
+    debugger = runner.open_debugger()
+    if header is not None:
+        debugger.message(header)
+    debugger.set_trace(sys._getframe().f_back)  # type: ignore[no-untyped-call]
 
 
 def _display(*objects: Any, **options: Any) -> Any:
@@ -40,7 +44,7 @@ def _start_shell(_: object) -> None:
 
     # If `shell` is only half imported, it is what imported IPython, and its importer will start it.
     if hasattr(shell, "start"):
-        shell.start(runner.output_pipe)
+        shell.start(runner)
 
 
 def _forward_logs(_: object) -> None:
@@ -69,7 +73,7 @@ def _outlive_notice_of_preemption() -> None:
 
 
 def main() -> None:
-    global runner
+    global runner, assignments
     process, assignments_fd, stream_fd, lifeline_fd, stacks_fd, node, store = sys.argv[1:]
     del sys.argv[1:]
     for fd in (assignments_fd, stream_fd, lifeline_fd):
@@ -89,12 +93,18 @@ def main() -> None:
     session.adopt(session.Session(client, config.Config()))
     state.find_context = _context
     sys.stdout, sys.stderr = Stream(output_pipe, 1), Stream(output_pipe, 2)
-    vars(builtins).update(input=_no_input, display=_display)
-    when_imported("getpass", lambda getpass: setattr(getpass, "getpass", _no_input))
+    vars(builtins).update(input=runner.asking.input, display=_display)
+    when_imported("getpass", lambda getpass: setattr(getpass, "getpass", runner.asking.getpass))
+    when_imported("pdb", lambda pdb: setattr(pdb, "set_trace", _set_trace))
     # `display` and figures need a shell, which is slow to load and which most tasks never use.
     when_imported("IPython", _start_shell)
     when_imported("logging", _forward_logs)
     assignments = socket.socket(fileno=int(assignments_fd))
+    serve()
+
+
+def serve() -> None:
+    """Until the node says to exit."""
     while not runner.is_spent and (assignment := pair.receive_assignment(assignments)):
         runner.take(assignment)
         del assignment

@@ -7,7 +7,7 @@ import threading
 import time
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -23,15 +23,23 @@ from nbcluster.values.importer import Importer
 from nbcluster.values.pickling import ATOMS
 from nbcluster.values.runtime_env import RuntimeEnv
 from nbcluster.worker import named_paths
+from nbcluster.worker.asking import Asking
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.files import Files
 from nbcluster.worker.gpu import Gpus
 from nbcluster.worker.interrupts import Interrupts
 from nbcluster.worker.packages import Packages
+from nbcluster.worker.post_mortem import PostMortems
 from nbcluster.worker.state import WorkerState
+from nbcluster.worker.stopping import Stopping
 from nbcluster.worker.streams import OutputPipe
 
+if TYPE_CHECKING:
+    from nbcluster.values.exceptions import Whereabouts
+    from nbcluster.worker.debugger import Debugger
+
 _CACHED = 64
+_LARGEST_RECIPE = 100_000
 _NODE_ATTRIBUTE = "_nbcluster_node"
 _NONE = m.Value(pickle.dumps(None))
 _decode_task_spec = msgspec.msgpack.Decoder(m.TaskSpec).decode
@@ -41,6 +49,17 @@ def _is_small_atom(value: Any) -> bool:
     """A class with a metaclass of its own is never an atom, and hashing it could run the user's code."""
     kind = type(value)
     return type(kind) is type and kind in ATOMS and sys.getsizeof(value) < m.INLINE_LIMIT // 2
+
+
+def _recipe(task_spec: m.TaskSpec, run: m.Run) -> tuple[bytes, tuple[str, ...]]:
+    """A task that may be retried may be repeated. This holds none of its inputs, which may be large."""
+    if task_spec.kind != "task" or not task_spec.request.retries:
+        return b"", ()
+    whole = {dep: value for dep, value in run.deps if value and not value.refs}
+    deps = tuple((dep, whole.get(dep)) for dep, _ in run.deps)
+    recipe = m.encode((task_spec, msgspec.structs.replace(run, deps=deps)))
+    needs = {*run.args.refs, *(task_spec.function.refs if task_spec.function else ())} - whole.keys()
+    return (recipe, tuple(needs)) if len(recipe) <= _LARGEST_RECIPE else (b"", ())
 
 
 class Noted:
@@ -66,7 +85,11 @@ class Runner:
         self.gpus = Gpus(client)
         self.files = Files(client)
         self.packages = Packages(client)
-        client.on_cool = self.gpus.cool
+        self.asking = Asking(client, output_pipe)
+        self.stopping = Stopping(interrupts, output_pipe)
+        self.post_mortems = PostMortems(client, self.gpus)
+        client.on_cool, client.on_interrupt = self.gpus.cool, self.stopping.watch
+        self._has_debugged = False
         self.is_spent = False
         """It must take no more work."""
         self._runtime_env: tuple[refs.Ref[Any], RuntimeEnv] | None = None
@@ -118,6 +141,7 @@ class Runner:
     def retire(self) -> None:
         """Let go of users' objects, so that their files are closed before the process ends."""
         self._actor = self.function = self.kept = None
+        self.post_mortems.failures.clear()
         if self.namespace:
             self.namespace.clear()
 
@@ -176,6 +200,8 @@ class Runner:
 
     def load(self, task_spec: m.TaskSpec, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         client = self.client
+        if self.post_mortems.failures and (task_spec.kind == "cell" or self.namespace is None):
+            self.post_mortems.make_way()
         if task_spec.kind != "cell" or task_spec.request.memory:
             self.warm_inputs = None
         if task_spec.kind != "cell":
@@ -224,6 +250,21 @@ class Runner:
         """User code begins."""
         if task_spec.request.time_limit or self._limited:
             self.client.send(m.Started(run.id))
+
+    def open_debugger(self) -> "Debugger":
+        """For running work, once the user is there to use it."""
+        console = self.asking.ask("attention").console
+        assert console
+        with self.interrupts.shielded():
+            from nbcluster.worker.debugger import Debugger
+        self._has_debugged = True
+        return Debugger(self.client.work, console)
+
+    def close_debugger(self) -> None:
+        """User code has ended, perhaps while the user was stepping through it."""
+        if self._has_debugged:
+            sys.settrace(None)
+            self.client.work.console_tag.set("")
 
     def _function(self, task_spec: m.TaskSpec) -> Any:
         value = task_spec.function
@@ -279,6 +320,7 @@ class Runner:
         seconds = time.perf_counter() - began
         if os.getpid() != self.client.pid:
             os._exit(0)  # User code forked, and the child came back here.
+        self.close_debugger()
         pickled = None
         gpu_failure = self.gpus.check() if devices.granted and task_spec.kind != "cell" else None
         if task_spec.request.time_limit or self._limited or self.files.origin:
@@ -305,16 +347,27 @@ class Runner:
             except BaseException:  # Describing an exception runs its own methods, which may raise.
                 text = f"{task_spec.name} raised a {type(error).__name__} that cannot be described."
                 value = m.failure("ClusterError", text)
-        if self.output_pipe.unsent:
-            self.output_pipe.flush()
+        self.output_pipe.drain()
         self._flush_c(None)
         if self.files.origin:
             self.files.leave(task_spec.tag, may_map=task_spec.kind == "cell" and bool(self.namespace))
         if self.gpus.has_failed and self._actor is None:  # An actor's owner decides what is to be saved.
-            self.is_spent = True
-            self.client.send(m.GpuFailed())
+            self.spend("was stopped, as its GPU had failed.")
         self.client.send(m.Done(run.lease, run.id, value, seconds))
         del pickled  # This kept the Refs in the result alive until the message was sent.
+
+    def spend(self, reason: str) -> None:
+        self.is_spent = True
+        self.client.send(m.LastResult(reason))
+
+    def keep_frames(self, error: BaseException, variables: dict[str, Any] | None = None) -> "Whereabouts":
+        """`variables` are a plain cell's."""
+        from nbcluster.values.exceptions import Whereabouts
+
+        task_spec, run = self.client.work.current()
+        number = self.post_mortems.keep(error, variables, has_gpus=bool(self.allocation.gpus))
+        recipe, needs = _recipe(task_spec, run) if number is not None else (b"", ())
+        return Whereabouts(self.client.id, number, task_spec.name, task_spec.kind, recipe, needs)
 
     def _failure(self, task_spec: m.TaskSpec, run: m.Run, error: BaseException) -> tuple[m.Value, Any]:
         from nbcluster.values import exceptions
@@ -334,7 +387,7 @@ class Runner:
             print(f"nbcluster: {text}", file=sys.stderr)
         note = exceptions.describe(error)
         try:
-            pickled = pickling.dumps(exceptions.pack(error))
+            pickled = pickling.dumps(exceptions.pack(error, here=self.keep_frames(error)))
             value = shipping.pack(self.client, pickled)
         except Exception:
             return m.failure("ClusterError", note), None

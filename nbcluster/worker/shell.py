@@ -19,6 +19,7 @@ from nbcluster.process_state.libraries import ipython
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol.request import RUN_ID
 from nbcluster.worker import comms
+from nbcluster.worker.runner import Runner
 from nbcluster.worker.streams import OutputPipe
 
 Message = tuple[str, dict[str, Any]]
@@ -58,6 +59,12 @@ class ZMQInteractiveShell(InteractiveShell):
     def enable_gui(self, gui: object = None) -> None:
         """There is no screen."""
 
+    def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
+        """Of an error that ends no cell, as in a widget's callback."""
+        _Publisher.output_pipe.publish(
+            "error", {"ename": etype.__name__, "evalue": str(evalue), "traceback": stb}
+        )
+
     def ask_exit(self) -> NoReturn:
         raise SystemExit
 
@@ -81,17 +88,18 @@ class ZMQInteractiveShell(InteractiveShell):
             _Publisher.held = None
 
 
-def start(output_pipe: OutputPipe) -> ZMQInteractiveShell:
+def start(runner: Runner) -> ZMQInteractiveShell:
     if ZMQInteractiveShell.initialized():
         return ZMQInteractiveShell.instance()
-    _Publisher.output_pipe = output_pipe
+    _Publisher.output_pipe = runner.output_pipe
     config = Config()
     config.HistoryManager.enabled = False
     shell = ZMQInteractiveShell.instance(
         config=config, user_module=sys.modules["__main__"], display_pub_class=_Publisher
     )
     shell.set_hook("show_in_pager", page.as_hook(page.display_page), 90)  # type: ignore[no-untyped-call]
-    comms.install(shell, output_pipe)
+    comms.install(shell, runner)
+    runner.post_mortems.namespace = shell.user_ns
     shell.own_names = dict(shell.user_ns)
     vars(builtins)["get_ipython"] = shell.get_ipython
     if hasattr(pandas := sys.modules.get("pandas"), "set_option"):

@@ -6,9 +6,12 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from nbcluster.transport import pair
+from nbcluster.worker import pacing
 
 _LARGEST_DISPLAY = 32 * 1024 * 1024
 _FLUSH_DELAY = 0.1
@@ -24,39 +27,47 @@ class OutputPipe:
         self._fd = os.dup(1)  # User code may point descriptor 1 elsewhere.
         self._current_tag = current_tag
         self._tag = ""
+        self.capture: ContextVar[Callable[[str, dict[str, Any]], bool] | None] = ContextVar(
+            "nbcluster_capture", default=None
+        )
+        """Is offered each Jupyter message first, and says whether it has taken it."""
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
         self._kind = pair.STDOUT
-        self._timer: threading.Timer | None = None
+        self._drains_by = 0.0
         self._counted_from, self._lines = 0.0, 0
-        self.unsent = b""
+        self._unsent = b""
+        self._write = partial(pair.write_output, self._fd)
+        self._pacer = pacing.Pacer(self._write)
 
     def address(self, tag: str) -> None:
         """Say whose the following output is, C code's and subprocesses' included."""
         if tag != self._tag:
             with self._lock:
-                self.flush()
+                self.drain()
                 self._tag = tag
-                pair.write_output(self._fd, pair.TAG, tag.encode())
+                self._write(pair.TAG, tag.encode())
 
     def write(self, kind: bytes, data: bytes) -> None:
+        if capture := self.capture.get():
+            name = "stdout" if kind == pair.STDOUT else "stderr"
+            capture("stream", {"name": name, "text": data.decode(errors="replace")})
+            return
         with self._lock:
             self.address(self._current_tag())
             if kind != self._kind:
                 self.flush()
                 self._kind = kind
-            self.unsent += data
+            self._unsent += data
             # Whole lines go together, so that those of two workers are not mixed.
             ends_line = b"\n" in data or b"\r" in data
-            if len(self.unsent) > 4000 or (ends_line and (len(self.unsent) > 3000 or not self._is_flood())):
+            if len(self._unsent) > 4000 or (ends_line and (len(self._unsent) > 3000 or not self._is_flood())):
                 self.flush()
-            elif self._timer is None:
-                self._timer = threading.Timer(_FLUSH_DELAY, self._flush_late)
-                self._timer.daemon = True
-                self._timer.start()
+            else:
+                self._drain_soon()
 
     def _is_flood(self) -> bool:
         """Counts a line. In a flood, a write for each would slow the code down several times."""
@@ -66,19 +77,33 @@ class OutputPipe:
         self._lines += 1
         return self._lines > _FLOOD_LINES
 
-    def _flush_late(self) -> None:
-        self._timer = None
-        self.flush()
+    def _drain_soon(self) -> None:
+        if time.monotonic() > self._drains_by:
+            self._drains_by = time.monotonic() + _FLUSH_DELAY
+            timer = threading.Timer(_FLUSH_DELAY, self.drain)
+            timer.name, timer.daemon = "nbcluster-output", True
+            timer.start()
 
     def flush(self) -> None:
         with self._lock:
-            data, self.unsent = self.unsent, b""
-            if data:
-                pair.write_output(self._fd, self._kind, data)
+            data, self._unsent = self._unsent, b""
+            if data and self._pacer.held:  # The node throttles text. Here it only keeps its place.
+                self._pacer.offer(pacing.text(self._kind, data))
+            elif data:
+                self._write(self._kind, data)
 
-    def publish(self, message_type: str, content: dict[str, Any]) -> None:
+    def drain(self) -> None:
+        """Send all that is buffered or held back."""
+        if self._unsent or self._pacer.held:
+            with self._lock:
+                self.flush()
+                self._pacer.release()
+
+    def publish(self, message_type: str, content: dict[str, Any], at_once: bool = False) -> None:
         """Send a Jupyter message, such as `display_data`."""
         text = json.dumps(content, default=_jsonable)
+        if (capture := self.capture.get()) and capture(message_type, json.loads(text)):
+            return
         if len(text) > _LARGEST_DISPLAY:
             self.write(
                 pair.STDERR, f"[nbcluster: a display of {len(text):,} bytes is too large to send]\n".encode()
@@ -87,7 +112,12 @@ class OutputPipe:
         with self._lock:
             self.address(self._current_tag())
             self.flush()
-            pair.write_output(self._fd, pair.DISPLAY, f"{message_type} {text}".encode())
+            data = f"{message_type} {text}".encode() + pair.END_OF_DISPLAY
+            self._pacer.offer(pacing.message(pair.DISPLAY, data, message_type, content))
+            if at_once:
+                self._pacer.release()
+            elif self._pacer.held:
+                self._drain_soon()
 
 
 def _jsonable(value: Any) -> Any:

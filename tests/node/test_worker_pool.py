@@ -360,7 +360,7 @@ def test_an_actor_that_ignores_an_interrupt_keeps_its_calls_until_it_is_killed(n
     node.pool.interrupt(m.Interrupt(lease, task))
     node.tick(INTERRUPT_GRACE)
     assert (node.worker_of(lease).state, node.messages(m.Returned)) == (WorkerState.BUSY, [])
-    node.pool.interrupt(m.Interrupt(lease, task, kill=True))
+    node.pool.interrupt(m.Interrupt(lease, task, "kill"))
     assert node.expect(m.Exited, lease=lease).started == [task]
 
 

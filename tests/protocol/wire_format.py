@@ -10,13 +10,18 @@ import msgspec
 from msgspec import inspect
 
 from nbcluster.protocol import messages as m
-from nbcluster.protocol import peers
+from nbcluster.protocol import peers, steering
 
-QUERIES = (*typing.get_args(m.AnyQuery), *typing.get_args(peers.PeerQuery))
+QUERIES = {
+    query for each in (m.AnyQuery, peers.PeerQuery, steering.SteeringQuery) for query in typing.get_args(each)
+}
 # An assignment, its allocation and an answer's contents travel as bytes, so no message's type leads to them.
 ROOTS = (
     m.AnyMessage,
     peers.PeerQuery,
+    steering.SteeringQuery,
+    steering.Question,
+    steering.StopReport,
     m.Assignment,
     m.Allocation,
     *(query.answer_type() for query in QUERIES),

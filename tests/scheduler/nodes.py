@@ -175,7 +175,7 @@ class Node:
         frame = lease.running.get(message.id)
         if frame is None:
             lease.interrupted |= {message.id} if lease.order.actor else set()
-        elif message.kill or (not lease.order.actor and self.world.chance(0.2)):
+        elif message.how == "kill" or (not lease.order.actor and self.world.chance(0.2)):
             self.kill(lease, m.CANCELLED)
         elif not lease.dying:
             lease.worker.stop(frame)

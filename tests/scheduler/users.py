@@ -163,7 +163,8 @@ class Users:
             elif act == "cancel" and refs:
                 send(
                     m.Cancel(
-                        rng.choice(refs[-8:]), rng.choice(["cancel", "interrupt", "kill", "unless running"])
+                        rng.choice(refs[-8:]),
+                        rng.choice(["cancel", "interrupt", "ask", "abort", "kill", "unless running"]),
                     )
                 )
             elif act == "drop" and (things := rng.choice([refs] if self.tame else [refs, actors])):

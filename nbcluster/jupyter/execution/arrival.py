@@ -16,7 +16,7 @@ from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterLostError, ObjectLostError, SerializationError
 from nbcluster.jupyter.execution.planning import MOVE_AGAIN, Plan
-from nbcluster.jupyter.output.destination import StatusLine
+from nbcluster.jupyter.output.status_line import StatusLine
 from nbcluster.jupyter.variables import fetching
 from nbcluster.jupyter.variables.copies import Copy
 from nbcluster.jupyter.variables.events import WorkspaceRan

@@ -9,10 +9,15 @@ from concurrent.futures import CancelledError
 from nbcluster.errors import ClusterLostError
 from nbcluster.jupyter.execution.run import CellRun, Ending, Phase
 from nbcluster.jupyter.output import tracebacks
+from nbcluster.jupyter.output.background_line import BackgroundLine
+from nbcluster.jupyter.output.status_line import bundle
 from nbcluster.jupyter.variables.namespace import NotReady, Variables
+from nbcluster.protocol.amounts import listed
 
 _TICK = 0.5
 _REPORTS_PER_TICK = 20
+_RECORDS = 50
+"""How many ended cells' output is kept."""
 
 
 class BackgroundRuns:
@@ -22,6 +27,9 @@ class BackgroundRuns:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._has_thread = False
         self._reported = 0
+        self._lines: dict[int, BackgroundLine] = {}
+        """By the cell's number, the oldest first."""
+        variables.frontend.shell.events.register("pre_run_cell", self._show_what_was_missed)
 
     @property
     def unfinished(self) -> list[CellRun]:
@@ -42,12 +50,42 @@ class BackgroundRuns:
     def adopt(self, run: CellRun) -> None:
         with self._variables.atomically():
             run.detach()
+            self._give_line(run)
             run.wake = lambda: self._wakes.put(None)
             self._runs = [*self._runs, run]
             run.wake()
             if not self._has_thread:
                 self._has_thread = True
                 threading.Thread(target=self._serve, name="nbcluster-background", daemon=True).start()
+
+    def _give_line(self, run: CellRun) -> None:
+        run.line.say("")
+        line = run.line = self._lines[run.count] = BackgroundLine(
+            run.destination, self._variables.frontend.shell
+        )
+        line.open()
+        for count in [count for count, each in self._lines.items() if each.has_ended][:-_RECORDS]:
+            self._lines.pop(count).close()
+
+    def show_output(self, count: int | None) -> None:
+        """Again, under the running cell. With no number, that of the latest cell."""
+        line = self._lines.get(max(self._lines, default=0) if count is None else count)
+        if line is None:
+            known = listed(f"In[{each}]" for each in reversed(self._lines)) or "none"
+            raise ValueError(f"Output is kept for the last {_RECORDS} background cells, which are: {known}.")
+        here = self._variables.frontend.here
+        here.show("display_data", {"data": bundle(line.text or "It has just started."), "metadata": {}})
+        here.replay(line.record.outputs)
+
+    def _show_what_was_missed(self, info: object) -> None:
+        """A page that was reloaded before it had saved a cell's line has heard nothing more of that cell."""
+        here = self._variables.frontend.here
+        for count, line in list(self._lines.items()):
+            if line.has_ended and not line.is_seen:
+                line.is_seen = True
+                if line.session != here.session:
+                    here.write("stderr", f"nbcluster: In[{count}] has ended since this page was loaded:\n")
+                    self.show_output(count)
 
     def _serve(self) -> None:
         """It ends with the last cell."""
@@ -101,6 +139,8 @@ class BackgroundRuns:
             error = CancelledError(str(error) or f"Cell {run.name} was cancelled.")
         if error:
             lines = tracebacks.render(shell, error)
+            if not run.is_cancelled:
+                tracebacks.remember(error)
             run.destination.show(
                 "error", {"ename": type(error).__name__, "evalue": str(error), "traceback": lines}
             )
@@ -110,7 +150,8 @@ class BackgroundRuns:
             run.show_value(*ending.shown)
         for show in ending.afterwards:
             show()
-        if error is None:
-            run.say_farewell("Finished")
-        else:
-            run.say_farewell("Cancelled" if isinstance(error, CancelledError) else "Failed")
+        verb = "Finished" if error is None else "Cancelled" if isinstance(error, CancelledError) else "Failed"
+        assert isinstance(run.line, BackgroundLine)
+        run.line.end(run.farewell(verb))
+        if ending.workspace_must_end:
+            threading.Thread(target=run.end_killed_workspace, name="nbcluster-saving", daemon=True).start()

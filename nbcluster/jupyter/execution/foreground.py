@@ -11,6 +11,7 @@ from nbcluster.jupyter.execution.run import CellRun, Ending, Phase
 from nbcluster.jupyter.variables.namespace import Variables
 
 _TICK = 0.5
+_DOUBLE_CLICK = 1.0
 _SHUTDOWN_FOLLOWS_WITHIN = 2.0
 
 
@@ -24,6 +25,7 @@ class ForegroundRun:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._unanswered = 0
         """Interrupts that have not been passed on to the cell's code."""
+        self._interrupted_at = -_DOUBLE_CLICK
         run.wake = lambda: self._wakes.put(None)
 
     def to_the_end(self) -> Ending:
@@ -42,7 +44,10 @@ class ForegroundRun:
         return ending
 
     def _on_interrupt(self) -> None:
-        phase = self._run.phase
+        phase, now = self._run.phase, time.monotonic()
+        if now < self._interrupted_at + _DOUBLE_CLICK:
+            return
+        self._interrupted_at = now
         if phase in (Phase.QUEUED, Phase.RESERVING) or (phase is Phase.ARRIVING and self._unanswered):
             raise KeyboardInterrupt
         self._unanswered += 1
@@ -69,7 +74,14 @@ class ForegroundRun:
                 self._unanswered -= 1
                 run.tasks.interrupt()
             if not self._wait():
+                self._answer_prompts()
                 run.report()
+
+    def _answer_prompts(self) -> None:
+        try:
+            self._run.tasks.client.prompts.answer()
+        except KeyboardInterrupt:
+            self._on_interrupt()
 
     def _kernel_is_ending(self) -> bool:
         """Jupyter interrupts a kernel just before it asks it to shut down or restart."""

@@ -18,9 +18,16 @@ from nbcluster.cells.pickled_variables import collector_paused
 from nbcluster.client.client import EXPLAIN_AFTER
 from nbcluster.client.connection import Connection
 from nbcluster.client.frontend import Origin
-from nbcluster.errors import ObjectLostError, UnschedulableError
+from nbcluster.errors import (
+    ActorDiedError,
+    MemoryLimitError,
+    ObjectLostError,
+    TimeLimitError,
+    UnschedulableError,
+    WorkerLostError,
+)
 from nbcluster.jupyter import interrupts
-from nbcluster.jupyter.execution import gathering, layouts, verdict
+from nbcluster.jupyter.execution import gathering, killing, layouts, verdict
 from nbcluster.jupyter.execution.arrival import Arrival
 from nbcluster.jupyter.execution.commit import commit
 from nbcluster.jupyter.execution.keeping import KeptWorkers
@@ -31,7 +38,8 @@ from nbcluster.jupyter.execution.state import CellState, NotebookState
 from nbcluster.jupyter.execution.tasks import CellTasks
 from nbcluster.jupyter.execution.warm import WarmWorkers
 from nbcluster.jupyter.execution.workspaces import Workspace
-from nbcluster.jupyter.output.destination import Destination, Labelled, StatusLine
+from nbcluster.jupyter.output.destination import Destination, Labelled
+from nbcluster.jupyter.output.status_line import StatusLine
 from nbcluster.jupyter.variables import events as e
 from nbcluster.jupyter.variables import foresight
 from nbcluster.jupyter.variables.kept import KeptProcess
@@ -39,6 +47,17 @@ from nbcluster.jupyter.variables.namespace import NotReady, Variables
 from nbcluster.jupyter.variables.versions import Cell, versions_in
 from nbcluster.protocol.amounts import show_duration
 from nbcluster.protocol.states import Status, checked_transition
+
+_PROCESS_ENDED = (
+    KeyboardInterrupt,
+    CancelledError,
+    WorkerLostError,
+    ActorDiedError,
+    TimeLimitError,
+    MemoryLimitError,
+)
+_ADVISE_AFTER = 1.5
+"""Seconds from an interrupt until a cell that is still running says why. Its worker reports sooner."""
 
 
 class Phase(enum.Enum):
@@ -68,6 +87,7 @@ class Ending:
     afterwards: list[Callable[[], None]] = field(default_factory=list)
     missed_interrupt: bool = False
     """The user's interrupt came when the cell's code had ended."""
+    workspace_must_end: bool = False
 
 
 class CellRun:
@@ -80,10 +100,11 @@ class CellRun:
         options: CellOptions,
         source: Source,
         workspace: Workspace | None,
+        destination: Destination,
     ) -> None:
         frontend = variables.frontend
         self._variables, self.options, self.source, self.workspace = variables, options, source, workspace
-        self.label, self.count, self.destination = frontend.label, frontend.count, frontend.here
+        self.label, self.count, self.destination = frontend.label, frontend.count, destination
         self.name = options.name or self.label
         self.line = StatusLine(self.destination)
         self.tasks = CellTasks(options, self.name, workspace)
@@ -265,6 +286,8 @@ class CellRun:
             # A collection runs Python code, which lets a local cell write to a dict while it is being read.
             with variables.atomically(), collector_paused():
                 remarks += verdict.unnamed_variable(error, variables.view(self.cell), self.source.reads)
+                if not outcomes and isinstance(error, _PROCESS_ENDED):
+                    remarks += killing.nothing_arrived(variables, self.cell)
                 self._move(Phase.DONE)
                 for arrival in arrivals.values():
                     self._warm.after_cell(tasks.client, arrival)
@@ -305,18 +328,19 @@ class CellRun:
         lines: list[str],
     ) -> None:
         if self.workspace and outcomes:
-            self.workspace.note_run(self.source.reads.later)
+            self.workspace.note_run(self.source.reads, outcomes.values())
         for line in dict.fromkeys(lines):
             self.destination.write("stderr", f"nbcluster: {line}\n")
         self.ending = Ending(updates.get(f"_{self.count}"), None if error else verdict.shown(outcomes), error)
         reached_the_code = any(each.was_interrupted for each in outcomes.values())
+        self.ending.workspace_must_end = bool(self.workspace and self.workspace.was_killed)
         self.ending.missed_interrupt = self.tasks.by_user and not reached_the_code
         for key, outcome in outcomes.items():
             show = self._output_of(key).show
             self.ending.afterwards += (partial(show, *message) for message in outcome.afterwards)
 
     def cancel(self) -> None:
-        """From any thread. A second call kills the cell's process."""
+        """From any thread. Further calls do what further interrupts do."""
         self.is_cancelled = True
         if self.phase is Phase.RUNNING:
             self.tasks.interrupt()
@@ -325,17 +349,29 @@ class CellRun:
     def report(self) -> None:
         """Bring the status line up to date."""
         elapsed, refs = time.monotonic() - self._began, self.tasks.awaited()
+        since_interrupt = time.monotonic() - self.tasks.interrupted_at
         if self.need:
             self.line.say(str(self.need))
+        elif refs and self.tasks.interrupts == 1 and since_interrupt > _ADVISE_AFTER:
+            report = self.destination.stop_report
+            self.line.say(killing.advice(self._variables, self.cell, report, self.workspace))
+        elif refs and self.tasks.interrupts > 1 and since_interrupt > _ADVISE_AFTER:
+            self.line.say("Killing the cell, once what can be saved is. To give that up, interrupt it again.")
         elif refs and (elapsed >= EXPLAIN_AFTER or self.cell.is_detached):
             story = self.tasks.client.glance(refs[0].id)
             if story and story.state is Status.RUNNING:
                 self._where = story.place + (f" and {len(refs) - 1} more" if len(refs) > 1 else "")
                 running = "Running in the background" if self.cell.is_detached else "Running"
                 state = "Stopping" if self.tasks.stopped else running
-                self.line.say(f"{state} on {self._where} · {show_duration(int(elapsed))}")
+                self.line.say(f"{state} on {self._where} · {show_duration(int(elapsed))}", is_routine=True)
             elif story:
-                self.line.say(self.tasks.client.frontend.tell(story))
+                self.line.say(self.tasks.client.frontend.tell(story), is_routine=not story.stalled)
+
+    def end_killed_workspace(self) -> None:
+        """It waits for the workspace's variables."""
+        assert self.workspace
+        text = killing.end_workspace(self._variables, self.cell, self.workspace)
+        self.destination.write("stderr", f"nbcluster: {text}\n")
 
     def fetch_wanted(self, ending: Ending) -> None:
         """What `--out` names, once the results are in place."""
@@ -361,9 +397,9 @@ class CellRun:
                 self._move(Phase.DONE)
         return ending
 
-    def say_farewell(self, verb: str) -> None:
+    def farewell(self, verb: str) -> str:
         where = f" on {self._where}" if self._where else ""
-        self.line.say(f"{verb}{where} after {show_duration(time.monotonic() - self._began)}.")
+        return f"{verb}{where} after {show_duration(time.monotonic() - self._began)}."
 
     def show_value(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         self.destination.show(

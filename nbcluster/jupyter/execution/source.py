@@ -33,6 +33,12 @@ def prepare(shell: Any, line: str, body: str, count: int) -> Source:
     return Source(code, filename, flags, found, ";" in code and _ends_in_semicolon(code))
 
 
+def for_widget(message: bytes, names: set[str]) -> Source:
+    """It hands a front end's message to a widget, whose callbacks may use any of these names."""
+    code = f"__import__('importlib').import_module('nbcluster.worker.comms').deliver({message!r})"
+    return Source(code, "<a widget's message>", 0, Reads(names=set(names)), quiet=True)
+
+
 def _ends_in_semicolon(code: str) -> bool:
     tokens = tokenize.generate_tokens(io.StringIO(code).readline)
     unseen = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT)

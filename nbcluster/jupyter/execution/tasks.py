@@ -1,9 +1,10 @@
 """The tasks that run the copies of one cell: reserving their gang, submitting, watching and stopping them."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,6 +22,8 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
 from nbcluster.worker import cell
 
+_ESCALATION: tuple[m.StopKind, ...] = ("ask", "abort", "kill")
+
 
 class CellTasks:
     def __init__(self, options: CellOptions, name: str, workspace: Workspace | None) -> None:
@@ -30,7 +33,9 @@ class CellTasks:
         self.refs: dict[Key, Ref[Any]] = {}
         self.stopped: set[Key] = set()
         """The copies that were told to stop, by the user or because another rank failed."""
-        self.by_user = False
+        self.interrupts = 0
+        """How often the user has asked."""
+        self.interrupted_at = 0.0
         self._gang: PlacementGroup | None = None
         self._was_killed = False
 
@@ -83,12 +88,16 @@ class CellTasks:
         return False
 
     def interrupt(self) -> None:
-        """The first time a `KeyboardInterrupt` for the cell's code; the second time a kill."""
-        self._stop("kill" if self.by_user else "interrupt")
-        self.by_user = True
+        """First a `KeyboardInterrupt`, then a kill that saves what it can, and then a kill at once."""
+        self._stop(_ESCALATION[min(self.interrupts, 2)])
+        self.interrupts, self.interrupted_at = self.interrupts + 1, time.monotonic()
 
-    def _stop(self, how: Literal["cancel", "interrupt", "kill"]) -> None:
-        self._was_killed |= how == "kill"
+    @property
+    def by_user(self) -> bool:
+        return bool(self.interrupts)
+
+    def _stop(self, how: m.StopKind) -> None:
+        self._was_killed |= how in ("abort", "kill")
         for key, ref in list(self.refs.items()):
             if value_of(ref) is None:
                 self.stopped.add(key)

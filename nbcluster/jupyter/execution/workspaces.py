@@ -1,6 +1,7 @@
 """Workspaces, as the notebook sees them: named processes that keep variables and state between cells."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 from nbcluster.api import actors, detached, pooling, session
 from nbcluster.api.groups import PlacementGroup
 from nbcluster.api.tables import Listing
+from nbcluster.cells.analysis.reads import Reads
+from nbcluster.cells.messages import Outcome
 from nbcluster.errors import ClusterError
 from nbcluster.jupyter.execution import layouts
 from nbcluster.jupyter.execution.layouts import CellOptions, Key, Layout
@@ -39,6 +42,11 @@ class Workspace:
         self.started = False
         self.has_run = False
         """Whether a cell has ever run under this name. One that could not even start is forgotten."""
+        self.was_killed = False
+        """A cell's code runs on in it, so it only hands over its values."""
+        self.workers: set[str] = set()
+        self.names_read: set[str] = set()
+        """By its cells and their functions, any of which may be a widget's callback."""
         self._gang: PlacementGroup | None = None
 
     def start(self, requests: dict[Key, Request], gang: PlacementGroup | None) -> None:
@@ -57,15 +65,21 @@ class Workspace:
                 f"{show_duration(detached.idle_time(self.client))} with no notebook and no running cell."
             )
 
-    def note_run(self, globals_of_new_code: set[str]) -> None:
+    def note_run(self, reads: Reads, outcomes: Iterable[Outcome]) -> None:
         self.has_run = True
+        self.names_read |= reads.names | reads.later
         for process in self.processes.values():
-            process.needs |= globals_of_new_code
+            process.needs |= reads.later
+        for outcome in outcomes:
+            self.workers.add(outcome.worker)
+            self.was_killed |= outcome.was_killed
 
     def ending(self) -> str:
         """Why it is gone; empty while all its processes live."""
         if self.client.ended:
             return "Its cluster has been shut down or lost."
+        if self.was_killed:
+            return f"Workspace {self.name!r} was killed."
         if any(each.gpu_has_failed for each in self.processes.values()):
             return f"The GPU of workspace {self.name!r} has failed."
         return next((each.ending for each in self.processes.values() if each.has_ended()), "")
@@ -147,6 +161,11 @@ class Workspaces:
     def is_busy(self, workspace: Workspace) -> bool:
         with self._variables.lock:
             return any(self._variables.table.users_of(workspace.processes.values()))
+
+    def idle_with(self, worker: str) -> Workspace | None:
+        """The one whose only process is this worker."""
+        found = (each for each in self.by_name.values() if worker in each.workers and None in each.processes)
+        return next((each for each in found if not (self.is_busy(each) or each.ending())), None)
 
     def _is_elsewhere(self, options: CellOptions, old: Workspace | None) -> bool:
         """Whether the cell means a detached workspace other than the one that this kernel had."""

@@ -84,6 +84,7 @@ class ClusterMagics(Magics):
         %cluster nodes | workers | tasks | actors | groups | workspaces
         %cluster why [WHAT]                                 what a variable, name, id or In[7] waits for
         %cluster logs [NODE] [--lines 40]
+        %cluster output [CELL]                              a background cell's output, again
         %cluster cancel [WHAT]                              that work, or all of this notebook's
 
         %cluster fetch [NAME-OR-PATH...]                    bring variables or files, whatever their size

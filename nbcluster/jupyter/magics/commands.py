@@ -168,6 +168,13 @@ def _fetch(notebook: Notebook, *words: Any) -> None:
     notebook.variables.fetch_names(variables)
 
 
+def _output(notebook: Notebook, cell: Any = None) -> None:
+    number = (
+        None if cell is None else parse_count("The cell", str(cell).removeprefix("In[").removesuffix("]"))
+    )
+    notebook.background.show_output(number)
+
+
 def _close(notebook: Notebook, name: Any, discard: bool = False) -> None:
     notebook.workspaces.close(str(name), discard)
 
@@ -213,6 +220,7 @@ COMMANDS = {
     "workspaces": Command(lambda notebook: notebook.workspaces.listing()),
     "why": Command(_why, "[WHAT]"),
     "logs": Command(_logs, "[NODE]", ["lines"]),
+    "output": Command(_output, "[CELL]"),
     "cancel": Command(_cancel, "[WHAT]"),
     "fetch": Command(_fetch, "[NAME-OR-PATH...]"),
     "keep": Command(_keep, "NAME"),

@@ -1,14 +1,15 @@
 """Showing something under one particular cell, from any thread, also after that cell has finished."""
 
 import base64
-import html
 import json
 import sys
-import uuid
 from collections.abc import Callable
 from typing import Any
 
-from nbcluster.jupyter.output import late_prints
+import msgspec
+
+from nbcluster.jupyter.output import late_prints, occupancy
+from nbcluster.protocol import outputs, steering
 
 
 class Destination:
@@ -22,6 +23,20 @@ class Destination:
         self._context = late_prints.context_of(self._parent)
         self.open_lines: dict[str, str] = {}
         """By stream, the label of the copy whose line has not ended."""
+        self.occupancy = occupancy.of(self._parent)
+        self.on_output: Callable[[str, dict[str, Any]], None] | None = None
+        """Hears of each message before it is shown."""
+        self.stop_report: steering.StopReport | None = None
+
+    @property
+    def session(self) -> str:
+        """What tells the page that ran the cell from any other, and from itself after a reload."""
+        return str((self._parent or {}).get("header", {}).get("session"))
+
+    @property
+    def is_attended(self) -> bool:
+        """False under papermill, nbconvert and the like."""
+        return not self._parent or bool(self._parent["content"].get("allow_stdin"))
 
     @property
     def is_notebook(self) -> bool:
@@ -33,6 +48,8 @@ class Destination:
         self._context.copy().run(act)
 
     def write(self, stream: str, text: str) -> None:
+        if self.on_output:
+            self.on_output("stream", {"name": stream, "text": text})
         try:
             self._context.copy().run(self._streams[stream].write, text)
             if not self._kernel:
@@ -42,16 +59,32 @@ class Destination:
 
     def show(self, kind: str, content: dict[str, Any]) -> None:
         """`kind` is a Jupyter message type."""
+        if self.on_output:
+            self.on_output(kind, content)
         if self.is_notebook:
-            for stream in self._streams.values():
-                self.within(stream.flush)
-            self._send(kind, content)
+            self.flush()
+            self.send(kind, content)
         elif kind in ("display_data", "execute_result"):
             self._publisher.publish(content["data"], content["metadata"])
         elif kind == "error":
             self.write("stderr", "\n".join(content["traceback"]) + "\n")
 
-    def _send(self, kind: str, content: dict[str, Any], **more: Any) -> None:
+    def replay(self, saved: tuple[outputs.Output, ...]) -> None:
+        for output in saved:
+            kind = output["output_type"]
+            if kind == "stream":
+                self.write(output["name"], output["text"])
+            elif kind == "error":
+                self.show(kind, {key: output[key] for key in ("ename", "evalue", "traceback")})
+            else:
+                self.show("display_data", {"data": output["data"], "metadata": output["metadata"]})
+
+    def flush(self) -> None:
+        for stream in self._streams.values():
+            self.within(stream.flush)
+
+    def send(self, kind: str, content: dict[str, Any], **more: Any) -> None:
+        """To the front end, as it is."""
         if kernel := self._kernel:
             kernel.session.send(kernel.iopub_socket, kind, content, parent=self._parent, **more)
 
@@ -59,10 +92,12 @@ class Destination:
         """Output as a worker sends it."""
         if kind in self._streams:
             self.write(kind, text)
+        elif kind == steering.STOP_REPORT:
+            self.stop_report = msgspec.json.decode(text, type=steering.StopReport)
         elif kind.startswith("comm_"):
             message = json.loads(text)
             buffers = list(map(base64.b64decode, message["buffers"] or ()))
-            self._send(kind, message["content"], metadata=message["metadata"], buffers=buffers)
+            self.send(kind, message["content"], metadata=message["metadata"], buffers=buffers)
         else:
             self.show(kind, json.loads(text))
 
@@ -71,7 +106,7 @@ class Labelled:
     """One copy's share of a cell's output."""
 
     def __init__(self, destination: Destination, label: str) -> None:
-        self._destination, self._prefix = destination, f"[{label}] "
+        self.whole, self.prefix = destination, f"[{label}] "
         self._in_a_line: set[str] = set()
         self.within = destination.within
 
@@ -79,66 +114,26 @@ class Labelled:
         if kind in ("stdout", "stderr"):
             for line in text.splitlines(keepends=True):
                 self._write(kind, line)
-        elif kind.startswith("comm_"):
-            self._destination.deliver(kind, text)
+        elif kind.startswith("comm_") or kind == steering.STOP_REPORT:
+            self.whole.deliver(kind, text)
         else:
             self.show(kind, json.loads(text))
 
     def _write(self, stream: str, piece: str) -> None:
         """A piece ends any line that another copy has left open, unless it redraws a progress bar."""
-        open_lines = self._destination.open_lines
+        open_lines = self.whole.open_lines
         owner = open_lines.get(stream)
-        was_cut_off = stream in self._in_a_line and owner != self._prefix
+        was_cut_off = stream in self._in_a_line and owner != self.prefix
         is_open = piece[-1] not in "\r\n"
         (self._in_a_line.add if is_open else self._in_a_line.discard)(stream)
         if was_cut_off and piece == "\n":
             return
-        if owner != self._prefix and piece != "\r":
-            piece = "\n" * bool(owner) + self._prefix + piece
-        self._destination.write(stream, piece)
-        open_lines[stream] = self._prefix * is_open
+        if owner != self.prefix and piece != "\r":
+            piece = "\n" * bool(owner) + self.prefix + piece
+        self.whole.write(stream, piece)
+        open_lines[stream] = self.prefix * is_open
 
     def show(self, kind: str, content: dict[str, Any]) -> None:
         if kind == "display_data":
-            self._destination.write("stdout", self._prefix.strip() + "\n")
-        self._destination.show(kind, content)
-
-
-class StatusLine:
-    """One quiet line that is updated in place. It takes no room until it has something to say."""
-
-    def __init__(self, destination: Destination) -> None:
-        self._destination = destination
-        self._id = ""
-        self.text = ""
-        self._said: set[str] = set()
-
-    def say(self, text: str, share: float | None = None) -> None:
-        """`share` adds a progress bar."""
-        if text == self.text:
-            return
-        self.text = text
-        if not self._destination.is_notebook:
-            topic = text.translate(dict.fromkeys(map(ord, "0123456789.")))
-            if text and topic not in self._said and len(self._said) < 5:
-                self._said.add(topic)
-                self._destination.write("stderr", f"nbcluster: {text}\n")
-            return
-        if not self._id:
-            # It starts empty, so that tools which compare outputs see the same on a slow machine as on a
-            # fast one.
-            self._id = uuid.uuid4().hex
-            self._publish("display_data", {})
-        bar = "" if share is None else f'<progress value="{share:.3f}"></progress> '
-        style = "color:var(--jp-content-font-color2,gray);font-size:0.9em"
-        markup = f'<span class="tex2jax_ignore" style="{style}">{bar}{html.escape(text)}</span>'
-        self._publish("update_display_data", {"text/plain": text, "text/html": markup} if text else {})
-
-    def _publish(self, kind: str, data: dict[str, str]) -> None:
-        self._destination.show(kind, {"data": data, "metadata": {}, "transient": {"display_id": self._id}})
-
-    def __enter__(self) -> "StatusLine":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.say("")
+            self.whole.write("stdout", self.prefix.strip() + "\n")
+        self.whole.show(kind, content)

@@ -29,12 +29,21 @@ def install(shell: Any) -> None:
         if ours and not args and not os.environ.get("NBCLUSTER_DEBUG"):
             tb = _cleaned(tb)
             if issubclass(kind, SyntaxError) or (tb is None and not hasattr(error, "_render_traceback_")):
-                shell._showtraceback(kind, error, render(shell, error.with_traceback(tb)))
+                remember(error.with_traceback(tb))
+                shell._showtraceback(kind, error, render(shell, error))
                 return None
             exc_tuple, options = (kind, error.with_traceback(tb), tb), options | {"tb_offset": 0}
         return show(exc_tuple, *args, **options)
 
     shell.showtraceback = showtraceback
+
+
+def remember(error: BaseException) -> None:
+    """As the last error, for `%debug` and `%tb`."""
+    error = error.with_traceback(users_frames(error.__traceback__))
+    vars(sys).update(last_type=type(error), last_value=error, last_traceback=error.__traceback__)
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error
 
 
 def render(shell: Any, error: BaseException) -> list[str]:

@@ -16,7 +16,7 @@ from nbcluster.cells.pickler import Borrowed, Namespace
 from nbcluster.client import shipping
 from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import ClusterError, SerializationError
-from nbcluster.jupyter.output.destination import StatusLine
+from nbcluster.jupyter.output.status_line import StatusLine
 from nbcluster.jupyter.variables.copies import Copy
 from nbcluster.jupyter.variables.events import Fetched
 from nbcluster.jupyter.variables.locations import InWorkspace, Stored

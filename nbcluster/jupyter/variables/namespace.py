@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from nbcluster.api import session
 from nbcluster.cells.analysis.reads import Reads
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.pickler import Namespace
@@ -21,7 +22,7 @@ from nbcluster.errors import (
 )
 from nbcluster.jupyter import interrupts
 from nbcluster.jupyter.frontend import NotebookFrontend
-from nbcluster.jupyter.output.destination import StatusLine
+from nbcluster.jupyter.output.status_line import StatusLine
 from nbcluster.jupyter.variables import events as e
 from nbcluster.jupyter.variables import fetching, foresight
 from nbcluster.jupyter.variables.locations import InWorkspace, Location, Stored, WorkspaceProcess
@@ -170,6 +171,8 @@ class Variables:
         with self.lock:
             while not self.lock.wait_for(lambda: cell.has_ended if cell else not self.fetching, 0.5):
                 line.say(str(need))
+                if session.active:
+                    session.active.client.prompts.answer()
         if cell and need.name in cell.failed_to_assign:
             raise not_assigned(need.name, cell.label)
 

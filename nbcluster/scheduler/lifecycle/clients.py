@@ -12,7 +12,6 @@ def client_joined(state: SchedulerState, process_id: str) -> None:
 
 def client_left(state: SchedulerState, process: Process) -> None:
     forget_process(state, process)
-    state.fail_forwarded(process.id)
     owner_ended(state, process.owner)
     for name in [name for name, pool in state.pools.items() if pool.process == process.id]:
         del state.pools[name]
@@ -21,6 +20,7 @@ def client_left(state: SchedulerState, process: Process) -> None:
 
 def forget_process(state: SchedulerState, process: Process) -> None:
     del state.processes[process.id]
+    state.fail_forwarded(process.id)
     objects.remove_refs(state, sorted(process.holds))
 
 

@@ -1,5 +1,7 @@
 """A task's life: submitted, ready, finished, cancelled, taken back or lost."""
 
+from typing import Literal
+
 from msgspec.structs import replace
 
 from nbcluster.protocol import messages as m
@@ -118,7 +120,9 @@ def done(state: SchedulerState, lease: Lease, task: Task, message: m.Done) -> No
         objects.settle(state, task, message.value)
 
 
-def cancel(state: SchedulerState, task: Task, how: str, reason: str = "") -> None:
+def cancel(
+    state: SchedulerState, task: Task, how: m.StopKind | Literal["unless running"], reason: str = ""
+) -> None:
     """Cancel a task and all that it submitted. Running work holds its resources until it has stopped."""
     todo = [task]
     while todo:
@@ -130,12 +134,12 @@ def cancel(state: SchedulerState, task: Task, how: str, reason: str = "") -> Non
         if lease and how == "unless running":
             return  # Even one that was sent ahead may have started by now.
         if lease and lease.state is LeaseState.OPEN:
-            kill, insists = running and how == "kill", running and how == "interrupt"
-            state.outbox[lease.node.id].append(m.Interrupt(lease.id, task.id, kill, insists))
+            kind = how if running and how != "unless running" else "cancel"
+            state.outbox[lease.node.id].append(m.Interrupt(lease.id, task.id, kind))
         children = (state.tasks.get(child) for child in sorted(task.children or ()))
         # An actor or a group is ended by its own rules, not by the task that made it.
         todo += [child for child in children if child and child.definition.task_spec.kind in ("task", "call")]
-        if not (running and how == "interrupt"):
+        if not (running and how in ("interrupt", "ask", "abort")):
             text = f"{capitalized(label(task.definition))} was cancelled{reason and ': ' + reason}."
             objects.settle(state, task, m.failure(m.CANCELLED, text))
         else:

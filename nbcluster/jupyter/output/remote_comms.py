@@ -1,0 +1,51 @@
+"""The kernel's end of the widgets that live in workers: what a front end sends them is passed on."""
+
+import json
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nbcluster.jupyter.output.destination import Destination
+
+
+class CommMessage(NamedTuple):
+    worker: str
+    pickled: bytes
+    destination: Destination
+    """The cell that made the widget."""
+
+
+class RemoteComm:
+    """All that the kernel's comm manager needs of a comm."""
+
+    target_name = "nbcluster.remote"
+    """A page that loads asks every `jupyter.widget` for its state, and would wait for a dead worker's."""
+
+    def __init__(self, owner: "RemoteComms", worker: str, destination: Destination) -> None:
+        self._owner, self.worker, self._destination = owner, worker, destination
+
+    def message_from(self, msg: dict[str, Any]) -> CommMessage:
+        plain = {"content": msg["content"], "buffers": list(map(bytes, msg.get("buffers") or ()))}
+        return CommMessage(self.worker, pickle.dumps(plain), self._destination)
+
+    def handle_msg(self, msg: dict[str, Any]) -> None:
+        self._owner.on_message(self.message_from(msg))
+
+    def handle_close(self, msg: dict[str, Any]) -> None:
+        """A page closes its comms when it is left, and the widget lives on."""
+
+
+class RemoteComms:
+    def __init__(self, shell: Any, on_message: Callable[[CommMessage], None]) -> None:
+        manager = getattr(getattr(shell, "kernel", None), "comm_manager", None)
+        self._comms: dict[str, Any] = manager.comms if manager else {}
+        self.on_message = on_message
+
+    def note(self, kind: str, text: str, destination: Destination) -> None:
+        """A worker's `comm_open` or `comm_close`, on its way to the front end."""
+        message = json.loads(text)
+        comm_id = message["content"]["comm_id"]
+        if kind == "comm_open":
+            self._comms[comm_id] = RemoteComm(self, message["worker"], destination)
+        else:
+            self._comms.pop(comm_id, None)
