@@ -13,6 +13,7 @@ from nbcluster.api import session
 from nbcluster.client import lost_interrupts
 from nbcluster.client.frontend import Frontend, Origin
 from nbcluster.jupyter import cards, debugging, interrupts, referrers
+from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.output import late_prints, occupancy, tracebacks
 from nbcluster.jupyter.output.destination import Destination, Labelled
 from nbcluster.jupyter.output.remote_comms import CommMessage, RemoteComms
@@ -153,6 +154,7 @@ def attach(shell: Any = None) -> NotebookFrontend | None:
     if isinstance(session.frontend, NotebookFrontend) and session.frontend.shell is shell:
         return session.frontend
     occupancy.install(shell)
+    link.of(shell)
     frontend = session.frontend = NotebookFrontend(shell)
     if session.active:
         session.active.client.frontend = frontend
