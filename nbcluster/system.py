@@ -105,6 +105,22 @@ def anonymous_memory(pid: int) -> int:
     return int(info.rss - getattr(info, "shared", 0))
 
 
+def reset_peak_memory() -> bool:
+    """Have `peak_memory` count from now. False where the system cannot."""
+    try:
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")
+    except OSError:
+        return False
+    return True
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident. 0 where the system does not tell."""
+    (figures,) = _memory_figures(os.getpid(), "status", "VmHWM")
+    return sum(figures)
+
+
 def _memory_figures(pid: int, file_name: str, *names: str) -> list[list[int]]:
     """For each name, its bytes in each of the file's mappings."""
     try:
@@ -112,7 +128,7 @@ def _memory_figures(pid: int, file_name: str, *names: str) -> list[list[int]]:
             text = file.read()
     except OSError:
         text = ""
-    return [[1024 * int(size) for size in re.findall(rf"\n{name}: +(\d+) kB", text)] for name in names]
+    return [[1024 * int(size) for size in re.findall(rf"\n{name}:\s+(\d+) kB", text)] for name in names]
 
 
 def memory_charged_to_others(pid: int) -> int:

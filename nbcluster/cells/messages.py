@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from nbcluster.cells.analysis.mentions import Mentions
 from nbcluster.cells.objects.patches import Patch
 from nbcluster.cells.objects.replica import Selection
+from nbcluster.cells.profile import Profile
 from nbcluster.errors import ClusterError
 from nbcluster.process_state import encoding
 from nbcluster.process_state.encoding import State
@@ -97,6 +98,7 @@ class CellRequest:
     """The idle seconds for which a plain worker keeps the cell's stored values on its GPUs."""
     widgets: bool = False
     is_one_of_many: bool = False
+    profile: bool = False
     generators: State | None = None
     """The notebook's generators of random numbers, or seeds for them. None leaves a workspace's alone."""
     returns_generators: bool = False
@@ -134,6 +136,8 @@ class Result:
     is_resident: bool = False
     """If it stays, it lives on in this process. In a kept worker, the payload is then a backup."""
     size: int = 0
+    is_larger: bool = False
+    """It was measured only as far as it took to see that it stays."""
     gpu: bool = False
     mentions: Mentions = field(default_factory=Mentions)
     """Its names are those that must go wherever it is used."""
@@ -209,6 +213,7 @@ class Outcome:
     """The last expression's value, formatted where it is."""
     afterwards: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """Displays that belong after the value or the traceback: figures."""
+    profile: Profile | None = None
 
 
 class Export(NamedTuple):

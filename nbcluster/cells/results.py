@@ -193,6 +193,7 @@ class ResultPacker:
 
     def _describe(self, group: Group) -> Result:
         result = Result({}, size=max(each.size for each in group), gpu=any(each.gpu for each in group))
+        result.is_larger = not all(each.whole for each in group)
         for each in group:
             size = "" if each.error else f", {'' if each.whole else 'over '}{show_size(each.size)}"
             result.about |= {name: _summary(value) + size for name, value in each.values.items()}
@@ -216,7 +217,7 @@ class ResultPacker:
             whole = pickled_variables.dump(values, self._namespace, self._lenders)
         if whole.pickled is None:
             return self._unpicklable(result, whole), None
-        result.size, result.borrowed = whole.size, list(whole.borrowed)
+        result.size, result.is_larger, result.borrowed = whole.size, False, list(whole.borrowed)
         result.lenders = self._lenders.keys_of(whole.borrowed, ignore=is_notebook_class)
         result.stays = may_stay and (result.gpu or result.size > self._limit)
         if not (result.stays and self.home is Home.WORKSPACE):

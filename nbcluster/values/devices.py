@@ -65,6 +65,17 @@ def failure() -> Exception | None:
     return None
 
 
+def reset_peak_memory() -> None:
+    for position in range(len(granted)) if torch_has_started() else ():
+        _function("reset_peak_memory_stats")(at(position))
+
+
+def peak_memory() -> int:
+    """The most bytes that torch's tensors have taken on each of the work's GPUs, summed."""
+    own = {at(position) for position in range(len(granted))} if torch_has_started() else set()
+    return sum(int(_function("max_memory_allocated")(device)) for device in own)
+
+
 def give_back_memory() -> None:
     """torch's allocator keeps what has been freed."""
     if torch_has_started():

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbcluster import system
 from nbcluster.cells import data_parallel, foreign, pickled_variables, scope, syncing
@@ -30,6 +30,9 @@ from nbcluster.values.pickling import Pickled
 from nbcluster.worker import leftovers, process
 from nbcluster.worker.interrupts import Aborted
 from nbcluster.worker.runner import Noted
+
+if TYPE_CHECKING:
+    from nbcluster.worker.profiling import Recorder
 
 
 def _shell() -> Any:
@@ -183,16 +186,26 @@ def _run(
     outcome.has_gpu, outcome.worker = bool(process.runner.allocation.gpus), process.runner.client.id
     earlier = leftovers.running(shell.user_ns)
     files = process.runner.files
-    salvage = functools.partial(_salvage, cell_scope, outcome, home, mirror, time.perf_counter())
+    recorder = _recorder(request, payloads) if request.profile else None
+    salvage = functools.partial(_salvage, cell_scope, outcome, home, mirror, recorder, time.perf_counter())
     with files.noting_writes(request.id if request.is_one_of_many else "") as written:
-        note = _execute(request, shell, outcome, home, salvage)
+        note = _execute(request, shell, outcome, home, salvage, recorder)
     outcome.written, outcome.is_in_a_mirror = sorted(written), files.origin is not None
     # Figures are drawn and closed before they are pickled, or the notebook would show them again.
     with shell.holding_displays(outcome.afterwards):
         shell.events.trigger("post_execute")
     home = _conclude(cell_scope, outcome, home, mirror)
     outcome.warnings += leftovers.settle(shell.user_ns, earlier, home)
+    outcome.profile = recorder.results_packed() if recorder else None
     return Noted(outcome, note)
+
+
+def _recorder(request: CellRequest, payloads: tuple[Pickled, ...]) -> "Recorder":
+    loaded_at = time.perf_counter()
+    with process.runner.interrupts.shielded():  # Half an import would spoil this worker for later cells.
+        from nbcluster.worker.profiling import Recorder
+
+    return Recorder(request, payloads, loaded_at)
 
 
 def _salvage(
@@ -200,6 +213,7 @@ def _salvage(
     outcome: Outcome,
     home: Home,
     mirror: Mirror,
+    recorder: "Recorder | None",
     began: float,
     error: BaseException,
 ) -> None:
@@ -208,6 +222,8 @@ def _salvage(
     task_spec, run = runner.client.work.current()
     runner.client.send(m.Finished(run.id))
     outcome.was_interrupted = outcome.was_killed = True
+    if recorder:
+        recorder.code_ended(error)
     outcome.error = exceptions.pack(error)
     if home is Home.PLAIN:
         cell_scope.request.keep_for = 0
@@ -216,6 +232,7 @@ def _salvage(
         _conclude(cell_scope, outcome, home, mirror)
     except Exception as caught:
         failure = caught
+    outcome.profile = recorder.results_packed() if recorder else None
     if failure or home is not Home.WORKSPACE:
         runner.spend("was killed, as its cell did not stop.")
     runner.finish(task_spec, run, began, result, failure)
@@ -276,7 +293,12 @@ def _put(pickled: Pickled) -> Any:
 
 
 def _execute(
-    request: CellRequest, shell: Any, outcome: Outcome, home: Home, salvage: Callable[[BaseException], None]
+    request: CellRequest,
+    shell: Any,
+    outcome: Outcome,
+    home: Home,
+    salvage: Callable[[BaseException], None],
+    recorder: "Recorder | None",
 ) -> str:
     """Returns the text of the cell's traceback, if it has one."""
     runner, history = process.runner, shell.own_names["Out"]
@@ -287,7 +309,7 @@ def _execute(
     try:
         try:
             with runner.stopping.cells_code(run.id, salvage):
-                _evaluate(request, shell, outcome)
+                _evaluate(request, shell, outcome, recorder)
         finally:
             # What it has assigned is worth more than a quick stop.
             runner.interrupts.running = ""
@@ -296,6 +318,8 @@ def _execute(
             history.clear()
             gpu_failure = runner.gpus.check()
             outcome.gpu_has_failed = gpu_failure is not None
+            if recorder:  # Only now, as the GPU's queued kernels are part of running.
+                recorder.code_ended(sys.exc_info()[1])
             runner.client.send(m.Finished(run.id))
         if gpu_failure:  # Kernels run asynchronously, so the cell's own code may not have met it.
             raise gpu_failure
@@ -311,12 +335,14 @@ def _execute(
     return ""
 
 
-def _evaluate(request: CellRequest, shell: Any, outcome: Outcome) -> None:
+def _evaluate(request: CellRequest, shell: Any, outcome: Outcome, recorder: "Recorder | None") -> None:
     shell.events.trigger("pre_execute")
     tree = parse_cell(request.code, request.filename, request.flags)
-    parts = compile_cell(tree, request.filename, request.flags)
+    parts = compile_cell(recorder.prepare(tree) if recorder else tree, request.filename, request.flags)
     foreign.refuse_training(parts, shell.user_ns)
     process.runner.prepare_named(parts, shell.user_ns)
+    if recorder:
+        recorder.code_begins()
     if any(part.co_flags & inspect.CO_COROUTINE for part in parts):
         value = process.runner.run_coroutine(_await_parts(parts, shell.user_ns))
     else:

@@ -103,6 +103,8 @@ class Runner:
         self._limited = False
         """Whether each call on its actor has a time limit."""
         self.restarts = 0
+        self.taken_at = 0.0
+        """When it began to load the latest work."""
         self._executor: Any = None
         self._loop: Any = None
 
@@ -156,7 +158,7 @@ class Runner:
     def run(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         interrupts = self.interrupts
         main = not self._executor
-        began = time.perf_counter()
+        began = self.taken_at = time.perf_counter()
         try:
             try:
                 if main:

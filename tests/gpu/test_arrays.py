@@ -1,9 +1,12 @@
 """Kinds of arrays on their way to a GPU and back."""
 
+import re
+
 import pytest
 
 from tests.support.accelerator import bytes_moved
 from tests.support.needs import need
+from tests.support.profiles import text_of
 
 GPU = "%%remote --gpus 1"
 KINDS = """
@@ -115,3 +118,10 @@ def test_a_gpus_generator_goes_on_in_a_process_that_has_yet_to_start_the_gpu(mon
     torch.manual_seed(4)
     _Torch().set(torch, after_a_cell)
     assert draw(start_gpus()) == draw(expected)
+
+
+def test_a_profile_has_the_peak_of_this_cells_tensors(gpu_kernel):
+    for floats in (5_000_000, 1_000_000):
+        cell = gpu_kernel.run(f"%%remote --gpus 1 -w peak --profile\ntorch.empty({floats}, device=DEVICE);")
+        (megabytes,) = re.findall(r"peak GPU memory .*?([\d.]+) MB in torch tensors", text_of(cell))
+        assert float(megabytes) == pytest.approx(floats * 4 / 1e6, abs=2.1)  # CUDA's blocks are 2 MiB.

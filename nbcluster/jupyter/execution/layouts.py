@@ -42,6 +42,7 @@ class CellOptions:
     background: bool = False
     detached: bool = False
     files: tuple[str, ...] | None = None
+    profile: bool = False
 
 
 def label(key: Key) -> str:

@@ -27,7 +27,7 @@ from nbcluster.errors import (
     WorkerLostError,
 )
 from nbcluster.jupyter import interrupts
-from nbcluster.jupyter.execution import gathering, killing, layouts, verdict
+from nbcluster.jupyter.execution import gathering, killing, layouts, profiling, verdict
 from nbcluster.jupyter.execution.arrival import Arrival
 from nbcluster.jupyter.execution.commit import commit
 from nbcluster.jupyter.execution.keeping import KeptWorkers
@@ -125,12 +125,17 @@ class CellRun:
         self.is_cancelled = self._has_retried = False
         self._plans: dict[Key, Plan] = {}
         self._began, self._where = time.monotonic(), ""
+        self._stopwatch = profiling.Stopwatch()
 
     def _move(self, phase: Phase) -> None:
         self.phase = checked_transition(TRANSITIONS, self.phase, phase)
 
     def start(self) -> None:
-        with self._variables.lock, own_faults("finding what the cell reads"):
+        with (
+            self._variables.lock,
+            own_faults("finding what the cell reads"),
+            self._stopwatch.timing("sending"),
+        ):
             self._variables.handle(e.CellStarted(self.cell))
             self._state.take(has_own_streams=self.options.background or None not in self.tasks.requests)
             if self.options.background or len(self._variables.table.cells) > 1:
@@ -171,7 +176,8 @@ class CellRun:
             try:
                 self._route()
                 self._wait_for_workspace()
-                self._plans, self.need = self._make_plans(), None
+                with self._stopwatch.timing("sending"):
+                    self._plans, self.need = self._make_plans(), None
             except NotReady as need:
                 self.need = need.with_traceback(None)
                 return
@@ -237,6 +243,7 @@ class CellRun:
             keep_for=keep_alive if self._may_keep else 0.0,
             warm_for=keep_alive,
             widgets=self.destination.is_notebook,
+            profile=options.profile,
         )
 
     def _submit(self) -> None:
@@ -244,8 +251,9 @@ class CellRun:
         if not tasks.reserve(self._wake):
             return
         # It may take long, so an interrupt must be able to end it.
-        runtime_env = tasks.client.runtime_env(self._state.settings())
-        with interrupts.deferred():
+        with self._stopwatch.timing("sending"):
+            runtime_env = tasks.client.runtime_env(self._state.settings())
+        with interrupts.deferred(), self._stopwatch.timing("sending"):
             self._move(Phase.RUNNING)
             for key, plan in self._plans.items():
                 origin = Origin(frontend.tag_for(tasks.client.id, self._output_of(key)), self.label)
@@ -271,7 +279,7 @@ class CellRun:
         lost_inputs = not outcomes and all(isinstance(each, losses) for each in failures.values())
         if lost_inputs and not self._has_retried and not tasks.by_user:
             return self._queue_again()
-        with own_faults("receiving the cell's results"):
+        with own_faults("receiving the cell's results"), self._stopwatch.timing("returning"):
             self._note_kept_worker(outcomes.get(None))
             arrivals = {
                 key: Arrival(variables, tasks.client, self._plans[key], each)
@@ -338,6 +346,12 @@ class CellRun:
         for key, outcome in outcomes.items():
             show = self._output_of(key).show
             self.ending.afterwards += (partial(show, *message) for message in outcome.afterwards)
+        if self.options.profile:
+            name_of_cell = self._variables.frontend.name_of_cell
+            profile = profiling.show_later(
+                self._stopwatch, self._plans, outcomes, self.destination, name_of_cell
+            )
+            self.ending.afterwards.append(profile)
 
     def cancel(self) -> None:
         """From any thread. Further calls do what further interrupts do."""
@@ -383,7 +397,8 @@ class CellRun:
             if any(
                 version.location for _, version in versions_in({name: self._variables.namespace.get(name)})
             ):
-                self._variables.fetch_bound(name)
+                with self._stopwatch.timing("returning"):
+                    self._variables.fetch_bound(name)
 
     def close(self) -> Ending:
         """Give back whatever it holds, however it ended."""

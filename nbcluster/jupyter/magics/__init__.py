@@ -58,6 +58,7 @@ class ClusterMagics(Magics):
           -b, --background        return at once; cells that read its results wait for them
           --each node|gpu         once on every matching node or GPU
           --ranks 8               that many copies together, as under torchrun; also --ranks-per-node 4
+          --profile               then show where its time went, a flame graph, and its peak memory
 
         {expression} and $name in a value are filled in from the notebook.
         """

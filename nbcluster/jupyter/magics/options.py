@@ -37,7 +37,7 @@ _CELL_OPTIONS: dict[str, Parser] = {
     "ranks": partial(amounts.parse_count, least=1),
     "ranks_per_node": partial(amounts.parse_count, least=1),
 }
-_SWITCHES = ("no_out", "background", "detached", "no_files")
+_SWITCHES = ("no_out", "background", "detached", "no_files", "profile")
 _CLASHES = (
     ("out", "no_out"),
     ("files", "no_files"),
@@ -86,7 +86,9 @@ def parse(line: str, namespace: dict[str, Any]) -> CellOptions:
     if request.retries and (ranks or "workspace" in own):
         raise ValueError("--retries cannot be used with --ranks or --workspace, whose processes hold state.")
     layout = Layout(replace(request, name="", files=None), own.get("each", ""), ranks, per_node)
-    no_out, background, detached, no_files = (switch in given for switch in _SWITCHES)
+    no_out, background, detached, no_files, profile = (switch in given for switch in _SWITCHES)
     also_in, out, workspace = own.get("in", []), own.get("out", []), own.get("workspace", "")
     files = () if no_files else request.files
-    return CellOptions(layout, request.name, also_in, out, no_out, workspace, background, detached, files)
+    return CellOptions(
+        layout, request.name, also_in, out, no_out, workspace, background, detached, files, profile
+    )
