@@ -153,9 +153,10 @@ class WorkerClient(Client):
                     messages = reader.feed(data)
                     for message in messages:
                         if isinstance(message, m.Interrupt):
-                            self._interrupts.request(message.id, aborts=message.how == "abort")
+                            # First, as starting a thread can take a pending signal from the main one.
                             if message.how in ("ask", "abort"):
                                 self.on_interrupt(message.id)
+                            self._interrupts.request(message.id, aborts=message.how == "abort")
                         elif isinstance(message, m.Cool):
                             self.on_cool()
                         elif isinstance(message, m.Answer):
