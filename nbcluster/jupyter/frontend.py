@@ -14,7 +14,7 @@ from nbcluster.client import lost_interrupts
 from nbcluster.client.frontend import Frontend, Origin
 from nbcluster.jupyter import cards, debugging, interrupts, referrers
 from nbcluster.jupyter.kernel import link
-from nbcluster.jupyter.output import late_prints, occupancy, tracebacks
+from nbcluster.jupyter.output import cell_numbers, late_prints, occupancy, tracebacks
 from nbcluster.jupyter.output.destination import Destination, Labelled
 from nbcluster.jupyter.output.remote_comms import CommMessage, RemoteComms
 from nbcluster.jupyter.output.status_line import StatusLine
@@ -32,6 +32,7 @@ class NotebookFrontend(Frontend):
         self.on_close: Callable[[str, bool], None] | None = None
         self.on_kept_worker_ended: Callable[[m.KeptWorkerEnded], None] = lambda message: None
         self._numbers = itertools.count(1)
+        self._cell_numbers = cell_numbers.by_filename(shell)
         self._destinations: dict[str, Destination | Labelled] = {}
         self._cell_begins()
         self.comms = RemoteComms(shell, self.pass_to_worker)
@@ -130,7 +131,7 @@ class NotebookFrontend(Frontend):
         yield self._running_code
 
     def name_of_cell(self, filename: str) -> str:
-        count = self.shell.compile._filename_map.get(filename)  # IPython 7 has no public way to ask.
+        count = self._cell_numbers.get(filename)
         return "" if count is None else f"In[{count}]"
 
     def referrers(self, actor_id: str) -> list[str]:
