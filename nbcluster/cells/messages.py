@@ -146,6 +146,8 @@ class Result:
     unpicklable: str = ""
     holders: list[str] = field(default_factory=list)
     """The names of its containers and instances, which a function that is handed them may change."""
+    attributes: dict[str, list[str]] = field(default_factory=dict)
+    """By name, what completion offers while the value is not in the notebook."""
     spent: bool = False
     """Nothing is lost with it, as with a closed file."""
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbcluster.cells import calls, pickled_variables, syncing
+from nbcluster.cells import attributes, calls, pickled_variables, syncing
 from nbcluster.cells.analysis.mentions import mentions_of
 from nbcluster.cells.changes import InputChanges
 from nbcluster.cells.inputs import quoted
@@ -81,6 +81,7 @@ class ResultPacker:
             if pickled and not result.stays:
                 returned.append(pickled)
         outcome.results += (self._unpicklable(self._describe([each]), each) for each in unpicklable)
+        self._list_attributes()
         if self.home is Home.PLAIN:
             return
         if keeps_any := len(returned) < len(outcome.results):
@@ -89,6 +90,12 @@ class ResultPacker:
             self._scope, self._changes, returned, self._lenders, keeps_any, is_first
         )
         self._choose_residents()
+
+    def _list_attributes(self) -> None:
+        for result in self._outcome.results:
+            for name in result.about.keys() & self._values.keys():
+                if result.stays or attributes.may_need_a_package(type(self._values[name])):
+                    result.attributes[name] = attributes.public_names(self._values[name])
 
     def _is_worth_keeping(self, unpicklable: PickledVariables) -> bool:
         """The last expression's value is not, as the user may not even know that `Out` holds it."""

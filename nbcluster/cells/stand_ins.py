@@ -1,6 +1,6 @@
 """What a name is bound to when its value is somewhere else, or when there is one for each copy of a cell."""
 
-from collections.abc import Callable, ItemsView, KeysView, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -15,6 +15,10 @@ class Facts(Protocol):
 
     @property
     def where(self) -> str: ...
+
+    @property
+    def attributes(self) -> Sequence[str]:
+        """The names that completion offers."""
 
     @property
     def subject(self) -> Any:
@@ -62,7 +66,7 @@ class RemoteVariable:
         raise type(type(error).__name__, (type(error), AttributeError), {})(*error.args)
 
     def __dir__(self) -> list[str]:
-        return []
+        return list(self._version.attributes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _itself, (self._fetch(self._version),)
@@ -98,6 +102,7 @@ class _Unusable:
     error: ClusterError
     about = where = ""
     subject = None
+    attributes = ()
 
     def problem(self) -> ClusterError:
         return type(self.error)(*self.error.args)

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-_own_attributes = vars(type)["__dict__"].__get__
+own_attributes = vars(type)["__dict__"].__get__
 bases_in_order = vars(type)["__mro__"].__get__
 _module = vars(type)["__module__"].__get__
 _flags = vars(type)["__flags__"].__get__
@@ -33,7 +33,7 @@ def cached_by_class(find: Callable[[type], T]) -> Callable[[type], T]:
 def class_attribute(cls: type, name: str) -> Any:
     """What the class or one of its bases defines under that name, or None."""
     for base in bases_in_order(cls):
-        attributes = _own_attributes(base)
+        attributes = own_attributes(base)
         if name in attributes:
             return attributes[name]
     return None
@@ -62,7 +62,7 @@ def is_mutable(cls: type) -> bool:
 def native_base(cls: type) -> Any:
     """The class written in C that allocates its instances, such as `object` or `dict`."""
     base: Any = cls
-    while is_mutable(base) and type(_own_attributes(base).get("__new__")) is not types.BuiltinFunctionType:
+    while is_mutable(base) and type(own_attributes(base).get("__new__")) is not types.BuiltinFunctionType:
         base = base.__base__
     return base
 

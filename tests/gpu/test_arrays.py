@@ -125,3 +125,9 @@ def test_a_profile_has_the_peak_of_this_cells_tensors(gpu_kernel):
         cell = gpu_kernel.run(f"%%remote --gpus 1 -w peak --profile\ntorch.empty({floats}, device=DEVICE);")
         (megabytes,) = re.findall(r"peak GPU memory .*?([\d.]+) MB in torch tensors", text_of(cell))
         assert float(megabytes) == pytest.approx(floats * 4 / 1e6, abs=2.1)  # CUDA's blocks are 2 MiB.
+
+
+def test_a_model_on_the_gpu_offers_its_parts_to_completion(gpu_kernel):
+    gpu_kernel.run(f"{GPU}\nmodel = nn.BatchNorm1d(2).to(DEVICE)\nmodel.head = nn.ReLU()")
+    offered = "{'weight', 'running_mean', 'head', 'eval'} <= set(dir(it)), type(it).__name__"
+    assert gpu_kernel.value(f"it = globals()['model']\n{offered}") == "(True, 'RemoteVariable')"

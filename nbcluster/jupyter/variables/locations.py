@@ -66,7 +66,7 @@ class Location:
     def __init__(self, result: Result) -> None:
         self.key = uuid.uuid4().hex
         self.gpu, self.holders, self.spent = result.gpu, result.holders, result.spent
-        self.mentions, self.size = result.mentions, result.size
+        self.mentions, self.size, self.attributes = result.mentions, result.size, result.attributes
         self.needs = {*result.mentions.names, *result.classes}
         """The names that must go wherever these values are used."""
         self.borrowed: dict[int, Any] = {}

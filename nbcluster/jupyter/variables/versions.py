@@ -104,6 +104,10 @@ class Version:
         return self.location and self.location.subject
 
     @property
+    def attributes(self) -> list[str]:
+        return self.location.attributes.get(self.name, []) if self.location else []
+
+    @property
     def process(self) -> WorkspaceProcess | None:
         return self.location.process if self.location else None
 

@@ -294,3 +294,27 @@ def test_code_that_runs_while_an_input_loads_finds_the_notebooks_globals(kernel,
         "a = Cached()\na.x = 1.5"
     )
     assert kernel.value(f"{header}a.y, restore(2)") == "(10, 20)"
+
+
+def completions(kernel, typed):
+    matches = kernel.client.complete(typed, reply=True, timeout=60)["content"]["matches"]
+    return sorted(each.rpartition(".")[2] for each in matches)
+
+
+def test_completion_offers_the_attributes_of_a_value_that_stays_and_fetches_nothing(kernel):
+    kernel.run(
+        "class Model:\n    def predict(self): pass\n"
+        "    @property\n    def precision(self): print('computed')\n"
+        "    def __dir__(self): print('listed')"
+    )
+    made = kernel.run("%%remote --out Model\nknn = Model()\nknn.prefit = 1")
+    assert made.stdout == ""
+    for typed in ("knn.pre", "%%remote --gpus 1\nprint(knn.pre"):
+        assert completions(kernel, typed) == ["precision", "predict", "prefit"]
+    kernel.run("%%remote --out Model\ndel knn.prefit\nknn.prepared = 1")
+    assert completions(kernel, "knn.pre") == ["precision", "predict", "prepared"]
+    assert kind(kernel, "knn") == "RemoteVariable"
+
+    kernel.run("%%remote -w fit\nimport threading\nlive = Model()\nlive.lock = threading.Lock()")
+    kernel.run("%%remote -w fit\nlive.loss = 1")
+    assert completions(kernel, "live.lo") == ["lock", "loss"]
