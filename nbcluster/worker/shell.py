@@ -18,7 +18,7 @@ from nbcluster.cells import data_parallel
 from nbcluster.process_state.libraries import ipython
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol.request import RUN_ID
-from nbcluster.worker import comms
+from nbcluster.worker import comms, notebook_defaults
 from nbcluster.worker.runner import Runner
 from nbcluster.worker.streams import OutputPipe
 
@@ -47,8 +47,9 @@ class _Publisher(DisplayPublisher):
 
 
 class ZMQInteractiveShell(InteractiveShell):
-    """Libraries tell a notebook from a terminal by this class's name, and by its having a `kernel`."""
+    """Libraries tell a notebook from a terminal by this class's full name, and by its having a `kernel`."""
 
+    __module__ = "ipykernel.zmqshell"
     kernel: object = None
     own_names: dict[str, Any]
     """What the shell itself puts in the namespace."""
@@ -69,10 +70,10 @@ class ZMQInteractiveShell(InteractiveShell):
         raise SystemExit
 
     def show_widgets(self, wanted: bool) -> None:
-        """`tqdm.auto` looks for this section of the configuration, or for this module, by its version."""
+        """`tqdm.auto` looks for this section of the configuration in its older versions."""
         if wanted and "IPKernelApp" not in self.config:
             self.config["IPKernelApp"] = Config()
-            when_imported("tqdm", lambda _: importlib.import_module("ipykernel.zmqshell"))
+            when_imported("tqdm", lambda _: notebook_defaults.allow_widget_bars())
 
     def show_figures(self, clients_modules: Collection[str]) -> None:
         """Only drawing one loads the backend, which a figure that came as an input needs too."""
@@ -102,9 +103,7 @@ def start(runner: Runner) -> ZMQInteractiveShell:
     runner.post_mortems.namespace = shell.user_ns
     shell.own_names = dict(shell.user_ns)
     vars(builtins)["get_ipython"] = shell.get_ipython
-    if hasattr(pandas := sys.modules.get("pandas"), "set_option"):
-        # An earlier task imported it, and it chose its default for a terminal.
-        pandas.set_option("display.max_columns", pandas.get_option("display.max_columns") or 20)  # type: ignore[union-attr]
+    notebook_defaults.choose_again()
     settings.add(ipython.SHELL)
     if RUN_ID in os.environ:
         _become_a_rank()

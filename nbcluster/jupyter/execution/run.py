@@ -417,6 +417,6 @@ class CellRun:
         return f"{verb}{where} after {show_duration(time.monotonic() - self._began)}."
 
     def show_value(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self.destination.show(
-            "execute_result", {"data": data, "metadata": metadata, "execution_count": self.count}
-        )
+        if data:  # A value that displays itself, such as a plotly figure, has none.
+            content = {"data": data, "metadata": metadata, "execution_count": self.count}
+            self.destination.show("execute_result", content)

@@ -88,15 +88,26 @@ class _TemplatesStamp:
 
 
 def _get_renderer() -> dict[str, Any]:
-    """None for the one that plotly chose to suit the process."""
+    """Its name, and whether the page has been sent the 5 MB of plotly.js that it needs.
+
+    The name is None if plotly chose to open a browser, which only suits the process that chose it.
+    """
     module = sys.modules["plotly.io._renderers"]
-    name = module.renderers.default
-    return {"": None if name == (module.default_renderer or "") else name}
+    renderers = module.renderers
+    name = renderers.default
+    if name == (module.default_renderer or "") and name in ("", "browser"):
+        name = None
+    with_script = [each for each in renderers._default_renderers if getattr(each, "global_init", False)]
+    has_sent_script = bool(with_script) and not any(each in renderers._to_activate for each in with_script)
+    return {"": (name, has_sent_script)}
 
 
-def _set_renderer(key: str, name: Any) -> None:
+def _set_renderer(key: str, value: Any) -> None:
     module = sys.modules["plotly.io._renderers"]
+    name, has_sent_script = value
     module.renderers.default = module.default_renderer if name is None else name
+    if has_sent_script:
+        module.renderers._to_activate = []
 
 
 def _defaults() -> Any:
