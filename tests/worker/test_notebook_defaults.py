@@ -37,9 +37,9 @@ def test_they_look_local_also_in_a_worker_whose_task_had_imported_them(kernel):
     assert kernel.value("%%remote\n__import__('os').getpid()") == pid
     # With `--no-out` the notebook does not import them, so the worker has to choose for itself.
     remote = [shown(kernel.run(f"%%remote --no-out\n{code}")) for code in (FIGURE, BAR)]
-    local = [shown(kernel.run(code)) for code in (FIGURE, BAR)]
-    assert remote == local
-    assert [shown(kernel.run(f"%%remote\n{code}")) for code in (FIGURE, BAR)] == local
+    assert remote == [shown(kernel.run(code)) for code in (FIGURE, BAR)]
+    for code in (FIGURE, BAR):
+        assert shown(kernel.run(f"%%remote\n{code}")) == shown(kernel.run(code))
 
 
 def test_the_notebooks_renderer_is_used_and_its_script_is_sent_once(kernel):

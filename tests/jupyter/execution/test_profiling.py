@@ -65,7 +65,7 @@ def test_a_cell_that_awaits_and_fails_in_the_background_has_a_profile(kernel):
     cell = kernel.run("%%remote --profile -b\nimport asyncio\nawait asyncio.sleep(0.1)\nrest()\n1 / 0")
     kernel.until(lambda: profile_of(cell))
     assert set(chains_of(cell)) >= {"(awaiting)", "line 4: rest() > rest > sleep"}
-    assert cell.error.startswith("ZeroDivisionError") and "line 5" in cell.traceback
+    assert cell.error.startswith("ZeroDivisionError") and "--> 5 1 / 0" in cell.traceback
 
 
 def test_an_interrupted_cell_shows_where_it_was(kernel):
