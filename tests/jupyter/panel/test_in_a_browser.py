@@ -153,6 +153,21 @@ def test_a_progress_bar_made_in_a_remote_cell_moves_while_the_cell_runs(notebook
     see(notebook.finish(cell).locator(".widget-hbox"), "3/3")
 
 
+def test_a_flame_graph_has_each_call_under_its_caller_and_code_stays_text(notebook):
+    cell = notebook.run(
+        "%%remote --profile\ndef rest(): time.sleep(0.1)\n"
+        f"rest(); time.sleep(0.1)  # {MARKUP}\ntime.sleep(0.1)"
+    )
+    see(cell.locator(".nbc-profile"), MARKUP)
+    first, call, second = (
+        cell.locator(f'.nbc-profile [title^="{title}"]').bounding_box()
+        for title in ("line 3", "rest", "line 4")
+    )
+    assert first["y"] == second["y"] < call["y"]
+    assert first["x"] <= call["x"] < call["x"] + call["width"] < second["x"]
+    assert notebook.page.evaluate("window.hacked") is None
+
+
 def test_it_follows_the_theme(notebook, panel):
     def colours():
         return panel.evaluate("box => [getComputedStyle(box).color, getComputedStyle(box).backgroundColor]")

@@ -147,6 +147,7 @@ def test_a_result_that_only_the_node_can_load_still_serves_remote_cells(kernel, 
     header = f"%%remote --env PYTHONPATH={tmp_path}\n"
     assert kernel.value(header + "import only_there\nthing, plain = only_there.Thing(), 1\nthing.n") == "7"
     assert kernel.value(header + "thing.n + only_there.Thing.n + plain") == "15"
+    assert completions(kernel, "thing.") == ["n"]
     assert "No module named 'only_there'" in kernel.attempt("thing.n").error
 
 
