@@ -3,16 +3,17 @@
 `dir` is not used, as it can run any code. scikit-learn's computes every property.
 """
 
+from collections.abc import Collection
 from itertools import chain, islice
 from typing import Any
 
-from nbcluster.cells.objects.kinds import Kind, is_notebook_class, kind_of_type
+from nbcluster.cells.messages import Result
+from nbcluster.cells.objects.kinds import Kind, kind_of_type
 from nbcluster.values.introspection import (
     attributes,
     bases_in_order,
-    cached_by_class,
     derives_from,
-    full_name,
+    module_name,
     own_attributes,
 )
 
@@ -20,11 +21,12 @@ _MOST_OF_ITS_OWN = 1_000
 _TABLES_OF_A_TORCH_MODULE = ("_modules", "_parameters", "_buffers")
 
 
-@cached_by_class
-def may_need_a_package(cls: type) -> bool:
-    """Whether the notebook might fail to load an instance, which would then stay in the cluster."""
-    is_common = full_name(cls).startswith(("builtins.", "numpy.")) or kind_of_type(cls) is Kind.CONSTANT
-    return not (is_common or is_notebook_class(cls))
+def add_to(results: list[Result], values: dict[str, Any], notebooks_modules: Collection[str]) -> None:
+    """A result also stays if the notebook fails to load it, which it may for want of a package."""
+    for result in results:
+        for name in result.about.keys() & values.keys():
+            if result.stays or module_name(type(values[name])) not in notebooks_modules:
+                result.attributes[name] = public_names(values[name])
 
 
 def public_names(value: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from nbcluster.cells import attributes, calls, pickled_variables, syncing
@@ -81,7 +81,6 @@ class ResultPacker:
             if pickled and not result.stays:
                 returned.append(pickled)
         outcome.results += (self._unpicklable(self._describe([each]), each) for each in unpicklable)
-        self._list_attributes()
         if self.home is Home.PLAIN:
             return
         if keeps_any := len(returned) < len(outcome.results):
@@ -91,11 +90,8 @@ class ResultPacker:
         )
         self._choose_residents()
 
-    def _list_attributes(self) -> None:
-        for result in self._outcome.results:
-            for name in result.about.keys() & self._values.keys():
-                if result.stays or attributes.may_need_a_package(type(self._values[name])):
-                    result.attributes[name] = attributes.public_names(self._values[name])
+    def list_attributes(self, notebooks_modules: Collection[str]) -> None:
+        attributes.add_to(self._outcome.results, self._values, notebooks_modules)
 
     def _is_worth_keeping(self, unpicklable: PickledVariables) -> bool:
         """The last expression's value is not, as the user may not even know that `Out` holds it."""

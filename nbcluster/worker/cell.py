@@ -265,6 +265,7 @@ def _pack(cell_scope: scope.CellScope, outcome: Outcome, home: Home) -> Home:
     try:
         packer = ResultPacker(cell_scope, outcome, home)
         packer.pack(_put)
+        packer.list_attributes(process.runner.state.clients_modules)
     except BaseException:
         cell_scope.undo()  # The notebook hears of no new binding, so a workspace must not keep any.
         raise
