@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
+from nbcluster.protocol.outputs import OutputArea
 from tests.support.waiting import cluster_processes, is_running, until
 
 END_WORK = """%cluster cancel
@@ -46,12 +47,23 @@ class Cell:
         return next((each["data"]["text/plain"] for each in self.contents("execute_result")), None)
 
     @property
+    def outputs(self):
+        """What a notebook would save now."""
+        area = OutputArea()
+        for message in self.messages:
+            area.take(message["msg_type"], message["content"])
+        return area.outputs
+
+    @property
     def displays(self):
         """The data of each display as it stands now, without those that are empty."""
-        shown = {}
-        for number, each in enumerate(self.contents("display_data", "update_display_data")):
-            shown[each.get("transient", {}).get("display_id") or number] = each["data"]
-        return [data for data in shown.values() if any(data.values())]
+        shown = (each["data"] for each in self.outputs if each["output_type"] == "display_data")
+        return [data for data in shown if any(data.values())]
+
+    def widget(self, model):
+        """The id of the first widget of this kind, such as `Button`, that the cell has made, or None."""
+        states = {each["comm_id"]: each["data"]["state"] for each in self.contents("comm_open")}
+        return next((key for key, state in states.items() if state["_model_name"] == f"{model}Model"), None)
 
     @property
     def status_lines(self):
@@ -87,9 +99,33 @@ class Kernel:
         self.client.wait_for_ready(120)
         self.pid = self.manager.provisioner.pid
 
-    def start(self, code):
+    @property
+    def cells(self):
+        return list(self._cells.values())
+
+    def start(self, code, allow_stdin=True):
         """Send a cell, without waiting for it."""
-        return self._cells.setdefault(self.client.execute(code, stop_on_error=False), Cell())
+        request = self.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False)
+        return self._cells.setdefault(request, Cell())
+
+    def prompt(self):
+        """Wait until the kernel asks for input. Returns its `prompt`, and whether it is for a `password`."""
+        self.until(self.client.stdin_channel.msg_ready)
+        return self.client.get_stdin_msg()["content"]
+
+    def answer(self, *lines):
+        """Type one at each prompt. Returns the prompts."""
+        prompts = []
+        for line in lines:
+            prompts.append(self.prompt()["prompt"])
+            self.client.input(line)
+        return prompts
+
+    def tell_widget(self, widget, data):
+        """As its view in a page does. Returns what arrives for that message."""
+        message = self.client.session.msg("comm_msg", {"comm_id": widget, "data": data})
+        self.client.shell_channel.send(message)
+        return self._cells.setdefault(message["header"]["msg_id"], Cell())
 
     def until(self, condition, timeout=90):
         """Take in messages until the condition holds."""

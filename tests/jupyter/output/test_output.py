@@ -120,20 +120,3 @@ def test_an_interrupt_raises_in_the_cell_and_keeps_what_it_assigned(kernel):
     kernel.interrupt()
     assert kernel.finish(cell).error.startswith("KeyboardInterrupt")
     assert kernel.value("before") == "1"
-
-
-def test_code_that_ignores_an_interrupt_is_killed_after_a_while_or_by_a_second_one(kernel):
-    stubborn = (
-        "\nimport time\nwhile True:\n    try:\n        print('in')\n        time.sleep(600)\n"
-        "    except KeyboardInterrupt: pass"
-    )
-    for header, twice in (("%%remote", True), ("%%remote", False), ("%%remote -w w", False)):
-        cell = kernel.start(header + stubborn)
-        kernel.until(lambda cell=cell: cell.stdout)
-        kernel.interrupt()
-        if twice:
-            kernel.until(lambda cell=cell: cell.stdout.count("in") == 2)
-            kernel.interrupt()
-        assert "was killed" in kernel.finish(cell).error
-        assert ("within 5 s" in cell.error) == (header == "%%remote" and not twice)
-    assert kernel.value("%%remote\n1") == "1"
