@@ -11,7 +11,7 @@ from nbcluster.jupyter.execution.background import BackgroundRuns
 from nbcluster.jupyter.execution.foreground import ForegroundRun
 from nbcluster.jupyter.execution.keeping import KeptWorkers
 from nbcluster.jupyter.execution.layouts import CellOptions
-from nbcluster.jupyter.execution.run import CellRun, Ending
+from nbcluster.jupyter.execution.run import CellRun, Ending, Phase
 from nbcluster.jupyter.execution.state import NotebookState
 from nbcluster.jupyter.execution.warm import WarmWorkers
 from nbcluster.jupyter.execution.workspaces import Workspace, Workspaces
@@ -22,6 +22,9 @@ from nbcluster.jupyter.variables.local_cells import Fetcher
 from nbcluster.jupyter.variables.namespace import Variables
 from nbcluster.jupyter.variables.versions import latest
 from nbcluster.protocol.amounts import listed
+
+_CALLBACK = "a widget"
+"""The name of a cell that hands a front end's message to a workspace."""
 
 
 class Notebook:
@@ -36,7 +39,9 @@ class Notebook:
         self._afterwards: list[Callable[[], None]] = []
         frontend.on_shutdown, frontend.on_close = self._before_shutdown, self.workspaces.close
         frontend.on_kept_worker_ended = self.kept.worker_ended
+        self._foreground: CellRun | None = None
         frontend.comms.on_message = self._pass_to_widget
+        frontend.comms.waits_for_kernel = self._is_between_cells
         shell.ast_transformers.append(Fetcher(self.variables, self._state.catch_up))
         shell.events.register("post_execute", self._cell_ends)
 
@@ -66,7 +71,11 @@ class Notebook:
         """The cell's last value."""
         if run.options.background:
             return self.background.start(run)
-        ending = ForegroundRun(run, self.variables, self.background).to_the_end()
+        self._foreground = run
+        try:
+            ending = ForegroundRun(run, self.variables, self.background).to_the_end()
+        finally:
+            self._foreground = None
         self._afterwards += ending.afterwards
         if ending.workspace_must_end:
             run.end_killed_workspace()
@@ -91,13 +100,22 @@ class Notebook:
             hook.compute_format_data = lambda result: shown if result is value else usual(hook, result)
         return value
 
+    def _is_between_cells(self, worker: str) -> bool:
+        """Whether it is a workspace that runs none of the user's cells. Any thread may ask: it takes no lock."""
+        workspace = self.workspaces.with_worker(worker)
+        runs = filter(None, (self._foreground, *self.background.unfinished))
+        return bool(workspace) and not any(
+            run.workspace is workspace and run.phase is Phase.RUNNING and run.name != _CALLBACK
+            for run in runs
+        )
+
     def _pass_to_widget(self, message: CommMessage) -> None:
         """An idle workspace takes it as a cell, so that callbacks share the notebook's variables."""
-        workspace = self.workspaces.idle_with(message.worker)
-        if workspace is None:
+        workspace = self.workspaces.with_worker(message.worker)
+        if workspace is None or self.workspaces.is_busy(workspace) or workspace.ending():
             return self.variables.frontend.pass_to_worker(message)
         options = CellOptions(
-            workspace.layout, name="a widget", workspace=workspace.name, files=workspace.files
+            workspace.layout, name=_CALLBACK, workspace=workspace.name, files=workspace.files
         )
         code = source.for_widget(message.pickled, workspace.names_read)
         try:

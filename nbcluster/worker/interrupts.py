@@ -64,6 +64,11 @@ class Interrupts:
         self.is_abandoned, self.running = True, ""
         lost_interrupts.signal_soon()
 
+    def wake(self) -> None:
+        """Another thread can take a signal that was meant for the process, and the main one then sleeps on."""
+        if signal.getsignal(signal.SIGINT) == self._handle:
+            lost_interrupts.signal_soon()
+
     def has_raised_in(self, task: str) -> bool:
         return bool(self._raised and self._raised[0] == task)
 

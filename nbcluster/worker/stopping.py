@@ -63,6 +63,7 @@ class Stopping:
             time.sleep(_REPORT_EVERY)
             if task not in self._salvage:
                 return
+            interrupts.wake()
             code = _main_frame().f_code
             place = f"{code.co_name} in {os.path.basename(code.co_filename)}" * os.path.isfile(
                 code.co_filename

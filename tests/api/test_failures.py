@@ -69,8 +69,6 @@ def test_an_exception_with_an_unpicklable_part_keeps_its_type():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda: input("name? "), "cannot ask for input"),
-        (lambda: __import__("getpass").getpass(), "cannot ask for input"),
         (lambda: sys.exit(3), r"called sys\.exit\(3\)"),
         (lambda: exec("raise KeyboardInterrupt"), "raised KeyboardInterrupt"),
     ],

@@ -88,9 +88,8 @@ def throw(error):
         (lambda: sys.exit(3), nbc.ClusterError, r"work called sys\.exit\(3\)"),
         (throw(KeyboardInterrupt()), nbc.ClusterError, "work raised KeyboardInterrupt"),
         (lambda: [threading.Lock()], nbc.SerializationError, "The result of work cannot be pickled"),
-        (lambda: input(), nbc.ClusterError, "cannot ask for input"),
     ],
-    ids=["exit", "interrupt", "unpicklable", "input"],
+    ids=["exit", "interrupt", "unpicklable"],
 )
 def test_what_would_end_or_hang_the_worker_becomes_an_error(worker, task, error, words):
     with pytest.raises(error, match=words):

@@ -162,10 +162,10 @@ class Workspaces:
         with self._variables.lock:
             return any(self._variables.table.users_of(workspace.processes.values()))
 
-    def idle_with(self, worker: str) -> Workspace | None:
+    def with_worker(self, worker: str) -> Workspace | None:
         """The one whose only process is this worker."""
-        found = (each for each in self.by_name.values() if worker in each.workers and None in each.processes)
-        return next((each for each in found if not (self.is_busy(each) or each.ending())), None)
+        known = list(self.by_name.values())
+        return next((each for each in known if worker in each.workers and None in each.processes), None)
 
     def _is_elsewhere(self, options: CellOptions, old: Workspace | None) -> bool:
         """Whether the cell means a detached workspace other than the one that this kernel had."""

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.output.destination import Destination
 
 
@@ -31,21 +32,34 @@ class RemoteComm:
     def handle_msg(self, msg: dict[str, Any]) -> None:
         self._owner.on_message(self.message_from(msg))
 
+    def goes_at_once(self, msg: dict[str, Any]) -> bool:
+        return msg["msg_type"] == "comm_msg" and not self._owner.waits_for_kernel(self.worker)
+
+    def pass_on(self, msg: dict[str, Any]) -> None:
+        self._owner.pass_to_worker(self.message_from(msg))
+
     def handle_close(self, msg: dict[str, Any]) -> None:
         """A page closes its comms when it is left, and the widget lives on."""
 
 
 class RemoteComms:
-    def __init__(self, shell: Any, on_message: Callable[[CommMessage], None]) -> None:
+    def __init__(self, shell: Any, pass_to_worker: Callable[[CommMessage], None]) -> None:
         manager = getattr(getattr(shell, "kernel", None), "comm_manager", None)
         self._comms: dict[str, Any] = manager.comms if manager else {}
-        self.on_message = on_message
+        self._link = link.of(shell)
+        self.pass_to_worker = pass_to_worker
+        """Any thread may call it, also while a cell runs."""
+        self.waits_for_kernel: Callable[[str], bool] = lambda worker: False
+        """Whether a message for this worker goes to `on_message` instead, when the kernel is free."""
+        self.on_message = pass_to_worker
 
     def note(self, kind: str, text: str, destination: Destination) -> None:
         """A worker's `comm_open` or `comm_close`, on its way to the front end."""
         message = json.loads(text)
         comm_id = message["content"]["comm_id"]
         if kind == "comm_open":
-            self._comms[comm_id] = RemoteComm(self, message["worker"], destination)
+            comm = self._comms[comm_id] = RemoteComm(self, message["worker"], destination)
+            self._link.listen(comm_id, comm.pass_on, comm.goes_at_once)
         else:
+            self._link.forget(comm_id)
             self._comms.pop(comm_id, None)

@@ -1,5 +1,7 @@
 """Stop never splits or loses the results of a cell that has ended."""
 
+import time
+
 import pytest
 
 # Each pauses at a gate when the notebook, and only the notebook, loads it or writes a change into it.
@@ -58,6 +60,7 @@ def test_a_second_interrupt_frees_the_kernel_and_the_results_arrive_later(kernel
     gate.reached()
     kernel.interrupt()
     kernel.until(lambda: any("Interrupt again" in line for line in cell.status_lines))
+    time.sleep(1)  # Any sooner, it would be a double click.
     kernel.interrupt()
     assert "results arrive in the background" in kernel.finish(cell).error
     assert kernel.value("1 + 1") == "2"

@@ -15,7 +15,7 @@ THREAD = "import threading\nstop = threading.Event()\ndef work(): stop.wait(5)\n
         ("import threading\nthreading.Timer(1, lambda: 1).start()", "loses the cell's variables now"),
         ("import asyncio\nawait asyncio.sleep(0)\nasyncio.create_task(asyncio.sleep(9));", "asyncio task"),
         ("import asyncio\nasyncio.ensure_future(asyncio.sleep(9));", "asyncio task"),
-        ("import ipywidgets\ndisplay(ipywidgets.Button())", "hears no clicks"),
+        ("import ipywidgets\ndisplay(ipywidgets.Button())", "hear no more clicks"),
     ],
 )
 def test_what_outlives_its_cell_is_named_by_that_cell_alone(kernel, code, text):

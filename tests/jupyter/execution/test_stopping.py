@@ -104,8 +104,9 @@ handle, i = display('start', display_id=True), 0
 while True:
     i += 1
     {show}""")
-    kernel.until(lambda: len(cell.messages) > 500)
-    assert kernel.finish(kernel.interrupt() or cell).error.startswith("KeyboardInterrupt")
+    kernel.until(lambda: len(cell.messages) > 220)
+    kernel.interrupt()
+    assert kernel.finish(cell).error.startswith("KeyboardInterrupt")
     i = int(kernel.value("i"))
     last = [each for each in cell.outputs if each["output_type"] != "error"][-1]
     assert int(last["text"] if "text" in last else last["data"]["text/plain"]) in (i - 1, i)

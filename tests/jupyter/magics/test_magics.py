@@ -14,7 +14,6 @@ BAD = {
     "%%remote\nx = = 1": "SyntaxError: invalid syntax",
     "%%remote\nreturn 1": "SyntaxError: 'return' outside function",
     "%%remote --gpus 3\n1": "UnschedulableError: Cell In[",
-    "%%remote\ninput()": "ClusterError: Remote code cannot ask for input",
     "%%remote\nimport sys\nsys.exit(3)": "SystemExit: 3",
     "%%remote\nimport os\nos._exit(4)": "exited with code 4",
     "%%remote\nimport ctypes\nctypes.string_at(0)": "was killed by SIGSEGV",

@@ -39,7 +39,7 @@ def test_it_splits_no_progress_bar_and_replaces_no_plot(kernel):
 def test_a_background_cells_output_can_be_shown_again(kernel):
     good = kernel.run("%%remote --background\nprint('said')\ndisplay('shown')\n'last'")
     bad = kernel.run("%%remote --background\n1 / 0")
-    kernel.until(lambda: "Finished" in saved(good)[0] and bad.error)
+    kernel.until(lambda: all(" after " in str(saved(cell)) for cell in (good, bad)))
     number = good.contents("execute_input")[0]["execution_count"]
     assert saved(kernel.run(f"%cluster output {number}")) == saved(good)
     assert saved(good)[1:] == ["said\n", "'shown'", "'last'"]
@@ -49,7 +49,7 @@ def test_a_background_cells_output_can_be_shown_again(kernel):
 
 def test_another_page_hears_of_background_cells_that_ended_unseen(kernel):
     cell = kernel.run("%%remote --background\nprint('said')")
-    kernel.until(lambda: "Finished" in saved(cell)[0])
+    kernel.until(lambda: "Finished" in str(saved(cell)))
     kernel.client.session.session = f"reloaded at {time.time()}"
     first, second = kernel.run("pass"), kernel.run("pass")
     assert "has ended since this page was loaded" in first.stderr
