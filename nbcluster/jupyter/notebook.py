@@ -101,7 +101,7 @@ class Notebook:
         return value
 
     def _is_between_cells(self, worker: str) -> bool:
-        """Whether it is a workspace that runs none of the user's cells. Any thread may ask: it takes no lock."""
+        """Whether it is a workspace that runs none of the user's cells. It takes no lock."""
         workspace = self.workspaces.with_worker(worker)
         runs = filter(None, (self._foreground, *self.background.unfinished))
         return bool(workspace) and not any(

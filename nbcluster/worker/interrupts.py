@@ -65,7 +65,7 @@ class Interrupts:
         lost_interrupts.signal_soon()
 
     def wake(self) -> None:
-        """Another thread can take a signal that was meant for the process, and the main one then sleeps on."""
+        """Another thread can take the process's signal, and the main one then sleeps on."""
         if signal.getsignal(signal.SIGINT) == self._handle:
             lost_interrupts.signal_soon()
 

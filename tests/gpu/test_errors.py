@@ -84,3 +84,12 @@ def test_variables_that_share_objects_with_a_lost_change_go_on_sharing_them(gpu_
     gpu_kernel.run(f"{GPU}\nlog = [1]\nstate = {{'x': torch.ones(2, device=DEVICE), 'log': log}}")
     assert "`log` and `state`" in gpu_kernel.attempt(f"{GPU}\nlog.append(2)\nbreak_gpu()").stderr
     assert gpu_kernel.value("log, state['log'] is log") == "([1], True)"
+
+
+def test_the_debugger_finds_tensors_still_on_their_gpu(gpu_kernel):
+    gpu_kernel.attempt(
+        f"{GPU}\ndef step():\n    x = torch.ones(9, device=DEVICE)\n    raise ValueError\nstep()"
+    )
+    cell = gpu_kernel.start("%debug")
+    gpu_kernel.answer("p x.is_cpu, x.sum().item()", "q")
+    assert "(False, 9.0)" in gpu_kernel.finish(cell).stdout

@@ -4,7 +4,7 @@ import time
 
 
 def saved(cell):
-    return [each.get("text") or each["data"].get("text/plain") for each in cell.outputs]
+    return [each.get("text") or each.get("ename") or each["data"].get("text/plain") for each in cell.outputs]
 
 
 def is_running(cell):
