@@ -47,9 +47,10 @@ def save(notebook, folder):
 def test_the_debugger_prompts_under_the_cell(notebook):
     notebook.finish(notebook.start("%%remote\ndef f(n):\n    return 1 / (n - 41)\nf(41)"))
     cell = notebook.start("%debug")
+    prompt = cell.locator(".jp-OutputArea-stdin-item:not(.jp-OutputArea-stdin-hiding) input")
     for command in ("p n + 1000", "q"):
-        cell.locator(".jp-Stdin-input").fill(command)
-        cell.locator(".jp-Stdin-input").press("Enter")
+        prompt.fill(command)
+        prompt.press("Enter")
         output(cell).get_by_text("1041").wait_for()
     assert "return 1 / (n - 41)" in output(notebook.finish(cell)).inner_text()
 
