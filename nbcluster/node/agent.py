@@ -249,6 +249,8 @@ class Agent:
             if tick:
                 last_tick = now
                 self._tick(now)
+                if uplink.silent < 3 and (news := journal.take_news()):
+                    outbox.append(m.Logged(news))
                 if now >= last_heartbeat + 1:
                     last_heartbeat = now
                     self._heartbeat(uplink, now)

@@ -3,11 +3,18 @@
 import logging
 import os
 import re
+from collections import deque
 from logging.handlers import RotatingFileHandler
 
 log = logging.getLogger("nbcluster")
 _SIZE = 2 * 1024 * 1024
 _TAIL = 64 * 1024
+_news: deque[str] = deque(maxlen=100)
+
+
+class _NewsHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _news.append(self.format(record)[:2100] + "\n")
 
 
 def path_for(name: str, directory: str = "") -> str:
@@ -23,7 +30,8 @@ def start(path: str, echo: int | None = None) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     logging.raiseExceptions = False  # A full disk must not end the node.
     handlers: list[logging.Handler] = [
-        RotatingFileHandler(path, maxBytes=_SIZE, backupCount=1, encoding="utf-8")
+        RotatingFileHandler(path, maxBytes=_SIZE, backupCount=1, encoding="utf-8"),
+        _NewsHandler(),
     ]
     if echo is not None:
         handlers.append(logging.StreamHandler())
@@ -32,6 +40,11 @@ def start(path: str, echo: int | None = None) -> None:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         log.addHandler(handler)
     log.setLevel(logging.INFO)
+
+
+def take_news() -> str:
+    """The last of what has been logged since this was last called."""
+    return "".join([_news.popleft() for _ in range(len(_news))])
 
 
 def tail() -> str:

@@ -469,6 +469,12 @@ class Usage(Message):
     processes: tuple[Process, ...] = ()
 
 
+class Logged(Message):
+    """New lines of the node's log, so that the head has the last of them if the node is lost."""
+
+    text: str
+
+
 class Relay(Message):
     """A message between a worker and the head."""
 
@@ -559,6 +565,14 @@ class ListNodes(Query[list[views.NodeInfo]]):
 
 class ListTasks(Query[list[views.TaskInfo]]):
     """The asker's tasks, and anyone's that are running."""
+
+
+class CountUnlisted(Query[int]):
+    """How many of the asker's unfinished tasks `ListTasks` leaves out."""
+
+
+class GetTrace(Query[views.Trace]):
+    """What each worker has lately run."""
 
 
 class ListActors(Query[list[views.ActorInfo]]):
@@ -671,7 +685,7 @@ class ListWorkers(Query[list[Process]]):
 
 
 class ReadLog(Query[str]):
-    """The node answers with the end of its log."""
+    """The node answers with the end of its log. For one that has left, the head has its last lines."""
 
     node: str
 
@@ -692,6 +706,7 @@ class StopCluster(Query[HeadProcess]):
 
 
 AnyQuery = Union[  # noqa: UP007
+    CountUnlisted, GetTrace,
     Ping, ListNodes, ListTasks, ListActors, ListGroups, ListPools, GetResources, GetSnapshot, Why,
     DescribeActor, DescribeGroup, FindActor, FindWorkspace, FollowOutput, ListGroupWork, HoldsResources,
     CancelMatching, Locate, ListStores, ListOccupants, GetDemand, RemovePool, ListWorkers, ReadLog, Listen,
@@ -699,6 +714,7 @@ AnyQuery = Union[  # noqa: UP007
 ]  # fmt: skip
 
 AnyMessage = Union[  # noqa: UP007
+    Logged,
     TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
     Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
     Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,

@@ -76,6 +76,8 @@ class Status(StrEnum):
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    LOST = "lost"
+    """It gave a value, whose only copy has since gone with its node."""
 
     # Only an actor has these.
     STARTING = "starting"

@@ -237,6 +237,9 @@ class Resident:
     restarts: int
     mine: bool
     why: Story | None
+    """What it waits for, or how it ended."""
+    seconds: float | None = None
+    """Of one that has ended, how long its last process had lived."""
 
 
 @dataclass(frozen=True)
@@ -250,6 +253,7 @@ class Span:
     count: int
     failed: bool
     running: bool
+    cancelled: bool = False
 
 
 @dataclass(frozen=True)
@@ -271,6 +275,35 @@ class Timeline:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """One run of a task, a cell, a call or a constructor. Times are on the head's clock."""
+
+    id: str
+    name: str
+    kind: str
+    origin: str
+    state: Status
+    number: int
+    node: str
+    pid: int
+    gpu_ids: list[int]
+    overlaps: bool
+    """Its worker may run other calls at the same time."""
+    submitted: float
+    end: float
+    """When the head heard of it. `seconds` is the worker's own measure, unless that was lost."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The latest attempts, in the order in which they ended, and then those that run."""
+
+    attempts: list[Attempt]
+    forgotten: int
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """Everything the panel shows. Each list and text is cut to a fixed length; `more` counts what was cut."""
 
@@ -286,6 +319,8 @@ class Snapshot:
     pools: dict[str, str]
     work: list[WorkView]
     residents: list[Resident]
+    ended: list[Resident]
+    """The asker's actors and workspaces that were last killed or lost."""
     timeline: Timeline
     workers: list[WorkerInfo]
     more: dict[str, int]

@@ -224,6 +224,7 @@ FROM_NODE: dict[type, Callable[[SchedulerState, Node, Any], None]] = {
     m.Output: _output,
     m.Relay: _relay,
     m.Usage: nodes.usage,
+    m.Logged: nodes.logged,
     m.Ask: _node_asks,
     m.Forward: lambda state, _, message: queries.forward(state, message),
     m.Copied: lambda state, node, message: objects.copied(state, node.id, message),

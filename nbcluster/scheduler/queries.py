@@ -12,7 +12,7 @@ from nbcluster.scheduler.lifecycle import groups, objects, pools, tasks
 from nbcluster.scheduler.policies import autoscaling
 from nbcluster.scheduler.state.records import Process
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.views import listings, snapshot
+from nbcluster.scheduler.views import listings, snapshot, trace
 from nbcluster.scheduler.views.why import Explainer
 
 
@@ -113,6 +113,8 @@ ANSWERS: dict[type, Callable[[SchedulerState, Process, Any], object]] = {
     m.Ping: lambda state, asker, query: None,
     m.ListNodes: lambda state, asker, query: listings.nodes(state),
     m.ListTasks: lambda state, asker, query: listings.tasks(state, asker.owner),
+    m.CountUnlisted: lambda state, asker, query: listings.count_unlisted(state, asker.owner),
+    m.GetTrace: lambda state, asker, query: trace.trace(state),
     m.ListActors: lambda state, asker, query: listings.actors(state),
     m.ListGroups: lambda state, asker, query: listings.groups(state),
     m.ListPools: lambda state, asker, query: [pool.promise for pool in state.pools.values()],
@@ -164,6 +166,8 @@ def read(state: SchedulerState, message: m.Read) -> None:
 def _pass_on(state: SchedulerState, name: str, message: m.Ask | m.Read) -> None:
     if node := state.nodes_by_name.get(name):
         state.outbox[node.id].append(message)
+    elif isinstance(message, m.Ask) and isinstance(message.query, m.ReadLog) and name in state.last_words:
+        answer(state, m.Answer(message.id, m.encode(state.last_words[name])))
     else:
         known = listed(state.nodes_by_name) or "none"
         answer(

@@ -153,7 +153,8 @@ def lost(
                 continue
             task.attempt += 1
         transition(task, QUEUED)
-        task.lease = None
+        if again or task.id not in started:  # Else it fails below, and its row says where it ran.
+            task.lease = None
         actor.ready.appendleft(task)
     if not again:
         spent = f" It had used its {plural(actor.restarts, 'restart')}." if actor.restarts else ""
@@ -175,6 +176,12 @@ def end(
     """`reason` continues a sentence that begins with the actor's name."""
     if actor.state is ActorState.DEAD:
         return
+    # One that was never made has its constructor's failure to show. Closing an idle workspace is routine.
+    was_made = actor.state is ActorState.ALIVE or actor.restarts > 0
+    is_idle_workspace = (
+        actor.definition.task_spec.kind == "workspace" and actor.lease and not actor.lease.tasks
+    )
+    actor.was_cut_short, actor.ended = was_made and not is_idle_workspace, state.now
     transition(actor, ActorState.DEAD)
     text = f"{capitalized(label(actor.definition))} {reason}"
     # Only a small cause is passed on: nothing holds a dead actor's segments.
@@ -205,7 +212,9 @@ def end(
 
 def unreferenced(state: SchedulerState, actor: Actor) -> None:
     """No handle is left, and no call: each call holds its task spec, which holds the actor."""
-    end(state, actor, "ended when its last handle was dropped.")
+    if actor.state is not ActorState.DEAD:
+        end(state, actor, "ended when its last handle was dropped.")
+        actor.was_cut_short = False
     del state.actors[actor.id]
 
 

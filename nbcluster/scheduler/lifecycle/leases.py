@@ -1,15 +1,17 @@
 """Granting resources with a worker, sending it tasks, lending its CPUs, and taking it all back."""
 
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.states import ActorState, GroupState
+from nbcluster.protocol.states import ActorState, GroupState, Status
 from nbcluster.scheduler.policies import worker_limits
 from nbcluster.scheduler.state.records import BusySpan, Capacity, Group, Lease, Process, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import SENT, LeaseState, transition
+from nbcluster.scheduler.state.transitions import CANCELLED, SENT, LeaseState, transition
 from nbcluster.scheduler.state.wording import label
 
 _INLINE_INPUTS = 1024 * 1024
+_DONE, _FAILED, _CANCELLED = Status.DONE, Status.FAILED, Status.CANCELLED
+"""Looking up a member is slow, and `record` runs for every task."""
 
 
 def open_lease(
@@ -29,7 +31,8 @@ def open_lease(
     if sched_class.kind in ("actor", "workspace"):
         actor = lease.actor = state.actors[task.id]
         transition(actor, ActorState.STARTING)
-        actor.lease, owner = lease, actor.owner
+        actor.lease = actor.last_lease = lease
+        actor.started, owner = state.now, actor.owner
     gpus = tuple(index for index, _ in grant.gpus)
     actor_id = task.id if lease.actor else ""
     reason = _reason(state, task)
@@ -58,7 +61,7 @@ def send(state: SchedulerState, lease: Lease, task: Task) -> None:
     if not lease.tasks:
         lease.progressed = state.now
     transition(task, SENT)
-    task.lease = lease
+    task.lease, task.started = lease, state.now
     lease.tasks[task.id] = task
     inputs = _inputs(state, task) if task.deps else ()
     outbox.append(
@@ -76,16 +79,28 @@ def _inputs(state: SchedulerState, task: Task) -> tuple[tuple[str, m.Value | Non
     return tuple(inputs)
 
 
-def record(state: SchedulerState, lease: Lease, task: Task, seconds: float, failed: bool) -> None:
-    """Note finished work for the timeline. A run of like tasks is one span."""
+def record(state: SchedulerState, lease: Lease, task: Task, seconds: float, has_error: bool) -> None:
+    """Note an attempt that has stopped, in whatever way. In the panel, a run of like tasks is one span."""
     busy_span, now = lease.busy_span, state.now
+    cancelled = task.state is CANCELLED or (has_error and task.interrupted)
+    outcome = _CANCELLED if cancelled else _FAILED if has_error else _DONE
+    task.seconds = seconds
+    state.attempts.append((task, lease, task.attempt, now, seconds, outcome))
+    state.attempt_count += 1
     summary = task.definition.summary
-    if not busy_span or busy_span.summary is not summary or seconds > 0.1 or now - busy_span.end > 0.2:
-        busy_span = lease.busy_span = BusySpan(lease.node.name, lease.pid, summary, now - seconds, now)
+    if (
+        not busy_span
+        or busy_span.summary is not summary
+        or busy_span.cancelled != cancelled
+        or seconds > 0.1
+        or now - busy_span.end > 0.2
+    ):
+        busy_span = BusySpan(lease.node.name, lease.pid, summary, now - seconds, now, cancelled=cancelled)
+        lease.busy_span = busy_span
         state.busy_spans.append(busy_span)
     busy_span.end = now
     busy_span.count += 1
-    if failed:
+    if outcome is _FAILED:
         busy_span.failed = True
 
 

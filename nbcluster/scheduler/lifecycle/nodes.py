@@ -14,6 +14,8 @@ from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import transition
 from nbcluster.scheduler.state.wording import capitalized, label
 
+_LOG_KEPT, _LOGS_KEPT = 8000, 50
+
 
 def node_joined(state: SchedulerState, node_id: str, message: m.Join) -> None:
     spec = message.spec
@@ -86,11 +88,25 @@ def usage(state: SchedulerState, node: Node, message: m.Usage) -> None:
         node.history[name].append(round(100 * share) if 0 <= share <= 1 else 100)
 
 
+def logged(state: SchedulerState, node: Node, message: m.Logged) -> None:
+    text = node.log + message.text
+    node.log = text if len(text) <= _LOG_KEPT else text[-_LOG_KEPT:].partition("\n")[2]
+
+
+def _keep_last_words(state: SchedulerState, node: Node) -> None:
+    state.last_words.pop(node.name, None)
+    state.last_words[node.name] = f"{node.log}Node {node.name} has left the cluster: {node.leave_reason}.\n"
+    node.log = ""
+    if len(state.last_words) > _LOGS_KEPT:
+        del state.last_words[next(iter(state.last_words))]
+
+
 def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) -> None:
     expected = node.state is NodeState.DRAINING
     reason = node.leave_reason = node.leave_reason or reason
     transition(node, NodeState.LOST)
     del state.nodes[node.id], state.nodes_by_name[node.name]
+    _keep_last_words(state, node)
     state.draining.pop(node, None)
     state.fail_forwarded(node.id)
     state.outbox.pop(node.id, None)
@@ -110,7 +126,7 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
         queues.sched_class_of(state, group.definition, queues.RETURN_GRACE if may_return else 0)
         groups.displace(state, group)
     for lease in list(node.leases):
-        started = list(lease.tasks)[: lease.sched_class.request.concurrency or 1]
+        started = [task.id for task in lease.running]
         fate = f"was lost with node {node.name}: {reason}."
         if (name := lease.detached_workspace) and node.spec.mailbox and (node.is_abandoned or not expected):
             fate = (

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import show_size
 from nbcluster.scheduler.state.records import NOTHING, ObjectEntry, Process, Segment, Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import (
@@ -13,7 +12,7 @@ from nbcluster.scheduler.state.transitions import (
     SENT,
     transition,
 )
-from nbcluster.scheduler.state.wording import headline
+from nbcluster.scheduler.state.wording import capitalized, headline, label, loss_of
 
 UNKNOWN = m.failure(
     "ObjectLostError",
@@ -74,18 +73,11 @@ def settle(state: SchedulerState, task: Task, value: m.Value) -> None:
     summary = definition.summary
     if task.state is not SENT and (actor := state.actors.get(definition.task_spec.actor)):
         state.changed_actors[actor] = None  # Its caller's later calls may have been waiting behind it.
-    if value.error == m.CANCELLED:
-        transition(task, CANCELLED)
-        task.note = value.note[-300:]
-        summary.cancelled += 1
-    elif value.error or value.note:
-        transition(task, FAILED)
-        task.note = headline(value.note)
-        summary.failed += 1
-        summary.failure = value.note
+    if value.error or value.note:
+        _end_badly(state, task, value)
     else:
         transition(task, DONE)
-        summary.done += 1
+        summary.done += not task.is_restart
     summary.unsettled -= 1
     summary.changed = state.now
     task_id = task.id
@@ -125,6 +117,25 @@ def settle(state: SchedulerState, task: Task, value: m.Value) -> None:
     )
     if special or task_id in state.groups_by_creator or task_id in state.preparations:
         state.settled.append((task, value))
+
+
+def _end_badly(state: SchedulerState, task: Task, value: m.Value) -> None:
+    """A restart is left out of the counts, as it is the same actor or group as before."""
+    summary, lease = task.definition.summary, task.lease
+    if lease and task in lease.running:
+        task.seconds = state.now - lease.start_of(task)
+    if value.error == m.CANCELLED:
+        task.note = value.note[-300:]
+    elif task.interrupted:  # It answers with the `KeyboardInterrupt` that it was asked for.
+        task.note = f"{capitalized(label(task.definition))} was interrupted."
+    else:
+        transition(task, FAILED)
+        task.note = headline(value.note)
+        summary.failed += not task.is_restart
+        summary.failure = value.note
+        return
+    transition(task, CANCELLED)
+    summary.cancelled += not task.is_restart
 
 
 def free(state: SchedulerState, object_id: str, entry: ObjectEntry) -> None:
@@ -174,10 +185,7 @@ def locate(state: SchedulerState, segment_id: str) -> m.Location:
     if segment is None:
         return m.Location(lost=UNKNOWN.note)
     if not segment.stores:
-        size = show_size(segment.size)
-        return m.Location(
-            lost=f"The only copy of this value ({size}) is gone: {segment.lost}. Compute it again."
-        )
+        return m.Location(lost=loss_of(segment))
     specs = [state.nodes[store].spec for store in segment.stores if store != m.HEAD]
     sources = [m.Source(spec.name, spec.machine, spec.store_path, spec.store_address) for spec in specs]
     # The newest copies first, which spreads a broadcast over the nodes that already have it.

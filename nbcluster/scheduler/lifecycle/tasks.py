@@ -106,7 +106,7 @@ def requeue(state: SchedulerState, task: Task) -> None:
 def done(state: SchedulerState, lease: Lease, task: Task, message: m.Done) -> None:
     del lease.tasks[task.id]
     lease.activity = ""
-    seconds = task.seconds = message.seconds
+    seconds = message.seconds
     lease.progressed = lease.sched_class.moved = state.now
     if lease.blocked:
         leases.resume(state, lease)
@@ -114,6 +114,9 @@ def done(state: SchedulerState, lease: Lease, task: Task, message: m.Done) -> No
     sched_class.seconds = (
         max(seconds, (sched_class.seconds + seconds) / 2) if sched_class.seconds < 0.05 else seconds
     )
+    if sched_class.request.concurrency and len(lease.tasks) >= lease.at_once:
+        *_, successor = lease.running
+        successor.started = state.now
     leases.record(state, lease, task, seconds, bool(message.value.note))
     state.changed_leases[lease] = None
     if task.state is SENT:
@@ -172,8 +175,6 @@ def lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: 
         if task.id not in started and not task.interrupted:
             requeue(state, task)
             continue
-        task.seconds = state.now - lease.progressed
-        leases.record(state, lease, task, task.seconds, failed=True)
         request, fails_at = task.definition.request, lease.sched_class.fails_at
         hopeless = fails_at is not None and fails_at <= state.now
         if (

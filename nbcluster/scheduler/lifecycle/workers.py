@@ -1,7 +1,7 @@
 """Workers taking a lease, being kept or warm, and exiting."""
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler.lifecycle import actors, clients, tasks
+from nbcluster.scheduler.lifecycle import actors, clients, leases, tasks
 from nbcluster.scheduler.state.records import Lease, Node, Process
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import LeaseState
@@ -66,6 +66,9 @@ def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
 
 
 def lease_lost(state: SchedulerState, lease: Lease, error: str, reason: str, started: list[str]) -> None:
+    for task in lease.running:
+        if task.id in started:
+            leases.record(state, lease, task, state.now - lease.start_of(task), has_error=True)
     if lease.actor:
         actors.lost(state, lease.actor, lease, error, reason, started)
     else:

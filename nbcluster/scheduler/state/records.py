@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
@@ -113,6 +114,8 @@ class Task:
     attempt: int = 0
     lease: Lease | None = None
     children: set[str] | None = None
+    started: float = 0.0
+    """Read it through `Lease.start_of`."""
     seconds: float = 0.0
     note: str = ""
     """Why it failed or was cancelled."""
@@ -165,6 +168,7 @@ class BusySpan:
     end: float
     count: int = 0
     failed: bool = False
+    cancelled: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -195,6 +199,19 @@ class Lease:
     @property
     def current(self) -> Task | None:
         return next(iter(self.tasks.values()), None)
+
+    @property
+    def at_once(self) -> int:
+        return self.sched_class.request.concurrency or 1
+
+    @property
+    def running(self) -> Iterable[Task]:
+        """This includes a task that has been cancelled and has yet to stop."""
+        return islice(self.tasks.values(), self.at_once)
+
+    def start_of(self, task: Task) -> float:
+        """Of a task that runs."""
+        return task.started if self.at_once > 1 else self.progressed
 
     @property
     def detached_workspace(self) -> str:
@@ -239,6 +256,12 @@ class Actor:
     held_back: dict[str, deque[Task]] = field(default_factory=dict)
     """By caller: a call that lacks an input, and that caller's later calls."""
     death: m.Value = NOTHING
+    last_lease: Lease | None = None
+    """It stays when the lease has ended."""
+    started: float = 0.0
+    ended: float = 0.0
+    was_cut_short: bool = False
+    """It had been made, and was then killed or lost."""
     output: deque[BufferedOutput] = field(default_factory=deque)
     output_size: int = 0
     listener: str = ""
@@ -320,6 +343,8 @@ class Node:
     """The counter at its latest grant."""
     busy_at: float = 0.0
     stop_at: float | None = None
+    log: str = ""
+    """The end of what it has logged."""
     leave_reason: str = ""
     """Why it drains, or why it was lost."""
     is_abandoned: bool = False

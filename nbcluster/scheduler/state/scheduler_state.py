@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.request import Request
+from nbcluster.protocol.states import Status
 from nbcluster.scheduler.state.records import (
     Actor,
     BusySpan,
@@ -42,6 +43,8 @@ class SchedulerState:
     nodes: dict[str, Node] = field(default_factory=dict)
     nodes_by_name: dict[str, Node] = field(default_factory=dict)
     lost_nodes: deque[Node] = field(default_factory=lambda: deque(maxlen=50))
+    last_words: dict[str, str] = field(default_factory=dict)
+    """By name, the end of the log of each node that has lately left, in whatever way."""
     draining: dict[Node, None] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
     on_join: list[m.OnJoin] = field(default_factory=list)
@@ -83,6 +86,11 @@ class SchedulerState:
     summaries: dict[tuple[str, str, str, str], TaskSummary] = field(default_factory=dict)
     history: deque[Task] = field(default_factory=lambda: deque(maxlen=HISTORY))
     busy_spans: deque[BusySpan] = field(default_factory=lambda: deque(maxlen=SPANS))
+    attempts: deque[tuple[Task, Lease, int, float, float, Status]] = field(
+        default_factory=lambda: deque(maxlen=HISTORY)
+    )
+    """With each one's number, end, seconds and outcome. Tuples, as one is made for every task."""
+    attempt_count: int = 0
     ended_actors: deque[Actor] = field(default_factory=lambda: deque(maxlen=200))
     ended_groups: deque[Group] = field(default_factory=lambda: deque(maxlen=200))
 

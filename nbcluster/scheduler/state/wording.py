@@ -1,6 +1,7 @@
 """How the scheduler's sentences name work and quote its failures."""
 
-from nbcluster.scheduler.state.records import TaskDefinition
+from nbcluster.protocol.amounts import show_size
+from nbcluster.scheduler.state.records import Segment, TaskDefinition
 
 
 def label(definition: TaskDefinition) -> str:
@@ -17,6 +18,12 @@ def headline(note: str) -> str:
     lines = rest.splitlines()[bool(frame) :]
     start = next((number for number, line in enumerate(lines) if not line.startswith(" ")), 0)
     return " ".join(" ".join(lines[start:]).split())[:500]
+
+
+def loss_of(segment: Segment) -> str:
+    return (
+        f"The only copy of this value ({show_size(segment.size)}) is gone: {segment.lost}. Compute it again."
+    )
 
 
 def capitalized(text: str) -> str:

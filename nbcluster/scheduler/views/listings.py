@@ -10,7 +10,10 @@ from nbcluster.protocol.request import describe
 from nbcluster.protocol.states import ActorState, GroupState, Status
 from nbcluster.scheduler.state.records import Actor, Group, Lease, Node, Owner, Task
 from nbcluster.scheduler.state.scheduler_state import HISTORY, SchedulerState
+from nbcluster.scheduler.state.transitions import SENT
 from nbcluster.scheduler.views.why import is_running, task_status
+
+_LISTED = ("task", "cell", "call")
 
 
 def node_info(node: Node) -> views.NodeInfo:
@@ -74,7 +77,7 @@ def task_info(state: SchedulerState, task: Task) -> views.TaskInfo:
     lease = None if status is Status.WAITING else task.lease
     seconds = task.seconds
     if status in (Status.WAITING, Status.RUNNING):
-        seconds = state.now - (lease.progressed if lease else task.since)
+        seconds = state.now - (lease.start_of(task) if lease else task.since)
     return views.TaskInfo(
         task.id,
         task_spec.name,
@@ -93,10 +96,18 @@ def tasks(state: SchedulerState, owner: Owner) -> list[views.TaskInfo]:
     found = dict.fromkeys(task for task in state.history if task.definition.owner is owner)
     found.update(dict.fromkeys(islice(own, HISTORY)))
     found.update(
-        {task: None for lease in state.leases.values() if (task := lease.current) and is_running(task)}
+        {task: None for lease in state.leases.values() for task in lease.running if task.state is SENT}
     )
-    listed = (task for task in found if task.definition.task_spec.kind in ("task", "cell", "call"))
+    listed = (task for task in found if task.definition.task_spec.kind in _LISTED)
     return [task_info(state, task) for task in sorted(listed, key=lambda task: task.order)]
+
+
+def count_unlisted(state: SchedulerState, owner: Owner) -> int:
+    if len(state.tasks) <= HISTORY:
+        return 0
+    own = (task for task in state.tasks.values() if task.definition.owner is owner)
+    rest = islice(own, HISTORY, None)
+    return sum(task.definition.task_spec.kind in _LISTED and not is_running(task) for task in rest)
 
 
 def actor_info(actor: Actor) -> views.ActorInfo:

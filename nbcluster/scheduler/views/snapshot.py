@@ -34,7 +34,7 @@ from nbcluster.scheduler.views.why import Explainer, is_running, place_of
 
 NODES, LOST_NODES, LOADS, POOLS, DECLARED = 8, 3, 500, 8, 8
 HOLDINGS, SLOTS = 24, 256
-WORK, FINISHED, RESIDENTS, STRANGERS, WORKERS = 16, 5, 12, 3, 60
+WORK, FINISHED, RESIDENTS, STRANGERS, DEAD, WORKERS = 16, 5, 12, 3, 3, 60
 TIMELINE_ROWS, SPANS, WINDOW = 16, 400, 60.0
 NAME, SENTENCE, TRACEBACK = 80, 1200, 6000
 
@@ -60,9 +60,10 @@ def snapshot(state: SchedulerState, asker: Process, node_filter: str) -> views.S
     own = (each for each in residents if _is_mine(each, asker))
     first = heapq.nsmallest(RESIDENTS, own, key=lambda each: Status(each.state) is not Status.WAITING)
     first += islice((each for each in residents if not _is_mine(each, asker)), STRANGERS)
+    dead = (each for each in reversed(state.ended_actors) if each.was_cut_short and _is_mine(each, asker))
     processes = [(node, process) for node in shown for process in node.usage.processes]
     busy_first = heapq.nsmallest(WORKERS, processes, key=lambda pair: pair[1].state != WorkerStatus.BUSY)
-    timeline, rows_cut = _timeline(state, shown)
+    timeline, rows_cut = _timeline(state, [*lost, *shown])
     resources = listings.resources(state)
     kept = list(resources.total)[: 3 + DECLARED]
     cut = {
@@ -89,6 +90,7 @@ def snapshot(state: SchedulerState, asker: Process, node_filter: str) -> views.S
         },
         work=[_work(state, asker, summary, running) for summary in chosen],
         residents=[_resident(state, asker, each) for each in first],
+        ended=[_resident(state, asker, each) for each in islice(dead, DEAD)],
         timeline=timeline,
         workers=[
             views.WorkerInfo(each.pid, node.name, each.state, _cut(each.reason, 300), each.cpu, each.memory)
@@ -269,8 +271,8 @@ def _work(state: SchedulerState, asker: Process, summary: TaskSummary, running: 
     assert latest
     seconds = None
     if progress.total == 1 and leases:
-        seconds = state.now - leases[0].progressed
-    elif progress.total == 1 and latest.lease and (progress.done or progress.failed):
+        seconds = state.now - leases[0].start_of(latest)
+    elif progress.total == 1 and latest.lease and (progress.done or latest.seconds) and not progress.waiting:
         leases, seconds = [latest.lease], latest.seconds
     waiter = _first_waiter(state, summary, leases) if progress.waiting else None
     failure = summary.failure
@@ -300,7 +302,7 @@ def _spread(nodes: Iterable[Node]) -> str:
 
 
 def _story(state: SchedulerState, asker: Process, waiter: Task | Actor | Group) -> views.Story:
-    story = Explainer(state, asker).story(waiter.id)
+    story = Explainer(state, asker).story_of(waiter)
     handles = {actor: _cut(who) for actor, who in islice(story.handles.items(), 4)}
     # The story of whatever waits begins with its label. A row may show only part of a long name.
     name_fits = len(waiter.definition.task_spec.name) <= NAME
@@ -326,13 +328,16 @@ def _first_waiter(state: SchedulerState, summary: TaskSummary, leases: list[Leas
 
 def _resident(state: SchedulerState, asker: Process, thing: Actor | Group) -> views.Resident:
     task_spec = thing.definition.task_spec
+    seconds = None
     if isinstance(thing, Actor):
-        info = listings.actor_info(thing)
-        place = place_of(thing.lease) if thing.lease else ""
-        queued, restarts, waits = info.queued, info.restarts, thing.lease is None
+        info, lease = listings.actor_info(thing), thing.lease
+        queued, restarts, has_story = info.queued, info.restarts, lease is None
+        if thing.state is ActorState.DEAD:
+            lease, seconds, has_story = thing.last_lease, thing.ended - thing.started, True
+        place = place_of(lease) if lease else ""
     else:
-        queued, restarts, waits = 0, 0, thing.state is GroupState.WAITING
-        place = "" if waits else _spread(bundle.node for bundle, _ in thing.bundles)
+        queued, restarts, has_story = 0, 0, thing.state is GroupState.WAITING
+        place = "" if has_story else _spread(bundle.node for bundle, _ in thing.bundles)
     return views.Resident(
         id=thing.id,
         name=task_spec.name,  # Whole, as a workspace is closed by its name.
@@ -344,7 +349,8 @@ def _resident(state: SchedulerState, asker: Process, thing: Actor | Group) -> vi
         queued=queued,
         restarts=restarts,
         mine=_is_mine(thing, asker),
-        why=_story(state, asker, thing) if waits else None,
+        why=_story(state, asker, thing) if has_story else None,
+        seconds=seconds,
     )
 
 
@@ -356,7 +362,7 @@ def _timeline(state: SchedulerState, nodes: list[Node]) -> tuple[views.Timeline,
             if lease.pid and (task := lease.current):
                 name, kind = _cut(task.definition.task_spec.name), task.definition.task_spec.kind
                 rows[node.name, lease.pid] = [
-                    views.Span(name, kind, lease.progressed, state.now, 1, False, True)
+                    views.Span(name, kind, lease.start_of(task), state.now, 1, False, True)
                 ]
     names = {node.name for node in nodes}
     past = [each for each in state.busy_spans if each.node in names and each.pid]
@@ -394,7 +400,8 @@ def _timeline(state: SchedulerState, nodes: list[Node]) -> tuple[views.Timeline,
 def _add_earlier(spans: list[views.Span], busy_span: BusySpan) -> bool:
     """Whether it took a span of its own. Spans too short to tell apart on the axis are drawn as one."""
     name, after = _cut(busy_span.summary.name), spans[-1] if spans else None
-    alike = after and not after.running and (after.name, after.failed) == (name, busy_span.failed)
+    looks = name, busy_span.failed, busy_span.cancelled
+    alike = after and not after.running and (after.name, after.failed, after.cancelled) == looks
     if after and alike and after.start - busy_span.start < 0.3:
         spans[-1] = replace(
             after, start=min(after.start, busy_span.start), count=after.count + busy_span.count
@@ -408,7 +415,8 @@ def _add_earlier(spans: list[views.Span], busy_span: BusySpan) -> bool:
             busy_span.end,
             busy_span.count,
             busy_span.failed,
-            False,
+            running=False,
+            cancelled=busy_span.cancelled,
         )
     )
     return True

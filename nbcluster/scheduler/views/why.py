@@ -21,7 +21,7 @@ from nbcluster.scheduler.state.transitions import (
     QUEUED,
     SENT,
 )
-from nbcluster.scheduler.state.wording import capitalized, label
+from nbcluster.scheduler.state.wording import capitalized, label, loss_of
 
 _NODES_TOLD = 3
 _WAITS_TOLD = 5
@@ -40,7 +40,7 @@ def is_running(task: Task) -> bool:
     lease = task.lease
     if task.state is not SENT or lease is None:
         return False
-    return task in islice(lease.tasks.values(), lease.sched_class.request.concurrency or 1)
+    return task in lease.running
 
 
 def find(state: SchedulerState, asker: Process, subject: str) -> Task | Actor | Group | None:
@@ -70,21 +70,32 @@ class Explainer:
         self._followed: set[Task] = set()
 
     def story(self, subject: str) -> Story:
-        thing = find(self._state, self._asker, subject)
+        if thing := find(self._state, self._asker, subject):
+            return self.story_of(thing)
+        if loss := self._loss(subject):
+            return Story(Status.LOST, loss)
+        if (entry := self._state.entries.get(subject)) and entry.value:
+            status = Status.FAILED if entry.value.error else Status.DONE
+            return Story(status, entry.value.note or "The value is ready.")
+        text = f"The cluster knows of no task, cell, actor or group called {subject!r}."
+        return Story(Status.UNKNOWN, text)
+
+    def story_of(self, thing: Task | Actor | Group) -> Story:
         if isinstance(thing, Actor):
             status, text = Status(thing.state), self.actor(thing)
         elif isinstance(thing, Group):
             status, text = Status(thing.state), self.group(thing)
-        elif thing:
-            status, text = task_status(thing), self.task(thing)
-        elif (entry := self._state.entries.get(subject)) and entry.value:
-            status = Status.FAILED if entry.value.error else Status.DONE
-            text = entry.value.note or "The value is ready."
         else:
-            text = f"The cluster knows of no task, cell, actor or group called {subject!r}."
-            return Story(Status.UNKNOWN, text)
+            status, text = task_status(thing), self.task(thing)
+            if status is Status.DONE and (loss := self._loss(thing.id)):
+                status, text = Status.LOST, f"{text} {loss}"
         lease = thing.lease if isinstance(thing, Actor | Task) and status is not Status.WAITING else None
         return Story(status, text, place_of(lease) if lease else "", self._stalled, self._handles)
+
+    def _loss(self, ref_id: str) -> str:
+        entry = self._state.entries.get(ref_id)
+        segment = self._state.segments.get(entry.value.segment) if entry and entry.value else None
+        return loss_of(segment) if segment and not segment.stores else ""
 
     def everything(self) -> Story:
         state = self._state
@@ -118,7 +129,7 @@ class Explainer:
             self._stalled = True
             return f"{who} waits{where} for {lease.activity}."
         if lease and is_running(task):
-            text = f"{who} has been running{where} for {show_duration(state.now - lease.progressed)}."
+            text = f"{who} has been running{where} for {show_duration(state.now - lease.start_of(task))}."
             waited = (
                 [state.tasks[each] for each in lease.blocked.ids if each in state.tasks]
                 if lease.blocked

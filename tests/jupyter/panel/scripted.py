@@ -37,6 +37,7 @@ class ScriptedCluster(Client):
         self._workers = {}
         self._pids = itertools.count(41200, 7)
         self._idle = {}
+        self._starts = defaultdict(dict)
         self._busy_until = defaultdict(float)
         for client in ("notebook", "colleague"):
             self._handle(client, ClientJoined())
@@ -68,6 +69,9 @@ class ScriptedCluster(Client):
 
     def lose(self, name, reason="it stopped answering"):
         self._handle(name, PeerLeft(reason))
+
+    def say(self, node, text):
+        self._handle(node, [m.Logged(text)])
 
     def report(self, node, **usage):
         self._handle(node, [m.Usage(**usage)])
@@ -121,11 +125,13 @@ class ScriptedCluster(Client):
         elif isinstance(message, m.Close):
             pid, idle = self._workers.pop(message.lease)
             if message.kill:
-                yield m.Exited(f"worker{pid}", message.lease, "WorkerLostError", "was killed.", [])
+                started = [task for task, at in self._starts[message.lease].items() if at <= self.now]
+                yield m.Exited(f"worker{pid}", message.lease, "WorkerLostError", "was killed.", started)
             else:
                 idle.append(pid)
         elif isinstance(message, m.Interrupt):
-            yield m.Done(message.lease, message.id, m.failure(m.CANCELLED, "It was cancelled."))
+            seconds = max(0, self.now - self._starts[message.lease][message.id])
+            yield m.Done(message.lease, message.id, m.failure(m.CANCELLED, "It was cancelled."), seconds)
         elif isinstance(message, m.Ask):
             yield m.Answer(message.id, m.encode(self.log))
         elif isinstance(message, m.Run):
@@ -134,5 +140,6 @@ class ScriptedCluster(Client):
             seconds, failure = (each(number) if callable(each) else each for each in script)
             value = m.failure(m.RAISED, failure) if failure else m.Value()
             done = m.Done(message.lease, message.id, value, seconds)
-            end = self._busy_until[message.lease] = max(self.now, self._busy_until[message.lease]) + seconds
+            start = self._starts[message.lease][message.id] = max(self.now, self._busy_until[message.lease])
+            end = self._busy_until[message.lease] = start + seconds
             heapq.heappush(self._endings, (end, next(self._ids), node, done))
