@@ -67,10 +67,22 @@ def current() -> Session:
             )
             _again(active)
         if active is None:
-            named = os.environ.get("NBCLUSTER_CLUSTER") or config.load().cluster
+            named = _configured()
             _connect(named) if named else _start({})
         assert active
         return active
+
+
+def _configured() -> str | None:
+    return os.environ.get("NBCLUSTER_CLUSTER") or config.load().cluster
+
+
+def why_absent() -> str:
+    """Empty unless `client()` would have to start a private cluster. Looking is no reason to start one."""
+    session = active
+    if session is None:
+        return "" if _configured() else "No cluster is running."
+    return session.client.lost if session.client.ended and not session.cluster_file else ""
 
 
 def _again(before: Session) -> None:

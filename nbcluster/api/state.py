@@ -5,16 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from nbcluster.api import session
+from nbcluster.api import queued_cells, session
 from nbcluster.api.tables import Listing, Text
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import a_kind
+from nbcluster.protocol.ids import maker_of
+from nbcluster.protocol.states import Status
 from nbcluster.protocol.views import ActorInfo, GroupInfo, NodeInfo, Resources, TaskInfo, WorkerInfo
 
 T = TypeVar("T")
+_MOST_EXPLAINED = 10
 _NODE_PATIENCE = 5.0
 
 
@@ -25,7 +28,13 @@ def nodes() -> Listing[NodeInfo]:
 
 def tasks() -> Listing[TaskInfo]:
     """Your tasks, cells and actor calls (the last and the next 10,000), and anyone's that are running."""
-    return Listing(session.client().ask(m.ListTasks()), "tasks")
+    client = session.client()
+    # Taken first, so that a cell which is submitted meanwhile is not missed.
+    queued = [each.row for each in queued_cells.listing()]
+    rows = client.ask(m.ListTasks())
+    sent = {row.origin for row in rows if row.kind == "cell" and maker_of(row.id) == client.id}
+    rows += (row for row in queued if row.origin not in sent)
+    return Listing(rows, "tasks", client.ask(m.CountUnlisted()))
 
 
 def actors() -> Listing[ActorInfo]:
@@ -44,8 +53,8 @@ def resources() -> Resources:
 
 
 def ask_nodes(client: Client, query_for: Callable[[str], m.Query[T]], node: str = "") -> dict[str, T]:
-    """One node's answer, or those of all that answer in time."""
-    names = [node] if node else [each.name for each in client.ask(m.ListNodes()) if each.alive]
+    """One node's answer, or those of all that answer in time. The head may answer for a lost one."""
+    names = [node] if node else [each.name for each in client.ask(m.ListNodes())]
     waits = {name: client.replies.ask(query_for(name)) for name in names}
     answers = {}
     for name, wait in waits.items():
@@ -82,9 +91,15 @@ def why(thing: Any = None) -> str:
     nbc.why()           # whatever of yours waits
     """
     if isinstance(thing, list | tuple) and thing:
-        return Text("\n".join(map(why, thing[:10])))
-    client = session.client()
-    return Text(client.frontend.tell(client.why("" if thing is None else subject_of(thing))))
+        return Text("\n".join(map(why, thing[:_MOST_EXPLAINED])))
+    client, subject = session.client(), "" if thing is None else subject_of(thing)
+    if subject and (cell := queued_cells.find(subject)):
+        return Text(cell.story)
+    lines = [] if subject else [each.story for each in queued_cells.listing()[:_MOST_EXPLAINED]]
+    story = client.why(subject)
+    if story.state is not Status.UNKNOWN or not lines:
+        lines.insert(0, client.frontend.tell(story))
+    return Text("\n".join(lines))
 
 
 @dataclass(frozen=True)

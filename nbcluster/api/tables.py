@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +10,9 @@ from nbcluster.protocol.amounts import show_duration, show_ids, show_size
 from nbcluster.protocol.views import GpuInfo
 
 T = TypeVar("T")
-_SHOWN = 60
+_SHOWN, _ENDED_SHOWN = 60, 10
+_WAITING = ("waiting", "restarting")
+_ENDED = ("done", "failed", "cancelled", "dead", "removed", "lost")
 
 
 def show_gpus(gpus: Sequence[GpuInfo]) -> str:
@@ -41,24 +44,50 @@ def _cell(row: Any, column: str) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
+def _state(row: Any) -> str:
+    """A lost node's goes on to say how it was lost."""
+    return str(getattr(row, "state", "")).partition(":")[0]
+
+
 class Listing(list[T]):
     """A list of dataclasses, so `pandas.DataFrame(listing)` works."""
 
-    def __init__(self, rows: Iterable[T] = (), noun: str = "rows") -> None:
+    _unlisted = 0
+    """How many more wait. One that an earlier release pickled has none of its own."""
+
+    def __init__(self, rows: Iterable[T] = (), noun: str = "rows", unlisted: int = 0) -> None:
         super().__init__(rows)
-        self._noun = noun
+        self._noun, self._unlisted = noun, unlisted
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
         return Listing(found, self._noun) if isinstance(index, slice) else found
 
+    def _shown(self) -> list[Any]:
+        """What runs, then what is next, then what ended last."""
+        active = [row for row in self if _state(row) not in _WAITING + _ENDED][:_SHOWN]
+        waiting = [row for row in self if _state(row) in _WAITING]
+        ended = [row for row in self if _state(row) in _ENDED]
+        room = _SHOWN - len(active)
+        ended_room = min(len(ended), room, max(_ENDED_SHOWN, room - len(waiting)))
+        return [*active, *waiting[: room - ended_room], *ended[len(ended) - ended_room :]]
+
+    def _note(self) -> str:
+        total = len(self) + self._unlisted
+        if total <= _SHOWN:
+            return ""
+        counts = Counter(map(_state, self)) + Counter(waiting=self._unlisted)
+        states = sorted(counts, key=lambda state: (state in _ENDED, state in _WAITING))
+        each = ", ".join(f"{counts[state]:,} {state}" for state in states)
+        return f"{min(len(self), _SHOWN)} of {total:,} {self._noun} are shown. In all: {each}."
+
     def _grid(self) -> tuple[list[list[str]], str]:
-        """The heading and the last rows, without the columns that are empty, and a note on the rest."""
-        rows: list[Any] = self[-_SHOWN:]
+        """The heading and some rows, without the columns that are empty, and a note on the rest."""
+        rows = self._shown()
         names = [field.name for field in dataclasses.fields(rows[0]) if field.name != "simulated"]
         columns = [[name, *(_cell(row, name) for row in rows)] for name in names]
         grid = [list(line) for line in zip(*(column for column in columns if any(column[1:])), strict=True)]
-        return grid, f"The last {_SHOWN} of {len(self):,} {self._noun}." * (len(self) > _SHOWN)
+        return grid, self._note()
 
     def __repr__(self) -> str:
         if not self:

@@ -353,6 +353,10 @@ class CellRun:
             )
             self.ending.afterwards.append(profile)
 
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._began
+
     def cancel(self) -> None:
         """From any thread. Further calls do what further interrupts do."""
         self.is_cancelled = True

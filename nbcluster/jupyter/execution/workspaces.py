@@ -279,7 +279,7 @@ class Workspaces:
                 listed(keeps.get(it.id, ())),
                 detached.lifetime(machines.pop(it.name, None) if it.detached else None),
             )
-            for it in session.client().ask(m.ListActors())
+            for it in ([] if session.why_absent() else session.client().ask(m.ListActors()))
             if it.id in own or (it.kind == "workspace" and it.detached and it.state != ActorState.DEAD)
         ]  # fmt: skip
         rows += (

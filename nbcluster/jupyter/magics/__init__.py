@@ -1,10 +1,12 @@
 """`%%remote` and `%cluster`."""
 
+from functools import partial
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
+from nbcluster.api import queued_cells
 from nbcluster.cells.inputs import quoted
 from nbcluster.jupyter import frontend
 from nbcluster.jupyter.magics import commands, completion, options
@@ -84,6 +86,8 @@ class ClusterMagics(Magics):
 
         %cluster nodes | workers | tasks | actors | groups | workspaces
         %cluster why [WHAT]                                 what a variable, name, id or In[7] waits for
+        %cluster stack [WHAT]                               where that work, or all that runs, is right now
+        %cluster timeline FILE                              write recent work as a trace that Perfetto opens
         %cluster logs [NODE] [--lines 40]
         %cluster output [CELL]                              a background cell's output, again
         %cluster cancel [WHAT]                              that work, or all of this notebook's
@@ -102,6 +106,14 @@ class ClusterMagics(Magics):
             raise UsageError(str(error)) from None
 
 
+def _queued_cells(notebook: Notebook) -> list[queued_cells.QueuedCell]:
+    return [
+        queued_cells.QueuedCell(run.name, run.label, run.age, str(run.need or run.line.text), run.cancel)
+        for run in notebook.background.unfinished
+        if not run.tasks.refs
+    ]
+
+
 def register(shell: Any) -> None:
     attached = frontend.attach(shell)
     if attached is None:
@@ -113,3 +125,4 @@ def register(shell: Any) -> None:
         magics.notebook = Notebook(attached)
         shell.register_magics(magics)
         completion.install(magics.notebook)
+        queued_cells.listing = partial(_queued_cells, magics.notebook)

@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.display import display
 
-from nbcluster.api import config, detached, machines, session, state
+from nbcluster.api import config, detached, machines, session, stacks, state, trace_file
 from nbcluster.api.tables import Text
 from nbcluster.client.refs import Ref
 from nbcluster.jupyter.execution.run import CellRun
@@ -30,6 +30,8 @@ class Command:
     """Its words. Those in brackets may be left out, and one that ends in `...` may be repeated."""
     options: Collection[str] | None = ()
     switches: Collection[str] = ()
+    only_looks: bool = False
+    """It says that there is no cluster, where others would start one."""
 
     @property
     def flags(self) -> list[str]:
@@ -107,19 +109,44 @@ def _meant(notebook: Notebook, word: Any) -> list[Any]:
 
 def _why(notebook: Notebook, word: Any = None) -> Text:
     lines = []
-    for thing in [None, *notebook.background.unfinished] if word is None else _meant(notebook, word)[:10]:
-        if not isinstance(thing, CellRun):
-            lines.append(state.why(thing))
-        elif not thing.tasks.refs:
-            lines.append(f"Cell {thing.name} is queued. {thing.need or thing.line.text}")
-        elif word is not None:
-            lines.append(state.why(thing.name))
+    for thing in [None] if word is None else _meant(notebook, word)[:10]:
+        if isinstance(thing, CellRun):
+            thing = thing.name if thing.tasks.refs else thing.label
+        lines.append(state.why(thing))
     return Text("\n".join(lines))
 
 
+def _stack(notebook: Notebook, word: Any = None) -> Any:
+    if word is None:
+        return stacks.stack()
+    return stacks.stack(
+        [each.label if isinstance(each, CellRun) else each for each in _meant(notebook, word)]
+    )
+
+
+def _timeline(notebook: Notebook, path: Any) -> Text:
+    trace = session.client().ask(m.GetTrace())
+    try:
+        trace_file.write(trace, str(path))
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written: {error.strerror}.") from None
+    earlier = f" The {trace.forgotten:,} before those are no longer known." if trace.forgotten else ""
+    return Text(
+        f"Wrote {plural(len(trace.attempts), 'piece')} of work to {path}.{earlier} "
+        "Open it at https://ui.perfetto.dev."
+    )
+
+
+def _workspaces(notebook: Notebook) -> Any:
+    """Detached ones may run on without a cluster."""
+    if (absence := session.why_absent()) and not left_running.listing():
+        return Text(absence)
+    return notebook.workspaces.listing()
+
+
 def _cancel(notebook: Notebook, word: Any = None) -> Text:
-    if session.active is None:
-        return Text("No cluster is running.")
+    if session.active is None or session.why_absent():
+        return Text(session.why_absent() or "No cluster is running.")
     count = 0
     for thing in [*reversed(notebook.background.unfinished), ""] if word is None else _meant(notebook, word):
         if isinstance(thing, CellRun):
@@ -212,14 +239,16 @@ COMMANDS = {
     "connect": Command(_connect, "CLUSTER"),
     "stop": Command(_stop, switches=["discard"]),
     "status": Command(_status),
-    "nodes": Command(lambda _: state.nodes()),
-    "workers": Command(lambda _: state.workers()),
-    "tasks": Command(lambda _: state.tasks()),
-    "actors": Command(lambda _: state.actors()),
-    "groups": Command(lambda _: state.groups()),
-    "workspaces": Command(lambda notebook: notebook.workspaces.listing()),
-    "why": Command(_why, "[WHAT]"),
-    "logs": Command(_logs, "[NODE]", ["lines"]),
+    "nodes": Command(lambda _: state.nodes(), only_looks=True),
+    "workers": Command(lambda _: state.workers(), only_looks=True),
+    "tasks": Command(lambda _: state.tasks(), only_looks=True),
+    "actors": Command(lambda _: state.actors(), only_looks=True),
+    "groups": Command(lambda _: state.groups(), only_looks=True),
+    "workspaces": Command(_workspaces),
+    "why": Command(_why, "[WHAT]", only_looks=True),
+    "stack": Command(_stack, "[WHAT]", only_looks=True),
+    "timeline": Command(_timeline, "FILE", only_looks=True),
+    "logs": Command(_logs, "[NODE]", ["lines"], only_looks=True),
     "output": Command(_output, "[CELL]"),
     "cancel": Command(_cancel, "[WHAT]"),
     "fetch": Command(_fetch, "[NAME-OR-PATH...]"),
@@ -234,9 +263,10 @@ COMMANDS = {
 def run(notebook: Notebook, line: str) -> Any:
     words = flags.split(line, notebook.variables.namespace)
     if not words:
-        from nbcluster.jupyter.panel import panel
+        from nbcluster.jupyter.panel import Panel, panel
 
-        return display(panel())  # Shown at once, so that later lines of the cell can be watched.
+        # Shown at once, so that later lines of the cell can be watched.
+        return display(Panel() if session.why_absent() else panel())
     name = words[0].flag or str(words[0].value)
     if name.lstrip("-") in ("help", "h"):
         return print(
@@ -252,6 +282,8 @@ def run(notebook: Notebook, line: str) -> Any:
     if len(loose) < least or (len(loose) > bool(command.usage) and "..." not in command.usage):
         usage = " ".join(filter(None, [name, command.usage, *(f"[{flag}]" for flag in command.flags)]))
         raise ValueError(f"Use it as: %cluster {usage}")
+    if command.only_looks and (absence := session.why_absent()):
+        return print(absence, *_left_running(), sep="\n")
     answer = command.run(notebook, *loose, **options)
     if isinstance(answer, Text) and name != "why":
         return print(answer)

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -25,6 +26,8 @@ BAD = {
     "%cluster attach nothing": "UsageError: There is no workspace called 'nothing'",
     "%cluster logs nowhere": "UsageError: There is no node called 'nowhere'",
     "%cluster cancel nothing": "UsageError: No unfinished work is called 'nothing'",
+    "%cluster timeline": "UsageError: Use it as: %cluster timeline FILE",
+    "%cluster timeline no/such/folder.json": "UsageError: no/such/folder.json cannot be written",
     "%cluster start --cpus 1": "A cluster is running already, with other settings",
     "%cluster add cloud": "UsageError",
 }
@@ -68,6 +71,28 @@ def test_the_commands_list_explain_and_cancel(kernel):
     assert kernel.run("%cluster cancel ref").stdout == "Cancelled 1 piece of work.\n"
     assert kernel.attempt("ref.result()").error.startswith("CancelledError")
     kernel.run("nbc.kill(hog)\ngroup.remove()")
+
+
+def test_stack_takes_a_variable_a_name_or_nothing_and_timeline_writes_the_work(kernel):
+    cell = kernel.run("%%remote --background --name nap\nimport time\nprint('in')\ntime.sleep(600); x = 1")
+    kernel.until(lambda: "time.sleep(600)" in kernel.value("%cluster stack"))
+    number = cell.contents("execute_input")[0]["execution_count"]
+    for what in ("nap", "x", number, f"In[{number}]"):
+        assert f"Cell In[{number}], line" in kernel.value(f"%cluster stack {what}")
+    assert "Nothing called 'other' is running" in kernel.value("%cluster stack other")
+    assert "ui.perfetto.dev" in kernel.run("%cluster timeline trace.json").stdout
+    events = json.loads((kernel.cwd / "trace.json").read_text())["traceEvents"]
+    assert [each["args"]["state"] for each in events if each["name"] == "nap"] == ["running"]
+
+
+def test_looking_starts_no_cluster(new_kernel):
+    kernel = new_kernel()
+    kernel.run("%cluster start --cpus 1\n%cluster stop")
+    listings = ("nodes", "workers", "tasks", "actors", "groups", "workspaces")
+    for command in (*listings, "why", "stack", "logs", "timeline t.json", "cancel"):
+        assert kernel.run(f"%cluster {command}").stdout == "No cluster is running.\n"
+    assert "No cluster is running" in kernel.run("%cluster").displays[0]["text/plain"]
+    assert not cluster_processes(kernel.pid)
 
 
 @pytest.mark.parametrize(
