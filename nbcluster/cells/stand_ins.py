@@ -24,6 +24,10 @@ class Facts(Protocol):
     def subject(self) -> Any:
         """The Ref that `nbc.why` should be asked about, or None."""
 
+    @property
+    def has_successor(self) -> bool:
+        """Whether it has been fetched or replaced."""
+
     def problem(self) -> ClusterError | None:
         """Why it cannot be fetched."""
 
@@ -103,6 +107,7 @@ class _Unusable:
     about = where = ""
     subject = None
     attributes = ()
+    has_successor = False
 
     def problem(self) -> ClusterError:
         return type(self.error)(*self.error.args)

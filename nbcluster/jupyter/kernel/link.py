@@ -31,6 +31,7 @@ class KernelLink:
         self.pages = LoadingPages(self._kernel, self.publish)
         self.on_cell: list[Callable[[], None]] = []
         self.on_ending: list[Callable[[], None]] = []
+        self.is_ending = False
         self.is_busy = False
         """Whether the main thread is serving a request, such as a cell or a widget's callback."""
         self._tap: shell_socket.Tap | None = None
@@ -114,6 +115,7 @@ class KernelLink:
             self._tap.set_busy(is_busy)
 
     def _kernel_ends(self, change: object) -> None:
+        self.is_ending = True
         for tell in self.on_ending:
             tell()
 

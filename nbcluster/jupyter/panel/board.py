@@ -8,25 +8,42 @@ import ipywidgets
 
 from nbcluster.client.client import Client
 from nbcluster.errors import ClusterLostError
-from nbcluster.jupyter.panel import header, nodes, processes, reading, ticker, timeline, work
+from nbcluster.jupyter.kernel import link
+from nbcluster.jupyter.panel import (
+    header,
+    nodes,
+    processes,
+    reading,
+    text,
+    ticker,
+    timeline,
+    work,
+)
 from nbcluster.jupyter.panel.buttons import Buttons, key_of
 from nbcluster.jupyter.panel.colours import Colours
-from nbcluster.jupyter.panel.markup import style, tag, traceback
-from nbcluster.jupyter.panel.widgets import Row, Rows, WidgetFactory, set_class, view_of
+from nbcluster.jupyter.panel.failures import traceback
+from nbcluster.jupyter.panel.markup import join, style, tag
+from nbcluster.jupyter.panel.pulse import Pulse
+from nbcluster.jupyter.panel.rows import Row, Rows
+from nbcluster.jupyter.panel.saved_text import SavedText
+from nbcluster.jupyter.panel.stack_box import StackBox
+from nbcluster.jupyter.panel.widgets import WidgetFactory, set_class, view_of
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Snapshot
 
 _TABS = ("Timeline", "Processes", "Logs")
 _FEW_NODES = 4
 _UNSEEN_LOG = 10.0
-"""Seconds between reads of a log whose tab seems shut. A busy kernel may not have heard it open."""
+"""Seconds between reads of a log whose tab seems shut. Another page may have it open."""
+_IN_ITS_PLACE = "(The live panel is here while the notebook's kernel runs.)"
 
 
 class Board:
     def __init__(self) -> None:
-        factory = self._factory = WidgetFactory()
+        factory = self._factory = WidgetFactory(self._click)
         self._lock = threading.Lock()
-        self._colours, self._buttons = Colours(), Buttons()
+        self._link, self._stacks = link.current(), StackBox()
+        self._colours, self._buttons = Colours(), Buttons(self._stacks.look_at)
         self._client: Client | None = None
         self._log_due = 0.0
 
@@ -34,7 +51,8 @@ class Board:
         self._filter = factory.make(ipywidgets.Text, "filter hidden", placeholder="Filter by name")
         self._overview, self._footnote = factory.html(), factory.html()
         self._nodes = Rows(factory, "nodes")
-        self._work = Rows(factory, "work", self._buttons.click)
+        self._work = Rows(factory, "work")
+        self._stack = factory.html()
         self._timeline, self._processes, self._log = (
             factory.html("timeline"),
             factory.html("processes"),
@@ -54,17 +72,16 @@ class Board:
             factory.html(value=tag(".heading", tag("b", "Work"))),
             self._work.box,
             self._footnote,
+            self._stack,
             self._tabs,
         )
-        self.root = factory.box(
-            "root panel column", factory.html("hidden", style("theme", "panel")), self._title, self._body
-        )
-        for widget, trait in (
-            (self._filter, "value"),
-            (self._log_node, "value"),
-            (self._tabs, "selected_index"),
-        ):
-            widget.observe(lambda _: ticker.wake(), trait)
+        styles = factory.html("hidden")
+        self.root = factory.box("root panel column", styles, self._title, self._body)
+        self._saved, self._text = SavedText(self.root.model_id, has_plain_form=True), ""
+        styles.value = join([style("theme", "panel"), self._saved.hiding_style()])
+        self._pulse = Pulse(self.root)
+        self._link.on_cell.append(self._pulse.begin)
+        self._link.on_ending.append(self._pulse.end)
 
     @property
     def is_open(self) -> bool:
@@ -75,12 +92,25 @@ class Board:
         with self._lock:
             if self.is_open:
                 try:
+                    self._factory.serve()
                     self._draw(reading.read(self._filter.value))
                 except Exception as error:
                     self._draw(reading.Reading("failed", f"The panel could not be drawn: {error!r}"))
             return self.is_open
 
+    def show(self) -> dict[str, Any]:
+        """The data of the output that shows it."""
+        with self._lock:
+            has_saved_text = self._saved.show(self._text)
+        return view_of(self.root) | {"text/plain": _IN_ITS_PLACE if has_saved_text else self._text}
+
+    def _click(self, button: Any, made_at: float) -> None:
+        if meaning := self._work.meaning(button, made_at):
+            self._buttons.click(*meaning, made_at)
+
     def _draw(self, now: reading.Reading) -> None:
+        if self._link.is_ending:
+            return  # Its cluster stops next, which must not replace the last state.
         if now.snapshot and now.client:
             self._client = now.client
             self._draw_snapshot(now.client, now.snapshot)
@@ -88,6 +118,10 @@ class Board:
         set_class(self._body, "hidden", now.client is None or now.client is not self._client)
         set_class(self._body, "stale", now.snapshot is None)
         self._title.value = header.title(now, self._buttons.notice)
+        self._pulse.beat(self._link.is_busy or bool(now.snapshot and now.snapshot.progress.running))
+        self._text = text.describe(now)
+        if now.snapshot or now.state in ("stopped", "disconnected"):
+            self._saved.update(self._text)
 
     def _draw_snapshot(self, client: Client, snapshot: Snapshot) -> None:
         colours, buttons = self._colours, self._buttons
@@ -103,17 +137,20 @@ class Board:
         finished: list[Row] = []
         for view in snapshot.work:
             key = key_of(client, view)
-            row = Row(key, work.work(view, colours), *buttons.describe(key), traceback(view.failure))
-            (unfinished if row.button else finished).append(row)
+            row = Row(key, work.work(view, colours), buttons.looks(key), traceback(view.failure))
+            (unfinished if row.buttons else finished).append(row)
         for resident in snapshot.residents:
             key = key_of(client, resident)
-            unfinished.append(Row(key, work.resident(resident, colours), *buttons.describe(key)))
-        self._work.show(unfinished + finished)
+            unfinished.append(Row(key, work.resident(resident, colours), buttons.looks(key)))
+        ended = [Row(key_of(client, each), work.resident(each, colours)) for each in snapshot.ended]
+        self._work.show(unfinished + ended + finished)
+        self._stack.value = self._stacks.html
         self._footnote.value = work.footnote(snapshot)
 
         self._timeline.value = timeline.timeline(snapshot, colours)
         self._processes.value = processes.table(snapshot)
-        self._draw_log(client, tuple(view.info.name for view in snapshot.nodes if view.info.alive))
+        living_first = sorted(snapshot.nodes, key=lambda view: not view.info.alive)
+        self._draw_log(client, tuple(view.info.name for view in living_first))
 
     def _draw_log(self, client: Client, names: tuple[str, ...]) -> None:
         choice = self._log_node
@@ -133,6 +170,9 @@ class Board:
 
     def close(self) -> None:
         with self._lock:
+            self._link.on_cell.remove(self._pulse.begin)
+            self._link.on_ending.remove(self._pulse.end)
+            self._saved.update("")
             self._factory.close()
 
 
@@ -146,7 +186,7 @@ def show() -> dict[str, Any]:
         _board = Board()
     _board.refresh()
     ticker.add(_board.refresh)
-    return view_of(_board.root)
+    return _board.show()
 
 
 def close() -> None:

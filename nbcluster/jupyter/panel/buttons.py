@@ -1,83 +1,133 @@
-"""What the Cancel, Kill, Remove and Close buttons do. Clicks may arrive on any thread."""
+"""Which buttons a row has, and what they do. Only the thread that refreshes the panel calls this."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ipykernel.kernelbase import Kernel
 
-from nbcluster.api import session
+from nbcluster.api import queued_cells, session
 from nbcluster.client.client import Client
+from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.panel import ticker
+from nbcluster.jupyter.panel.rows import ButtonLook
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import show_duration
+from nbcluster.protocol.states import Status
 from nbcluster.protocol.views import Resident, Snapshot, WorkView
 
-_ASKING, _NOTICE = 5.0, 20.0
-_WORDS = {
-    "actor": ("Kill", "End this actor. Its state and its unfinished calls are lost."),
-    "group": ("Remove", "Remove this group, cancelling its tasks and ending its actors."),
-    "workspace": ("Close", "Fetch what lives only in this workspace, then end it."),
+STALE = 5.0
+"""A click that is older than this does nothing."""
+SAME_CLICK = 1.0
+"""A second click within this time is part of the first, and confirms nothing."""
+_ASKING, _NOTICE = 10.0, 20.0
+_TOOLTIPS = {
+    "stack": "Show where its code is now.",
+    "cancel": "Cancel all of this row that has not finished.",
+    "kill": "End this actor. Its state and its unfinished calls are lost.",
+    "remove": "Remove this group, cancelling its tasks and ending its actors.",
+    "close": "Fetch what lives only in this workspace, then end it.",
 }
-_CANCEL = ("Cancel", "Cancel all of this row that has not finished.")
+_ENDINGS = {"actor": "kill", "group": "remove", "workspace": "close"}
+_REASONS = {"kill": "was killed from the panel.", "remove": "Remove was pressed in the panel"}
+_CANNOT_HEAR = "This kernel hears no click while a cell runs. Its stop button still works."
+_CANNOT_CLOSE = "Closing changes the notebook's variables, so it cannot be done while a cell runs."
+
+Target = WorkView | Resident
 
 
-def _targets(snapshot: Snapshot) -> Iterator[WorkView | Resident]:
-    yield from (each for each in snapshot.work if each.progress.running or each.progress.waiting)
-    yield from (each for each in snapshot.residents if each.mine)
+def _actions(target: Target) -> Iterator[str]:
+    if isinstance(target, WorkView):
+        if target.progress.running:
+            yield "stack"
+        if target.progress.running or target.progress.waiting:
+            yield "cancel"
+    elif target.mine:
+        if target.state in (Status.STARTING, Status.ALIVE):
+            yield "stack"
+        yield _ENDINGS[target.kind]
 
 
-def key_of(client: Client, view: WorkView | Resident) -> str:
+def key_of(client: Client, view: Target) -> str:
     """Ids of work start again with each cluster."""
     return f"{client.id} {view.id}"
 
 
 class Buttons:
-    def __init__(self) -> None:
-        self._targets: dict[str, tuple[Client, WorkView | Resident]] = {}
+    def __init__(self, show_stack: Callable[[Target], None]) -> None:
+        self._show_stack, self._link = show_stack, link.current()
+        self._targets: dict[str, tuple[Client, Target]] = {}
         self._asking = ("", 0.0)
+        """The row that waits for a confirmation, and when its button was last pressed."""
         self._notice = ("", 0.0)
 
     def update(self, client: Client, snapshot: Snapshot) -> None:
-        self._targets = {key_of(client, each): (client, each) for each in _targets(snapshot)}
+        targets: list[Target] = [*snapshot.work, *snapshot.residents]
+        self._targets = {key_of(client, each): (client, each) for each in targets}
 
-    def describe(self, key: str) -> tuple[str, str, bool]:
-        """A row's label and tooltip, empty if it has no button, and whether it waits for a second click."""
-        if key not in self._targets:
-            return "", "", False
-        target = self._targets[key][1]
-        label, tooltip = _WORDS[target.kind] if isinstance(target, Resident) else _CANCEL
-        is_asking = self._is_asking(key)
-        return "Confirm" if is_asking else label, tooltip, is_asking
+    def looks(self, key: str) -> list[ButtonLook]:
+        return [self._look(key, action) for action in _actions(self._targets[key][1])]
+
+    def _look(self, key: str, action: str) -> ButtonLook:
+        if obstacle := self._obstacle(action):
+            return ButtonLook(action, "Busy", obstacle, is_enabled=False)
+        waited = time.monotonic() - self._asking[1]
+        if action in _REASONS and self._asking[0] == key and waited < _ASKING:
+            return ButtonLook(action, "Confirm", _TOOLTIPS[action], waited >= SAME_CLICK, is_asking=True)
+        return ButtonLook(action, action.capitalize(), _TOOLTIPS[action])
+
+    def _obstacle(self, action: str) -> str:
+        if not self._link.hears_now:
+            return _CANNOT_HEAR
+        return _CANNOT_CLOSE if action == "close" and self._link.is_busy else ""
 
     @property
     def notice(self) -> str:
         text, until = self._notice
         return text if time.monotonic() < until else ""
 
-    def _is_asking(self, key: str) -> bool:
-        return self._asking[0] == key and time.monotonic() < self._asking[1]
+    def _say(self, text: str) -> None:
+        self._notice = text, time.monotonic() + _NOTICE
 
-    def click(self, key: str) -> None:
-        client, target = self._targets.get(key, (None, None))
-        if client is None or target is None:
+    def _is_fresh(self, action: str, made_at: float) -> bool:
+        age = time.monotonic() - made_at
+        if age > STALE:
+            self._say(
+                f"A click on {action.capitalize()} took {show_duration(int(age))} to arrive, so it did "
+                "nothing. Press it again if you still want that."
+            )
+        return age <= STALE
+
+    def click(self, key: str, action: str, made_at: float) -> None:
+        client, target = self._targets[key]
+        if not self._is_fresh(action, made_at):
             return
-        if isinstance(target, WorkView):
-            client.send(m.Cancel(target.id))
-        elif target.kind == "workspace":
-            self._notice = f"Workspace {target.name} closes as soon as the kernel is free.", float("inf")
-            # It changes the notebook's variables, so it must not run beside a cell.
-            Kernel.instance().io_loop.add_callback(self._close, target.name)
-        elif not self._is_asking(key):
-            self._asking = key, time.monotonic() + _ASKING  # These cannot be undone.
-        elif target.kind == "actor":
-            client.send(m.End(target.id, "was killed from the panel."))
+        self._say("")
+        if action == "stack":
+            self._show_stack(target)
+        elif action == "cancel":
+            self._cancel(client, target.id)
+        elif action == "close":
+            # On the kernel's own thread, as it must not run beside a cell.
+            kernel: Any = Kernel.instance()
+            kernel.io_loop.add_callback(self._close, target.name, made_at)
+        elif self._asking[0] == key and SAME_CLICK <= made_at - self._asking[1] < _ASKING + SAME_CLICK:
+            client.send(m.End(target.id, _REASONS[action]))
         else:
-            client.send(m.End(target.id, "Remove was pressed in the panel"))
-        ticker.wake()
+            self._asking = key, made_at  # These cannot be undone.
 
-    def _close(self, name: str) -> None:
+    def _cancel(self, client: Client, row_id: str) -> None:
+        if cell := queued_cells.find(row_id):
+            cell.cancel()
+        else:
+            client.send(m.Cancel(row_id))
+
+    def _close(self, name: str, made_at: float) -> None:
         try:
-            session.frontend.close_workspace(name)
-            self._notice = "", 0.0
+            if self._link.is_busy:  # A cell that awaits lets the kernel's loop run.
+                self._say(_CANNOT_CLOSE)
+            elif self._is_fresh("close", made_at):
+                session.frontend.close_workspace(name)
         except Exception as error:
-            self._notice = str(error) or repr(error), time.monotonic() + _NOTICE
+            self._say(str(error) or repr(error))
         ticker.wake()

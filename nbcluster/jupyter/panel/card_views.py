@@ -5,22 +5,25 @@ A view remembers an id or a weak reference, never the handle: a card must not ke
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from nbcluster.api.actors import ActorHandle
 from nbcluster.api.groups import PlacementGroup
-from nbcluster.cells.stand_ins import RemoteVariable
+from nbcluster.cells.stand_ins import Facts, RemoteVariable
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref, client_of, name_of, value_of
-from nbcluster.jupyter.panel.markup import Html, badge, dotted, join, sentences, style, tag, traceback
+from nbcluster.errors import ClusterLostError, ObjectLostError
+from nbcluster.jupyter.panel.failures import error_line, traceback
+from nbcluster.jupyter.panel.markup import Html, badge, dotted, join, printable, sentences, style, tag
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import show_ids
 from nbcluster.protocol.states import ActorState, GroupState, Status
 
 _PATIENCE = 1.0
 _MOST_METHODS, _MOST_BUNDLES = 24, 8
+_UNFINISHED = (Status.WAITING, Status.RUNNING, Status.RESTARTING)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,17 @@ def draw(view: CardView, look: Look) -> Html:
         tag(".methods", tag("span.label", "Methods"), methods) if methods else None,
     )
     return join([style("theme", "card"), card])
+
+
+def describe(view: CardView, look: Look) -> str:
+    """For the saved notebook. It leaves out the story of unfinished work, whose times never stand still."""
+    lines = [f"{view.name} ({view.kind})" + f": {look.state}" * bool(look.state)]
+    lines += (f"  {label}: {text}" for label, text in look.facts.items() if text)
+    if look.failure:
+        lines.append(f"  {error_line(look.failure)}")
+    elif look.text and look.state not in _UNFINISHED:
+        lines.append(f"  {look.text}")
+    return printable("\n".join(lines))
 
 
 def _why(client: Client, subject: str) -> tuple[str, str]:
@@ -119,17 +133,32 @@ def _group(client: Client, group_id: str) -> Look:
 
 
 def ref(handle: Ref[Any]) -> CardView:
-    look = partial(_ref, client_of(handle), handle.id, weakref.ref(handle))
-    return CardView(handle.id, "Ref", name_of(handle), look, client_of(handle))
+    return CardView(handle.id, "Ref", name_of(handle), _RefWatch(handle).look, client_of(handle))
 
 
-def _ref(client: Client, ref_id: str, handle: Callable[[], Ref[Any] | None]) -> Look:
-    state, text = _why(client, ref_id)
-    # The head answers in order, so an outcome that it has just spoken of is here by now.
-    value = value_of(held) if (held := handle()) else None
-    if state == Status.FAILED and value and value.error == m.RAISED:
-        return Look(state, failure=value.note, final=True)
-    return Look(state, text, final=state not in (Status.WAITING, Status.RUNNING))
+class _RefWatch:
+    """A large value stays on a node, so its card goes on looking after the task has ended."""
+
+    def __init__(self, handle: Ref[Any]) -> None:
+        self._client, self._id, self._handle = client_of(handle), handle.id, weakref.ref(handle)
+        self._done: Look | None = None
+
+    def look(self) -> Look:
+        look = self._done or Look(*_why(self._client, self._id))
+        # The head answers in order, so an outcome that it has just spoken of is here by now.
+        value = value_of(held) if (held := self._handle()) else None
+        if look.state == Status.FAILED and value and value.error == m.RAISED:
+            return Look(look.state, failure=value.note, final=True)
+        if look.state == Status.DONE and value and value.segment:
+            self._done = look
+            return self._stored(look, value.segment)
+        return replace(look, final=look.state not in _UNFINISHED)
+
+    def _stored(self, done: Look, segment: str) -> Look:
+        if self._client.ended:
+            return Look(Status.LOST, "Its value lived in a cluster that has ended.", final=True)
+        loss = self._client.ask(m.Locate(segment), _PATIENCE).lost
+        return Look(Status.LOST, loss, final=True) if loss else done
 
 
 def variable(stand_in: RemoteVariable) -> CardView:
@@ -139,8 +168,24 @@ def variable(stand_in: RemoteVariable) -> CardView:
 
 
 def _variable(stand_in: Callable[[], RemoteVariable | None]) -> Look:
-    if (held := stand_in()) is None:
+    held = stand_in()
+    loss = "" if held is None else _loss(held._version)
+    # Checked after the loss, as closing a workspace fetches its variables and then ends it.
+    if held is None or held._version.has_successor:
         return Look(text="The notebook has since fetched, replaced or deleted it.", final=True)
+    if loss:
+        return Look(Status.LOST, loss, {"Value": held._version.about})
     facts = held._facts()
     del facts["Name"]
     return Look(text=facts.pop("Note", ""), facts=facts)
+
+
+def _loss(version: Facts) -> str:
+    """The notebook learns of a loss only when it needs the value, so the head is asked."""
+    problem, holder = version.problem(), version.subject
+    if isinstance(problem, ObjectLostError | ClusterLostError):
+        return str(problem)
+    if holder is None:
+        return ""
+    state, text = _why(client_of(holder), holder.id)
+    return text if state in (Status.LOST, Status.DEAD) else ""

@@ -22,7 +22,7 @@ class Colours:
     def update(self, snapshot: Snapshot) -> None:
         names = [_key(each.name, each.kind) for node in snapshot.nodes for each in node.holdings]
         names += (_key(each.name, each.kind) for each in snapshot.work)
-        names += (each.name for each in snapshot.residents)
+        names += (each.name for each in (*snapshot.residents, *snapshot.ended))
         names += (_key(each.name, each.kind) for row in snapshot.timeline.rows for each in row.spans)
         numbers = {name: self._numbers[name] for name in names if name in self._numbers}
         used = Counter(numbers.values())

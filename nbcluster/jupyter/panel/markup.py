@@ -20,7 +20,7 @@ _MARKS: dict[str, str] = {
 
 
 class Html(str):
-    """Markup that is safe to show. Only this module makes it."""
+    """Markup that is safe to show. Nothing of a user's may be in it unescaped."""
 
     __slots__ = ()
 
@@ -81,17 +81,3 @@ def sentences(text: str) -> Html:
 
 def printable(text: str) -> str:
     return _TERMINAL_CODES.sub("", text)
-
-
-def error_line(failure: str) -> str:
-    """The line of a traceback that names the error; the first line of any other message."""
-    lines = printable(failure).strip().splitlines() or [""]
-    frames = [number for number, line in enumerate(lines) if line.startswith("  File ")]
-    after = lines[frames[-1] :] if frames else lines
-    return next((line for line in after if line[:1].strip()), lines[-1])[:300]
-
-
-def traceback(failure: str) -> Html:
-    """One line that opens to the whole. The browser opens it, so that works while the kernel is busy."""
-    summary = tag("summary", error_line(failure))
-    return tag("details.failure", summary, tag("pre", printable(failure).strip())) if failure else Html()

@@ -1,15 +1,17 @@
 """Asking how the cluster stands, without ever starting one or waiting long."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from nbcluster.api import session
+from nbcluster.api import queued_cells, session
 from nbcluster.client.client import Client
 from nbcluster.errors import ClusterLostError
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.views import Snapshot
+from nbcluster.protocol.states import Status
+from nbcluster.protocol.views import Progress, Snapshot, Story, WorkView
 
 PATIENCE = 3.0
+_MOST_QUEUED = 8
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,27 @@ def read(node_filter: str = "") -> Reading:
     client = active.client
     title = f"Cluster {active.cluster_file.stem}" if active.cluster_file else "Private cluster"
     try:
-        return Reading("live", "", title, client.ask(m.GetSnapshot(node_filter), PATIENCE), client)
+        snapshot = client.ask(m.GetSnapshot(node_filter), PATIENCE)
     except TimeoutError:
         return Reading("slow", "The head is busy or out of reach. Still trying.", title, None, client)
     except ClusterLostError as error:
         return Reading("disconnected", str(error), title, None, client)
+    return Reading("live", "", title, _with_queued_cells(snapshot), client)
+
+
+def _with_queued_cells(snapshot: Snapshot) -> Snapshot:
+    cells = queued_cells.listing()
+    if not cells:
+        return snapshot
+    rows = [_row(cell) for cell in reversed(cells[:_MOST_QUEUED])]
+    return replace(
+        snapshot,
+        work=[*rows, *snapshot.work],
+        progress=replace(snapshot.progress, waiting=snapshot.progress.waiting + len(cells)),
+        more={**snapshot.more, "work": snapshot.more.get("work", 0) + len(cells) - len(rows)},
+    )
+
+
+def _row(cell: queued_cells.QueuedCell) -> WorkView:
+    why = Story(Status.WAITING, cell.reason)
+    return WorkView(cell.label, cell.name, "cell", cell.label, Progress(waiting=1), "", None, why, "")

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from nbcluster.api import session
 from nbcluster.jupyter.panel import work
+from nbcluster.jupyter.panel.failures import error_line
 from nbcluster.jupyter.panel.header import number
-from nbcluster.jupyter.panel.markup import error_line, printable
+from nbcluster.jupyter.panel.markup import printable
 from nbcluster.jupyter.panel.reading import Reading
 from nbcluster.protocol.amounts import plural, show_ids
 from nbcluster.protocol.states import NodeState, Status
@@ -29,7 +30,7 @@ def describe(reading: Reading) -> str:
     if count := snapshot.more.get("nodes"):
         lines.append(f"  and {plural(count, 'more node')}")
     lines += (f"  pool {name}: {status}" for name, status in snapshot.pools.items() if status)
-    lines += ["Work:", *_work(snapshot)] if snapshot.work or snapshot.residents else ["Nothing has run yet."]
+    lines += ["Work:", *_work(snapshot)] if work.has_rows(snapshot) else ["Nothing has run yet."]
     return "\n".join(printable(line).replace("\n", " ") for line in lines)
 
 
@@ -63,7 +64,7 @@ def _work(snapshot: Snapshot) -> Iterator[str]:
             yield f"    {session.frontend.tell(view.why)}"
         if view.failure:
             yield f"    {error_line(view.failure)}"
-    for each in snapshot.residents:
+    for each in (*snapshot.residents, *snapshot.ended):
         yield f"  {each.kind} {each.name}: {each.state}" + f" on {each.place}" * bool(each.place)
         if each.why:
             yield f"    {session.frontend.tell(each.why)}"

@@ -57,8 +57,9 @@ def _names(spans: list[Span], start: float, length: float) -> Iterator[Html]:
 def _block(span: Span, start: float, length: float, colours: Colours) -> Html:
     name = span.name + f" \N{MULTIPLICATION SIGN}{span.count:,}" * (span.count > 1)
     failed = ("failed" if span.count == 1 else "some failed") * span.failed
+    took = show_duration(span.end - span.start)
     return tag(
-        f"i.{colours.of(span.name, span.kind)}{'.broken' * span.failed}",
+        f"i.{colours.of(span.name, span.kind)}{'.broken' * span.failed}{'.dropped' * span.cancelled}",
         style=_place(span.start, span.end, start, length),
-        title=dotted(name, show_duration(span.end - span.start), failed, "running" * span.running),
+        title=dotted(name, took, failed, "cancelled" * span.cancelled, "running" * span.running),
     )

@@ -1,23 +1,30 @@
 """Stock widgets, made so that they are cheap, answer while a cell is busy, and can all be closed."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import ipywidgets
 
-from nbcluster.jupyter.panel.markup import Html
+from nbcluster.jupyter.kernel import link
+from nbcluster.jupyter.panel import ticker
 
-_CAN_BLUR = hasattr(ipywidgets.Button, "blur")
-"""ipywidgets 7 cannot take the focus from a button."""
+_LOADING = 2.0
+"""How long a page takes, at most, from asking for the widgets' state to hearing of their changes."""
+_MOST_UNSERVED = 100
 
 
 class WidgetFactory:
     """Left alone, each widget would open a layout and a style of its own, and never close them."""
 
-    def __init__(self) -> None:
+    def __init__(self, clicked: Callable[[Any, float], None] = lambda button, made_at: None) -> None:
+        """`clicked` is told when the user pressed the button, on the clock of `time.monotonic`."""
+        self._link, self._clicked = link.current(), clicked
         self._open: dict[Any, None] = {}
+        self._unserved: deque[Callable[[], None]] = deque(maxlen=_MOST_UNSERVED)
+        self._page_loads, self._resend_at = self._link.pages.count, float("inf")
         self._layout = self.layout()
         self._styles: dict[type, Any] = {}
 
@@ -34,21 +41,47 @@ class WidgetFactory:
         traits.setdefault("layout", self._layout)
         return self._keep(kind(_dom_classes=[f"nbc-{name}" for name in classes.split()], **traits))
 
-    def html(self, classes: str = "", value: str = "") -> Any:
-        return self.make(ipywidgets.HTML, classes, value=value)
+    def html(self, classes: str = "", value: str = "", **traits: Any) -> Any:
+        return self.make(ipywidgets.HTML, classes, value=value, **traits)
 
     def box(self, classes: str, *children: Any, **traits: Any) -> Any:
         return self.make(ipywidgets.Box, classes, children=children, **traits)
 
     def _keep(self, widget: Any) -> Any:
-        # JupyterLab can send clicks to a subshell, which is free while a cell is busy. ipykernel 7.4 would
-        # reroute them to the shell that made the widget. Other versions never look at this attribute.
-        widget.comm._reply_subshell_for = lambda data, chosen: chosen
         self._open[widget] = None
+        hear = partial(self._hear, widget)
+        self._link.listen(widget.model_id, hear, _needs_no_answer)
+        widget.comm.on_msg(hear)
         return widget
+
+    def _hear(self, widget: Any, message: link.Message) -> None:
+        """On any thread. A widget's state has no lock, so changes wait for `serve`."""
+        if message["msg_type"] == "comm_close":
+            return  # A page closes a comm that opens while it is still loading, and needs it a moment later.
+        made_at = self._link.made_at(message)
+        data = message["content"]["data"]
+        if data["method"] == "request_state":
+            widget.send_state()
+        elif data["method"] == "update":
+            self._unserved.append(partial(widget.set_state, data["state"]))
+        elif data.get("content") == {"event": "click"}:
+            self._unserved.append(partial(self._clicked, widget, made_at))
+        ticker.wake()
+
+    def serve(self) -> None:
+        """Act on what pages have sent, and send all again to one that may have missed some while loading."""
+        while self._unserved:
+            self._unserved.popleft()()
+        if self._page_loads != self._link.pages.count:
+            self._page_loads, self._resend_at = self._link.pages.count, time.monotonic() + _LOADING
+        if time.monotonic() > self._resend_at:
+            self._resend_at = float("inf")
+            for widget in self._open:
+                widget.send_state()
 
     def drop(self, widget: Any) -> None:
         del self._open[widget]
+        self._link.forget(widget._model_id)
         widget.close()
 
     def abandon(self, widget: Any) -> None:
@@ -68,6 +101,11 @@ class WidgetFactory:
             self.drop(widget)
 
 
+def _needs_no_answer(message: link.Message) -> bool:
+    """The answer to `request_state` must name the request, which only the kernel's own thread can do."""
+    return bool(message["content"].get("data", {}).get("method") != "request_state")
+
+
 def view_of(widget: Any) -> dict[str, Any]:
     """The part of a display that shows a widget. IPython adds the object's repr as the text form."""
     return {"application/vnd.jupyter.widget-view+json": widget.get_view_spec()}
@@ -75,81 +113,3 @@ def view_of(widget: Any) -> dict[str, Any]:
 
 def set_class(widget: Any, name: str, on: bool) -> None:
     (widget.add_class if on else widget.remove_class)(f"nbc-{name}")
-
-
-@dataclass(frozen=True)
-class Row:
-    key: str
-    html: Html
-    button: str = ""
-    tooltip: str = ""
-    is_asking: bool = False
-    """Its button waits for a second click."""
-    failure: Html = Html()  # noqa: RUF009
-
-
-class _Slot:
-    def __init__(self, factory: WidgetFactory) -> None:
-        self.html, self.failure = factory.html("main"), factory.html("below")
-        self.button: Any = None
-        self.box = factory.box("row", self.html, self.failure, layout=factory.layout())
-
-
-class Rows:
-    """A list whose rows keep their widgets while they are shown.
-
-    Changing a box's children redraws them, which would shut an open traceback and swallow a click. So
-    rows are ordered by CSS, and a row that goes leaves its slot for the next.
-    """
-
-    def __init__(
-        self, factory: WidgetFactory, classes: str, clicked: Callable[[str], None] = lambda key: None
-    ) -> None:
-        self._factory, self._clicked = factory, clicked
-        self._slots: dict[str, _Slot] = {}
-        self._spare: list[_Slot] = []
-        self.box = factory.box(f"rows {classes}")
-
-    def show(self, rows: Sequence[Row]) -> None:
-        for key in self._slots.keys() - {row.key for row in rows}:
-            slot = self._slots.pop(key)
-            slot.box.layout.display = "none"
-            slot.html.value = slot.failure.value = ""
-            self._set_button(slot, None)
-            self._spare.append(slot)
-        added = []
-        for number, row in enumerate(rows):
-            if row.key not in self._slots:
-                if not self._spare:
-                    self._spare.append(_Slot(self._factory))
-                    added.append(self._spare[-1].box)
-                self._slots[row.key] = self._spare.pop()
-            slot = self._slots[row.key]
-            slot.html.value = row.html
-            # The first failure stays, so that later ones do not shut it while it is being read.
-            slot.failure.value = slot.failure.value or row.failure
-            self._set_button(slot, row if row.button else None)
-            slot.box.layout.order, slot.box.layout.display = str(number), None
-        if added:
-            self.box.children += tuple(added)
-
-    def _click(self, key: str, button: Any) -> None:
-        if _CAN_BLUR:
-            button.blur()  # `panel.css` takes a button that keeps the focus for one whose click still waits.
-        self._clicked(key)
-
-    def _set_button(self, slot: _Slot, row: Row | None) -> None:
-        """A button serves one row only, so a click that had to wait cannot hit the slot's next row."""
-        if row and slot.button is None:
-            slot.button = self._factory.make(
-                ipywidgets.Button, "blurs" * _CAN_BLUR, description=row.button, tooltip=row.tooltip
-            )
-            slot.button.on_click(partial(self._click, row.key))
-            slot.box.children += (slot.button,)
-        elif row:
-            slot.button.description = row.button
-            set_class(slot.button, "asking", row.is_asking)
-        elif slot.button is not None:
-            slot.box.children = slot.box.children[:-1]
-            self._factory.drop(slot.button)
-            slot.button = None

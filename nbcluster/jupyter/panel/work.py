@@ -28,9 +28,14 @@ def counts(progress: Progress) -> list[str]:
     return [f"{progress.done:,} of {progress.total:,} done", *rest]
 
 
+def has_rows(snapshot: Snapshot) -> bool:
+    return bool(snapshot.work or snapshot.residents or snapshot.ended)
+
+
 def standing(resident: Resident) -> str:
     return dotted(
         resident.place,
+        "" if resident.seconds is None else f"lived for {show_duration(resident.seconds)}",
         resident.request * (resident.kind == "group" or not resident.place),
         f"{plural(resident.queued, 'cell' if resident.kind == 'workspace' else 'call')} to finish"
         * bool(resident.queued),
@@ -47,6 +52,7 @@ def work(view: WorkView, colours: Colours) -> Html:
             for part, count in (
                 ("finished", progress.done),
                 ("broken", progress.failed),
+                ("dropped", progress.cancelled),
                 ("begun", progress.running),
             )
             if count
@@ -86,12 +92,12 @@ def _why(view: WorkView | Resident, state: Status) -> Html | None:
 
 
 def footnote(snapshot: Snapshot) -> Html:
-    if not snapshot.work and not snapshot.residents:
+    if not has_rows(snapshot):
         advice = "Nothing has run yet. Put `%%remote` above a cell, or call `.remote()` on a function."
         return tag(".empty", sentences(advice))
     notes = []
     if count := snapshot.more.get("work"):
-        notes.append(f"Not shown: {plural(count, 'more row')} of work. `%cluster tasks` lists it all.")
+        notes.append(f"Not shown: {plural(count, 'more row')} of work. `%cluster tasks` counts it all.")
     if count := snapshot.more.get("residents"):
         notes.append(f"`%cluster actors` and `%cluster groups` list {count:,} more.")
     return join(tag(".note", sentences(" ".join(notes))) if notes else None)

@@ -108,6 +108,10 @@ class Version:
         return self.location.attributes.get(self.name, []) if self.location else []
 
     @property
+    def has_successor(self) -> bool:
+        return self.state in (State.LOCAL, State.SUPERSEDED)
+
+    @property
     def process(self) -> WorkspaceProcess | None:
         return self.location.process if self.location else None
 
@@ -135,7 +139,7 @@ def version_of(value: Any) -> Version | None:
 
 def latest(value: Any) -> Any:
     """What has taken the place of a stand-in, if anything has."""
-    while (version := version_of(value)) and version.state in (State.LOCAL, State.SUPERSEDED):
+    while (version := version_of(value)) and version.has_successor:
         value = version.successor
     return value
 

@@ -72,6 +72,17 @@ class Notebook:
         assert not errors, errors
         return cell
 
+    def save(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
+
+    def reload(self):
+        self.save()
+        self.page.reload()
+        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.context?.isReady")
+
+    def shut_down(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+
     def interrupt(self):
         self.page.locator('[data-command="notebook:interrupt-kernel"]').first.click()
 

@@ -1,6 +1,8 @@
 """The panel's widgets over a scripted cluster, with every message to the page recorded."""
 
 import json
+import time
+from datetime import datetime, timezone
 from html.parser import HTMLParser
 
 import comm
@@ -9,9 +11,10 @@ import msgspec
 import pytest
 
 from nbcluster.api import session
+from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.panel import Panel, reading
 from nbcluster.jupyter.panel.board import Board
-from nbcluster.jupyter.panel.markup import error_line
+from nbcluster.jupyter.panel.failures import error_line
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.views import Snapshot
 from nbcluster.scheduler.views.snapshot import snapshot
@@ -41,11 +44,21 @@ class Page(HTMLParser):
         for child in sorted(getattr(widget, "children", ()), key=lambda each: int(each.layout.order or 0)):
             self._visit(child)
 
+    def labelled(self, label):
+        return [button for button in self.buttons if button.description == label]
+
     def handle_starttag(self, tag, attrs):
         self.elements.append({"tag": tag, **dict(attrs)})
 
     def handle_data(self, data):
         self._words.append(data)
+
+
+def press(button, ago=0.0):
+    """As a page does. The first message tells the kernel how that page's clock stands."""
+    for data, age in (({"method": "custom"}, 0), ({"method": "custom", "content": {"event": "click"}}, ago)):
+        header = {"session": str(id(button)), "date": datetime.fromtimestamp(time.time() - age, timezone.utc)}
+        button.comm.handle_msg({"msg_type": "comm_msg", "header": header, "content": {"data": data}})
 
 
 @pytest.fixture
@@ -211,27 +224,29 @@ def test_rows_that_come_and_go_leave_no_widgets_behind(scripted, look):
             scripted.advance(1)
         return len(comm.get_comm_manager().comms)
 
-    assert run(range(10)) == run(range(10, 50))
+    assert run(range(25)) == run(range(25, 50))
 
 
 def test_cancel_cancels_its_row_and_no_other(scripted, look):
     scripted.submit("keep")
     scripted.submit("drop", 10)
-    look().buttons[0].click()
+    press(look().labelled("Cancel")[0])
     page = look()
     assert "Cancelled 0 of 10 done · 10 cancelled" in page.text
     assert [row.name for row in scripted.snapshot().work if row.progress.running] == ["keep"]
-    assert len(page.buttons) == 1
+    assert len(page.labelled("Cancel")) == 1
 
 
 def test_a_click_that_arrives_late_does_not_hit_later_work(scripted, look):
     scripted.submit("first", seconds=1)
-    (late,) = look().buttons
-    for number in range(10):
+    (late,) = look().labelled("Cancel")
+    pressed = time.time()
+    for number in range(40):
         scripted.advance(1)
         scripted.submit(f"step {number}", seconds=1)
         look()
-        late.click()
+        press(late, ago=time.time() - pressed + 0.1)
+        look()
         assert not scripted.snapshot().progress.cancelled
 
 
@@ -244,13 +259,76 @@ def test_what_cannot_be_undone_takes_two_clicks_and_is_offered_only_for_ones_own
 ):
     scripted.submit("mine", **request_)
     scripted.submit("theirs", by="colleague", **request_)
-    (button,) = look().buttons
-    assert button.description == label
-    button.click()
-    assert [each.description for each in look().buttons] == ["Confirm"]
+    (button,) = look().labelled(label)
+    press(button, ago=1.6)
+    press(button, ago=1.4)  # A double click.
+    assert look().labelled("Confirm") == [button]
     assert len(scripted.snapshot().residents) == 2
-    button.click()
+    press(button)
+    look()
     assert [each.name for each in scripted.snapshot().residents] == ["theirs"]
+
+
+def test_a_stale_click_does_nothing_and_says_so(scripted, look):
+    scripted.submit("fit")
+    press(*look().labelled("Cancel"), ago=30)
+    assert "to arrive, so it did nothing" in look().text
+    assert scripted.snapshot().progress.running == 1
+
+
+def test_buttons_say_so_while_the_kernel_cannot_hear_them(scripted, look, monkeypatch):
+    scripted.submit("fit")
+    with monkeypatch.context() as patch:
+        patch.setattr(link.current(), "is_busy", True)
+        assert [(each.description, each.disabled) for each in look().buttons] == [("Busy", True)] * 2
+    assert [(each.description, each.disabled) for each in look().buttons] == [
+        ("Stack", False),
+        ("Cancel", False),
+    ]
+
+
+def test_cancelled_work_is_not_drawn_as_failed(scripted, look):
+    task = scripted.submit("fit")
+    scripted.advance(3)
+    scripted.send(m.Cancel(task))
+    page = look()
+    assert "fit task · In[1] Cancelled a · 3 s" in page.text and "failed" not in page.text
+    bars = [each for each in page.elements if each.get("title", "").startswith("fit · ")]
+    assert [each["title"] for each in bars] == ["fit · 3 s · cancelled"]
+    assert "broken" not in bars[0]["class"]
+
+
+@pytest.mark.parametrize("fate", ["was killed by hand", "was lost with node a"])
+def test_an_actor_that_ends_during_a_call_keeps_its_row_and_the_call_its_time(scripted, look, fate):
+    actor = scripted.submit("Server", kind="actor")
+    scripted.advance(5)
+    scripted.submit("Server.serve", kind="call", actor=actor)
+    scripted.advance(7)
+    if "killed" in fate:
+        scripted.send(m.End(actor, f"{fate}."))
+    else:
+        scripted.lose("a")
+    page = look()
+    assert f"Server actor · In[1] Dead a · lived for 12 s It {fate}" in page.text
+    assert "Server.serve call · In[1] Failed a · 7 s" in page.text
+    assert "Server.serve · 7 s · failed" in [each.get("title") for each in page.elements]
+
+
+def test_a_restart_is_not_counted_as_more_work(scripted, look):
+    scripted.join("b")
+    scripted.submit("Server", kind="actor", restarts=1)
+    before = scripted.snapshot().progress
+    scripted.lose(scripted.snapshot().residents[0].place)
+    scripted.advance(1)
+    assert "1 restart" in look().text and " of 2 done" not in look().text
+    assert scripted.snapshot().progress == before
+
+
+def test_a_lost_node_leaves_its_last_log_lines(scripted, look):
+    scripted.say("a", "".join(f"line {number}\n" for number in range(5000)))
+    scripted.lose("a")
+    assert "line 4999 Node a has left the cluster: it stopped answering." in look().text
+    assert len(scripted.ask(m.ReadLog("a"))) < 10_000
 
 
 def test_an_open_traceback_is_not_redrawn_by_later_failures(scripted, look, sent):

@@ -1,11 +1,11 @@
 """The panel, the status line and remote widgets in real JupyterLab, as a user sees them."""
 
-from importlib.metadata import version
-
+import psutil
 import pytest
 
 from tests.jupyter.panel.browser import lab
 from tests.support.needs import need
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 MARKUP = "<img src=x onerror=window.hacked=true>"
@@ -79,34 +79,32 @@ def test_a_waiting_task_says_why_and_cancel_cancels_the_background_cell_in_its_w
     see(row(panel, "patient"), "Done")
 
 
-def click_cancel_during_a_cell(notebook, panel, name):
-    cell = notebook.start(
-        f"ref = nbc.remote(wait_for).options(name='{name}').remote('never')\nwait_for('{name}')"
+def test_stack_and_cancel_answer_while_a_cell_waits(notebook, panel):
+    notebook.run("ref = nbc.remote(wait_for).options(gpus=2, name='holder').remote('never')")
+    cell = notebook.start("%%remote --gpus 1 --name next\n6 * 7")
+    see(row(panel, "next"), "are held by task 'holder'")
+    row(panel, "holder").get_by_role("button", name="Stack").click()
+    see(panel.locator(".nbc-stack"), "in wait_for")
+    notebook.page.wait_for_function(
+        "jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus == 'busy'"
     )
-    row(panel, name).get_by_role("button", name="Cancel").click()
-    return cell
+    row(panel, "holder").get_by_role("button", name="Cancel").click()
+    see(notebook.finish(cell).locator(".jp-OutputArea"), "42")
 
 
-def test_a_click_during_a_cell_says_that_it_waits_and_is_served_afterwards(notebook, panel, folder):
-    cell = click_cancel_during_a_cell(notebook, panel, "late")
-    assert "Clicks wait" in row(panel, "late").evaluate("row => getComputedStyle(row, '::after').content")
-    (folder / "late").touch()
-    notebook.finish(cell)
-    see(row(panel, "late"), "Cancelled")
-
-
-@pytest.mark.skipif(version("ipykernel").startswith("6."), reason="ipykernel 6 has no subshells")
-def test_a_click_that_is_sent_to_a_subshell_is_served_during_the_cell(notebook, panel, folder):
-    choose = (
-        "how => { jupyterapp.shell.currentWidget.sessionContext.session.kernel.commsOverSubshells = how }"
-    )
-    notebook.page.evaluate(choose, "perCommTarget")
-    notebook.run("pass")  # A round trip, in which the subshell is made.
-    cell = click_cancel_during_a_cell(notebook, panel, "prompt")
-    see(row(panel, "prompt"), "Cancelled")
-    (folder / "prompt").touch()
-    notebook.finish(cell)
-    notebook.page.evaluate(choose, "disabled")
+def test_the_tab_key_meets_the_buttons_from_top_to_bottom(notebook, panel):
+    for name in "abc":
+        notebook.run(f"{name} = nbc.remote(wait_for).options(gpus=2, name='{name}').remote('never')")
+        see(row(panel, name), "Cancel")
+    see(row(panel, "a"), "Stack")
+    panel.get_by_role("button").first.focus()
+    places = []
+    for _ in range(4):
+        places.append(notebook.page.locator(".nbc-panel button:focus").bounding_box())
+        notebook.page.keyboard.press("Tab")
+    assert places == sorted(places, key=lambda box: (box["y"], box["x"]))
+    assert len({box["y"] for box in places}) == 3
+    notebook.run("%cluster cancel")
 
 
 def test_markup_is_shown_as_text_and_a_traceback_stays_open(notebook, panel):
@@ -116,11 +114,12 @@ def test_markup_is_shown_as_text_and_a_traceback_stays_open(notebook, panel):
     )
     failed = row(panel, MARKUP)
     assert failed.locator(".nbc-name b").inner_text() == MARKUP
-    failed.locator("summary").click()
+    failure = panel.locator(".nbc-failure", has_text=MARKUP)
+    failure.locator("summary").click()
     notebook.run("refs.append(nbc.remote(time.time).options(name='later').remote())")
     see(row(panel, "later"), "Done")
-    assert failed.locator("pre").is_visible()
-    assert f"ValueError: {MARKUP}" in failed.locator("pre").inner_text()
+    assert failure.locator("pre").is_visible()
+    assert f"ValueError: {MARKUP}" in failure.locator("pre").inner_text()
     assert not panel.locator("img").count() and not notebook.page.evaluate("window.hacked")
 
 
@@ -134,12 +133,15 @@ def test_the_tabs_show_processes_and_logs_and_nothing_spills_at_800_px(notebook,
     for tab, content in (("Processes", ".nbc-process"), ("Logs", ".nbc-log pre"), ("Timeline", ".nbc-track")):
         panel.get_by_role("tab", name=tab).click()
         panel.locator(content).first.wait_for()
-        for box in (panel, card.locator(".jp-OutputArea-output")):
+        for box in (panel, card.locator(".jp-OutputArea-output").last):
             assert box.evaluate("box => box.scrollWidth <= box.clientWidth")
     server = row(panel, "a-long-name-" * 20)
-    server.get_by_role("button", name="Kill").click()
+    server.get_by_role("button", name="Kill").dblclick()
+    server.get_by_role("button", name="Confirm", disabled=False).wait_for()
+    assert "Alive" in server.inner_text()
     server.get_by_role("button", name="Confirm").click()
     see(card, "was killed from the panel")
+    see(server, "lived for")
 
 
 def test_a_progress_bar_made_in_a_remote_cell_moves_while_the_cell_runs(notebook, folder):
@@ -175,3 +177,53 @@ def test_it_follows_the_theme(notebook, panel):
     assert colours() == ["rgba(0, 0, 0, 0.87)", "rgb(255, 255, 255)"]
     notebook.set_theme("Dark")
     assert colours() == ["rgba(255, 255, 255, 0.87)", "rgb(17, 17, 17)"]
+
+
+def veil(panel):
+    """What is written over a panel that is not live."""
+    return panel.evaluate(
+        """box => {
+            const veil = getComputedStyle(box, '::after');
+            return veil.visibility == 'visible' && veil.content != 'none' ? veil.content : '';
+        }"""
+    )
+
+
+def test_a_kernel_that_does_not_answer_is_not_shown_as_live(notebook, panel):
+    kernel = psutil.Process(int(notebook.run("os.getpid()").locator(".jp-OutputArea-output").inner_text()))
+    notebook.run("ref = nbc.remote(wait_for).options(name='steady').remote('never')")
+    see(row(panel, "steady"), "Running")
+    panel.and_(notebook.page.locator(".nbc-tick, .nbc-tock")).wait_for()
+    kernel.suspend()
+    try:
+        until(lambda: "The kernel does not answer" in veil(panel))
+    finally:
+        kernel.resume()
+    until(lambda: not veil(panel))
+
+
+def test_it_returns_after_a_reload_and_keeps_its_last_state_when_its_kernel_has_gone(opened):
+    """It is last, as it ends the kernel."""
+    notebook, page = opened, opened.page
+    panel = page.locator(".nbc-panel").first
+    notebook.start("%%remote --name long\nwait_for('never')")
+    see(row(panel, "long"), "Running")
+    assert not page.locator(".nbc-saved").first.is_visible()
+
+    notebook.reload()
+    row(panel, "long").get_by_role("button", name="Cancel").click()
+    see(row(panel, "long"), "Cancelled")
+
+    notebook.run("%cluster")
+    notebook.run("nbc.remote(wait_for).options(name='last').remote('never')")
+    see(row(panel, "last"), "Running")
+    notebook.shut_down()
+    until(lambda: "Its kernel has ended" in veil(panel))
+    assert not panel.get_by_text("Live", exact=True).is_visible()
+
+    notebook.reload()
+    see(page.locator(".nbc-saved"), "task last: running")
+    see(page.locator(".nbc-saved"), "last (Ref): running")
+    missing = page.locator(".jp-CodeCell").nth(1).get_by_text("model not found")
+    missing.wait_for(state="attached")
+    assert not missing.is_visible()

@@ -4,11 +4,13 @@ import html
 import re
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
 from nbcluster.jupyter.panel import live_cards
 from tests.support.kernel import Kernel
+from tests.support.lab import new_lab
 
 VIEW = "application/vnd.jupyter.widget-view+json"
 SETUP = """
@@ -16,6 +18,9 @@ SETUP = """
 import os, sys, threading, time
 import nbcluster as nbc
 nbc.init(cpus=2, simulate_gpus=2, gpu_ids=[])
+
+from nbcluster.jupyter.panel import ticker
+ticker.INTERVAL = 0.1
 
 @nbc.remote
 def held(gate, fail=""):
@@ -59,8 +64,9 @@ class FrontEnd:
         kernel.client.get_iopub_msg = listening
 
     def show(self, code):
-        (result,) = self.kernel.run(code).contents("execute_result", "display_data")
-        return result["data"][VIEW]["model_id"]
+        results = self.kernel.run(code).contents("execute_result", "display_data")
+        (view,) = [each["data"][VIEW] for each in results if VIEW in each["data"]]
+        return view["model_id"]
 
     def _visible(self, model):
         state = self.states.get(model, {})
@@ -79,13 +85,17 @@ class FrontEnd:
         except AssertionError:
             pytest.fail(f"{words!r} never appeared in {self.text(model)!r}")
 
-    def click(self, model, label):
-        buttons = self.kernel.until(
-            lambda: [each for each, state in self._visible(model) if state.get("description") == label]
-        )
+    def _buttons(self, model, label, words):
+        rows = (each for each, state in self._visible(model) if "nbc-row" in state.get("_dom_classes", ()))
+        parts = (part for row in rows if self.text(row).startswith(words) for part in self._visible(row))
+        return [each for each, state in parts if state.get("description") == label]
+
+    def click(self, model, label, row="", ago=0):
+        buttons = self.kernel.until(lambda: self._buttons(model, label, row))
         content = {"comm_id": buttons[0], "data": {"method": "custom", "content": {"event": "click"}}}
-        client = self.kernel.client
-        client.shell_channel.send(client.session.msg("comm_msg", content))
+        message = self.kernel.client.session.msg("comm_msg", content)
+        message["header"]["date"] -= timedelta(seconds=ago)
+        self.kernel.client.shell_channel.send(message)
 
 
 @pytest.fixture(scope="module")
@@ -119,12 +129,81 @@ print("ipywidgets" in sys.modules)
     assert said.endswith("False\n")
 
 
-def test_a_saved_notebook_gets_text_and_no_html(page):
-    (result,) = page.kernel.run("%cluster").contents("execute_result", "display_data")
+def test_a_notebook_that_runs_unattended_gets_text_and_no_html(page):
+    page.kernel.client.allow_stdin = False
+    cell = page.kernel.start("%cluster")
+    page.kernel.client.allow_stdin = True
+    (result,) = page.kernel.finish(cell).contents("execute_result", "display_data")
     assert set(result["data"]) == {"text/plain", VIEW}
     assert result["data"]["text/plain"].startswith(
         "Private cluster: 1 node, 0 of 2 CPUs and 0 of 2 simulated"
     )
+
+
+def test_the_saved_text_follows_the_cluster(page):
+    cell = page.kernel.run("%cluster")
+    page.kernel.run("held.options(name='<b>later').remote('.').result()")
+    page.kernel.until(lambda: "task <b>later: done" in cell.displays[0]["text/plain"])
+    assert "Not live" in cell.displays[0]["text/html"] and "<b>" not in cell.displays[0]["text/html"]
+
+
+def test_cancel_frees_a_waiting_cell_and_a_stale_click_does_not(page):
+    page.kernel.run("hog = held.options(gpus=2, name='hog').remote('never')")
+    panel = page.show("%cluster")
+    cell = page.kernel.start("%%remote --gpus 1\n6 * 7")
+    page.wait(panel, "are held by task 'hog'")
+    page.click(panel, "Cancel", "hog", ago=60)
+    page.wait(panel, "so it did nothing")
+    assert not cell.finished
+    page.click(panel, "Cancel", "hog")
+    assert page.kernel.finish(cell).value == "42"
+
+
+def test_stack_and_cancel_work_on_the_running_cell_and_its_workspace_lives_on(page):
+    page.kernel.run("%%remote --workspace desk\nlock = threading.Lock()")
+    panel = page.show("%cluster")
+    cell = page.kernel.start("%%remote -w desk --name spin\nprint('in')\nwhile '<b>': time.sleep(0.05)")
+    page.kernel.until(lambda: cell.stdout)
+    page.click(panel, "Stack", "spin")
+    page.wait(panel, "while '<b>': time.sleep(0.05)")
+    page.kernel.until(lambda: page._buttons(panel, "Busy", "desk"))
+    page.click(panel, "Cancel", "spin")
+    assert "CancelledError" in page.kernel.finish(cell).error
+    assert page.kernel.value("%%remote -w desk\nlock.locked()") == "False"
+    page.kernel.run("%cluster close desk --discard")
+
+
+def test_a_queued_background_cell_is_listed_and_can_be_cancelled(page):
+    page.kernel.run("%%remote --background --name first\nuntil(lambda: False); a = 1")
+    queued = page.kernel.run("%%remote --background --name second\nb = a")
+    assert re.search(r"second +cell +waiting", page.kernel.value("%cluster tasks"))
+    assert "is queued" in page.kernel.value("%cluster why second")
+    panel = page.show("%cluster")
+    page.wait(panel, "1 running 1 waiting")
+    page.click(panel, "Cancel", "second")
+    page.kernel.until(lambda: "Cancelled" in "".join(queued.status_lines))
+    page.wait(panel, "1 running 0 waiting")
+    page.kernel.run("%cluster cancel first")
+
+
+def test_a_call_on_an_actor_that_is_killed_keeps_its_bar(page):
+    cell = page.kernel.run(
+        "@nbc.remote\nclass Sleeper:\n    def nap(self): print('in'); time.sleep(600)\n"
+        "sleeper = Sleeper.remote(); call = sleeper.nap.remote()"
+    )
+    page.kernel.until(lambda: cell.stdout)
+    page.kernel.run("nbc.kill(sleeper)")
+    panel = page.show("%cluster")
+    page.wait(panel, "lived for")
+    bar = re.compile(r'title="Sleeper.nap · [^"]* · failed"')
+    page.kernel.until(lambda: any(bar.search(str(each.get("value"))) for each in page.states.values()))
+    assert page.kernel.value("nbc.tasks()[-1].seconds > 0") == "True"
+
+
+def test_a_failure_names_its_cell_and_shows_the_code(page):
+    cell = page.kernel.run("def divide():\n    return 1 / 0\nref = nbc.remote(divide).remote()")
+    count = cell.contents("execute_input")[0]["execution_count"]
+    page.wait(page.show("%cluster"), f"Cell In[{count}], line 2, in divide return 1 / 0")
 
 
 def test_it_updates_while_a_cell_is_busy_and_the_interrupt_still_works(page):
@@ -210,10 +289,40 @@ def test_a_remote_variables_card_does_not_fetch_it(page):
     page.wait(card, "The notebook has since fetched")
 
 
+def test_a_variables_card_tells_a_lost_value_from_a_fetched_one(page):
+    page.kernel.run("%%remote --workspace box --out none\nsafe, gone, none = [1], [2], 0")
+    page.kernel.run("stand_ins = [globals()[name[::-1]] for name in ('efas', 'enog')]")
+    safe, gone = (page.show(f"stand_ins[{number}]") for number in range(2))
+    page.kernel.run("%cluster fetch safe\n%cluster close box --discard")
+    page.wait(gone, "gone remote variable Lost")
+    page.wait(safe, "The notebook has since fetched")
+
+
+@pytest.mark.slow
+def test_cards_and_logs_tell_of_a_lost_node():
+    with new_lab() as lab:
+        lab.head()
+        node = lab.node("a")
+        page = FrontEnd(lab.notebook(connect="lab"))
+        ref = page.show("ref = nbc.remote(bytes).remote(10**6); nbc.wait([ref]); ref")
+        page.kernel.run("%%remote --out small\nlarge, small = bytes(10**6), 1")
+        variable = page.show("globals()['lar' + 'ge']")
+        actor = page.show("@nbc.remote\nclass Server: ...\nserver = Server.remote(); server")
+        page.wait(ref, "Done")
+        page.wait(actor, "Alive")
+        node.kill()
+        for card in (ref, variable):
+            page.wait(card, "Lost")
+            assert "The only copy of this value" in page.text(card)
+        page.wait(actor, "was lost with node a")
+        log = page.kernel.run("%cluster logs a").stdout
+        assert "started for task" in log and "Node a has left the cluster" in log
+
+
 def test_many_cards_are_bounded_and_stay_on_the_page(page):
     before = int(page.kernel.value("len(get_ipython().kernel.comm_manager.comms)"))
     cell = page.kernel.run("refs = [held.remote('never') for _ in range(250)]; display(*refs)")
-    cards = [data[VIEW]["model_id"] for data in cell.displays]
+    cards = [data[VIEW]["model_id"] for data in cell.displays if VIEW in data]
     assert (
         int(page.kernel.value("len(get_ipython().kernel.comm_manager.comms)"))
         <= before + live_cards.MOST_OPEN + 2
@@ -238,4 +347,4 @@ def test_it_follows_the_cluster_through_a_stop_a_start_and_a_loss(new_kernel):
     )
     page.wait(panel, "Disconnected The cluster is gone")
     page.wait(card, "Disconnected")
-    assert "The cluster is gone" in page.kernel.value("nbc.panel()")
+    assert "The cluster is gone" in page.kernel.run("print(nbc.panel())").stdout
