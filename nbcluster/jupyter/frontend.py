@@ -67,7 +67,7 @@ class NotebookFrontend(Frontend):
 
     def output(self, output: m.Output) -> None:
         try:
-            if output.kind in ("comm_open", "comm_close"):
+            if output.kind.startswith("comm_"):
                 self.comms.note(output.kind, output.text, self._cell_of(output.tag))
             self._destinations.get(output.tag, self.here).deliver(output.kind, output.text)
         except Exception as error:  # It must not end the connection's thread.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.output.destination import Destination
+from nbcluster.jupyter.output.widget_states import WidgetStates
 
 
 class CommMessage(NamedTuple):
@@ -46,6 +47,7 @@ class RemoteComms:
     def __init__(self, shell: Any, pass_to_worker: Callable[[CommMessage], None]) -> None:
         manager = getattr(getattr(shell, "kernel", None), "comm_manager", None)
         self._comms: dict[str, Any] = manager.comms if manager else {}
+        self._states = WidgetStates(manager)
         self._link = link.of(shell)
         self.pass_to_worker = pass_to_worker
         """Any thread may call it, also while a cell runs."""
@@ -54,12 +56,13 @@ class RemoteComms:
         self.on_message = pass_to_worker
 
     def note(self, kind: str, text: str, destination: Destination) -> None:
-        """A worker's `comm_open` or `comm_close`, on its way to the front end."""
+        """A worker's message, on its way to the front end."""
         message = json.loads(text)
         comm_id = message["content"]["comm_id"]
+        self._states.note(kind, message)
         if kind == "comm_open":
             comm = self._comms[comm_id] = RemoteComm(self, message["worker"], destination)
             self._link.listen(comm_id, comm.pass_on, comm.goes_at_once)
-        else:
+        elif kind == "comm_close":
             self._link.forget(comm_id)
             self._comms.pop(comm_id, None)

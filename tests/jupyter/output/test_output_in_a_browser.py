@@ -1,5 +1,7 @@
 """Remote cells' prompts, widgets and output in real JupyterLab, also after a reload of the page."""
 
+import re
+
 import nbformat
 import pytest
 
@@ -52,6 +54,7 @@ def test_the_debugger_prompts_under_the_cell(notebook):
         prompt.fill(command)
         prompt.press("Enter")
         output(cell).get_by_text("1041").wait_for()
+    cell.locator(".jp-Stdin-input").last.wait_for(state="detached")  # Until then it takes the focus.
     assert "return 1 / (n - 41)" in output(notebook.finish(cell)).inner_text()
 
 
@@ -67,10 +70,10 @@ while not clicks:
     with out:
         clear_output(wait=True)
         print('frame', bar.n)
-    time.sleep(0.1)
+    time.sleep(0.05)
 print('stopped')
 del button, out, bar""")
-    output(cell).get_by_text("frame 5").or_(output(cell).get_by_text("frame 1")).wait_for()
+    output(cell).get_by_text(re.compile(r"frame \d\d")).wait_for()
     cell.get_by_role("button", name="Enough").click()
     text = output(notebook.finish(cell)).inner_text()
     assert (text.count("frame"), "steps" in text, "stopped" in text) == (1, True, True)
@@ -79,7 +82,7 @@ del button, out, bar""")
 def test_interact_in_a_workspace_follows_its_slider(notebook):
     cell = notebook.run("%%remote -w w\nipywidgets.interact(lambda n: print('square', n * n), n=(0, 10));")
     output(cell).get_by_text("square 25").wait_for()
-    for _ in range(3):
+    for _ in range(3):  # Faster than the workspace answers.
         cell.locator(".noUi-handle").press("ArrowRight")
     output(cell).get_by_text("square 64").wait_for()
     assert output(cell).inner_text().count("square") == 1
@@ -94,7 +97,12 @@ def test_the_status_line_leaves_nothing_in_the_saved_file(notebook, folder):
     assert saved.outputs == []
 
 
-def test_background_cells_reach_a_page_that_was_reloaded(notebook, folder):
+def test_background_cells_and_widgets_reach_a_page_that_was_reloaded(notebook, folder):
+    widgets = notebook.run("""%%remote -w w
+picture = ipywidgets.Image(value=b'<svg xmlns="http://www.w3.org/2000/svg"/>', format='svg+xml')
+picture.value = b'<svg xmlns="http://www.w3.org/2000/svg" width="77" height="9"/>'
+display(picture)
+ipywidgets.interact(lambda n: print('cube', n**3), n=(0, 4));""")
     bodies = ["print('said', 1 + 1)\n6 * 7", "1 / 0", "print('was', 'queued')"]
     cells = [notebook.run(f"%%remote --background\nwait_for('second')\n{body}") for body in bodies]
     for cell, word in zip(cells, ["Running", "Running", "wait"], strict=True):
@@ -106,4 +114,7 @@ def test_background_cells_reach_a_page_that_was_reloaded(notebook, folder):
     for cell, words in zip(cells, [["said 2", "42"], ["ZeroDivisionError"], ["was queued"]], strict=True):
         until(lambda cell=cell, words=words: all(word in output(cell).inner_text() for word in words), 90)
         output(cell).get_by_text(" after ").wait_for()
-    notebook.page.screenshot(path=folder / "reloaded.png")
+    until(lambda: widgets.locator("img").evaluate("image => image.naturalWidth") == 77)
+    output(widgets).get_by_text("cube 8").wait_for()
+    widgets.locator(".noUi-handle").press("ArrowRight")
+    output(widgets).get_by_text("cube 27").wait_for()
