@@ -29,10 +29,12 @@ LONG_FILES = """
     tests/test_short_storm.py
     tests/jupyter/panel/test_in_a_browser.py
     tests/launch/test_ray.py
+    tests/jupyter/output/test_output_in_a_browser.py
     tests/scheduler/test_simulation.py
     tests/launch/test_ssh.py
     tests/jupyter/execution/test_differential.py
     tests/launch/test_slurm.py
+    tests/jupyter/execution/test_stopping.py
     tests/files/test_returning.py
     tests/gpu/test_errors.py
     tests/jupyter/execution/test_workspaces.py

@@ -147,14 +147,14 @@ def _subjects(what: Any) -> list[str]:
         raise TypeError(str(error).replace("why", "stack", 1)) from None
 
 
-def stack(what: Any = None) -> Stacks:
+def stack(thing: Any = None) -> Stacks:
     """Show where running work is now, also inside a C call. Equal stacks are shown once.
 
     nbc.stack(ref)      # also an actor, a group, a row of a listing, an id, a name or a list of these
     nbc.stack("In[7]")  # that cell, on every rank, and the tasks that it submitted
     nbc.stack()         # whatever of yours runs
     """
-    subjects = None if what is None or (isinstance(what, str) and not what) else _subjects(what)
+    subjects = None if thing is None or (isinstance(thing, str) and not thing) else _subjects(thing)
     if session.active is None and subjects is None:
         return Stacks([], ["No cluster is running."], session.frontend.name_of_cell)
     client = session.client()
