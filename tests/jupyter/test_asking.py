@@ -37,6 +37,20 @@ def test_a_background_cell_says_that_it_asks_and_prompts_the_cell_that_waits_for
     assert kernel.finish(reader).value == "'late'"
 
 
+def test_other_background_cells_go_on_while_a_prompt_is_open(kernel, new_gate):
+    first, second = new_gate(), new_gate()
+    kernel.run("%%remote --background\nword = input()")
+    kernel.run(f"%%remote --background\n{first.as_code}\none = 1")
+    kernel.run(f"%%remote --background\n{second.as_code}\ntwo = one + 1")
+    reader = kernel.start("word, two")
+    kernel.prompt()
+    first.open()
+    second.reached()
+    second.open()
+    kernel.client.input("late")
+    assert kernel.finish(reader).value == "('late', 2)"
+
+
 def test_stop_at_a_prompt_interrupts_the_cell_and_leaves_no_question_behind(kernel):
     cell = kernel.start("%%remote\nbefore = 1\ninput()")
     kernel.prompt()

@@ -168,19 +168,25 @@ class Variables:
             if cell and need.name and cell.time >= reader.time:
                 raise ClusterError(f"It holds `{need.name}`, which {cell.label} has yet to compute.")
             raise need
-        with self.lock:
-            while not self.lock.wait_for(lambda: cell.has_ended if cell else not self.fetching, 0.5):
-                line.say(str(need))
-                if session.active:
-                    session.active.client.prompts.answer()
+        while True:
+            with self.lock:
+                if self.lock.wait_for(lambda: cell.has_ended if cell else not self.fetching, 0.5):
+                    break
+            line.say(str(need))
+            if session.active:
+                session.active.client.prompts.answer()  # Other cells' results arrive while the user types.
         if cell and need.name in cell.failed_to_assign:
             raise not_assigned(need.name, cell.label)
 
     def wait_for(self, name: str) -> None:
         """Until no background cell is to produce this name."""
-        with StatusLine(self.frontend.here) as line, self.lock:
-            while cell := self.table.awaited(name, self.namespace.get(name, UNBOUND)):
+        with StatusLine(self.frontend.here) as line:
+            while cell := self._awaited(name):
                 self._wait(NotReady(cell, name), line)
+
+    def _awaited(self, name: str) -> Cell | None:
+        with self.lock:
+            return self.table.awaited(name, self.namespace.get(name, UNBOUND))
 
     def fetch(self, version: Version, limited: bool = True) -> Any:
         """Every stand-in for it, and for the values that it shares objects with, is replaced."""
