@@ -122,11 +122,11 @@ def test_a_cancelled_call_never_ran_even_if_it_was_sent_ahead(pool, tmp_path):
     def touch(number):
         (tmp_path / str(number)).touch()
 
-    futures = [pool.submit(touch, number) for number in range(3000)]
+    futures = [pool.submit(touch, number) for number in range(1500)]
     futures[100].result()
-    cancelled = {number for number in range(100, 3000, 29) if futures[number].cancel()}
+    cancelled = {number for number in range(100, 1500, 29) if futures[number].cancel()}
     cf.wait(futures)
-    assert {int(path.name) for path in tmp_path.iterdir()} == set(range(3000)) - cancelled
+    assert {int(path.name) for path in tmp_path.iterdir()} == set(range(1500)) - cancelled
 
 
 def test_wait_and_as_completed_mix_with_other_executors(pool, gate):

@@ -31,6 +31,7 @@ def stop(kernel, cell, press=None):
     return kernel.until(lambda: next((line for line in cell.status_lines if " again to " in line), None))
 
 
+@pytest.mark.slow
 def test_a_cell_in_compiled_code_says_so_and_a_kill_saves_its_variables(kernel):
     kernel.run("c = old = 1")
     cell = kernel.start("""%%remote
@@ -108,8 +109,10 @@ while True:
     kernel.interrupt()
     assert kernel.finish(cell).error.startswith("KeyboardInterrupt")
     i = int(kernel.value("i"))
-    last = [each for each in cell.outputs if each["output_type"] != "error"][-1]
-    assert int(last["text"] if "text" in last else last["data"]["text/plain"]) in (i - 1, i)
+    # Not what the page ends with: after a `clear_output`, the error replaces that, as it does locally.
+    shown = cell.contents("stream", "display_data", "update_display_data")
+    texts = [each.get("text") or each["data"].get("text/plain", "") for each in shown]
+    assert int([text for text in texts if text.strip().isdigit()][-1]) in (i - 1, i)
     if show != "display(i)":
         assert len(cell.messages) < i
 

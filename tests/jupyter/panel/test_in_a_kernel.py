@@ -130,9 +130,7 @@ print("ipywidgets" in sys.modules)
 
 
 def test_a_notebook_that_runs_unattended_gets_text_and_no_html(page):
-    page.kernel.client.allow_stdin = False
-    cell = page.kernel.start("%cluster")
-    page.kernel.client.allow_stdin = True
+    cell = page.kernel.start("%cluster", allow_stdin=False)
     (result,) = page.kernel.finish(cell).contents("execute_result", "display_data")
     assert set(result["data"]) == {"text/plain", VIEW}
     assert result["data"]["text/plain"].startswith(

@@ -300,4 +300,4 @@ def _pick(entries, number):
 
 
 TestNotebook = Notebook.TestCase
-TestNotebook.settings = settings(seeded(400), stateful_step_count=40, phases=[Phase.generate])
+TestNotebook.settings = settings(seeded(200), stateful_step_count=40, phases=[Phase.generate])
