@@ -16,7 +16,7 @@ from nbcluster.protocol.states import ActorState, GroupState, Status
 from nbcluster.protocol.views import ActorInfo, TaskInfo
 
 _NODE_PATIENCE = 10.0
-_MOST_EXPLAINED = 10
+_MOST_EXPLAINED = 3
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from nbcluster.api import queued_cells, session
+from nbcluster.api import notebook_cells, session
 from nbcluster.api.tables import Listing, Text
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref
@@ -30,7 +30,7 @@ def tasks() -> Listing[TaskInfo]:
     """Your tasks, cells and actor calls (the last and the next 10,000), and anyone's that are running."""
     client = session.client()
     # Taken first, so that a cell which is submitted meanwhile is not missed.
-    queued = [each.row for each in queued_cells.listing()]
+    queued = [each.row for each in notebook_cells.queued()]
     rows = client.ask(m.ListTasks())
     sent = {row.origin for row in rows if row.kind == "cell" and maker_of(row.id) == client.id}
     rows += (row for row in queued if row.origin not in sent)
@@ -93,9 +93,9 @@ def why(thing: Any = None) -> str:
     if isinstance(thing, list | tuple) and thing:
         return Text("\n".join(map(why, thing[:_MOST_EXPLAINED])))
     client, subject = session.client(), "" if thing is None else subject_of(thing)
-    if subject and (cell := queued_cells.find(subject)):
+    if subject and (cell := notebook_cells.find_queued(subject)):
         return Text(cell.story)
-    lines = [] if subject else [each.story for each in queued_cells.listing()[:_MOST_EXPLAINED]]
+    lines = [] if subject else [each.story for each in notebook_cells.queued()[:_MOST_EXPLAINED]]
     story = client.why(subject)
     if story.state is not Status.UNKNOWN or not lines:
         lines.insert(0, client.frontend.tell(story))

@@ -3,8 +3,9 @@
 import builtins
 import contextlib
 import pickle
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -18,7 +19,12 @@ from nbcluster.transport.replies import Replies
 _FOLLOW_UP = 0.3
 """Seconds to wait for a worker's next question, so that a debugger is quick, and two do not take turns."""
 _REMIND_AFTER = 2.0
+_CHECK_EVERY = 0.5
 _PATIENCE = 5.0
+
+
+class _Withdrawn(BaseException):
+    """No one waits for the answer any more. A kernel's prompt would swallow an `Exception`."""
 
 
 class _Open(NamedTuple):
@@ -66,7 +72,8 @@ class Prompts:
             asked = self._next(worker, patience)
             while asked:
                 if self._is_current(asked):
-                    self._reply(asked, self._prompt(asked))
+                    with contextlib.suppress(_Withdrawn), self._while_current(asked):
+                        self._reply(asked, self._prompt(asked))
                 self._open.remove(asked)
                 asked = self._next(asked.question.worker, _FOLLOW_UP) or self._next(worker, 0)
         finally:
@@ -87,6 +94,29 @@ class Prompts:
             except TimeoutError:
                 return True
         return False
+
+    @contextlib.contextmanager
+    def _while_current(self, asked: _Open) -> Iterator[None]:
+        """Only a signal ends a prompt. This one is ignored by default, so a late one does no harm."""
+        has_ended, is_withdrawn = threading.Event(), threading.Event()
+
+        def watch() -> None:
+            while not (has_ended.wait(_CHECK_EVERY) or is_withdrawn.is_set()):
+                if not self._is_current(asked):
+                    is_withdrawn.set()
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
+        def withdraw(*_: object) -> None:
+            if is_withdrawn.is_set() and not has_ended.is_set():
+                raise _Withdrawn
+
+        previous = signal.signal(signal.SIGURG, withdraw)
+        try:
+            threading.Thread(target=watch, name="nbcluster-prompt", daemon=True).start()
+            yield
+        finally:
+            has_ended.set()
+            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
 
     def _prompt(self, asked: _Open) -> steering.Reply:
         import getpass

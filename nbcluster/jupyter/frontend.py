@@ -16,7 +16,7 @@ from nbcluster.jupyter import cards, debugging, interrupts, referrers
 from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.output import cell_numbers, late_prints, occupancy, tracebacks
 from nbcluster.jupyter.output.destination import Destination, Labelled
-from nbcluster.jupyter.output.remote_comms import CommMessage, RemoteComms
+from nbcluster.jupyter.output.remote_comms import RemoteComms
 from nbcluster.jupyter.output.status_line import StatusLine
 from nbcluster.protocol import messages as m
 from nbcluster.protocol import steering
@@ -35,7 +35,7 @@ class NotebookFrontend(Frontend):
         self._cell_numbers = cell_numbers.by_filename(shell)
         self._destinations: dict[str, Destination | Labelled] = {}
         self._cell_begins()
-        self.comms = RemoteComms(shell, self.pass_to_worker)
+        self.comms = RemoteComms(shell)
         shell.events.register("pre_run_cell", self._cell_begins)
 
     def _cell_begins(self, info: object = None) -> None:
@@ -76,10 +76,6 @@ class NotebookFrontend(Frontend):
     def _cell_of(self, tag: str) -> Destination:
         destination = self._destinations.get(tag, self.here)
         return destination.whole if isinstance(destination, Labelled) else destination
-
-    def pass_to_worker(self, message: CommMessage) -> None:
-        if session.active:
-            session.active.client.replies.ask_peer(message.worker, steering.CommMessage(message.pickled))
 
     @property
     def can_prompt(self) -> bool:

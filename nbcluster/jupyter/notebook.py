@@ -45,6 +45,11 @@ class Notebook:
         shell.ast_transformers.append(Fetcher(self.variables, self._state.catch_up))
         shell.events.register("post_execute", self._cell_ends)
 
+    @property
+    def unfinished(self) -> list[CellRun]:
+        """Oldest first. It takes no lock."""
+        return [*self.background.unfinished, *filter(None, [self._foreground])]
+
     def prepare(self, options: CellOptions, line: str, body: str) -> CellRun:
         """Raises ValueError for a bad workspace, and SyntaxError for bad code. Nothing runs yet."""
         code = source.prepare(self.shell, line, body, self.variables.frontend.count)
@@ -103,17 +108,16 @@ class Notebook:
     def _is_between_cells(self, worker: str) -> bool:
         """Whether it is a workspace that runs none of the user's cells. It takes no lock."""
         workspace = self.workspaces.with_worker(worker)
-        runs = filter(None, (self._foreground, *self.background.unfinished))
         return bool(workspace) and not any(
             run.workspace is workspace and run.phase is Phase.RUNNING and run.name != _CALLBACK
-            for run in runs
+            for run in self.unfinished
         )
 
     def _pass_to_widget(self, message: CommMessage) -> None:
         """An idle workspace takes it as a cell, so that callbacks share the notebook's variables."""
         workspace = self.workspaces.with_worker(message.worker)
         if workspace is None or self.workspaces.is_busy(workspace) or workspace.ending():
-            return self.variables.frontend.pass_to_worker(message)
+            return self.variables.frontend.comms.pass_to_worker(message)
         options = CellOptions(
             workspace.layout, name=_CALLBACK, workspace=workspace.name, files=workspace.files
         )

@@ -282,7 +282,7 @@ class WorkerHandle:
         """Its row in `nbc.workers()`."""
         reason = self.reason
         if self._state is WorkerState.IDLE:
-            warm = "keeps frames for %debug" if self.frames_for else "kept warm"
+            warm = "keeps a failure's frames for %debug, and is idle" if self.frames_for else "kept warm"
             warm = "keeps values on its GPU" if self.warm_for else warm
             reason = f"{'keeps values alive' if self.kept_for else warm} after {reason}"
         if self._first_reason not in ("", self.reason):

@@ -62,7 +62,8 @@ def _holds_resources(state: SchedulerState, asker: Process, subject: str) -> boo
 def _cancel_matching(state: SchedulerState, asker: Process, subject: str) -> int:
     """Cancel the asker's work that has this id, name or origin; all of it if none is given.
 
-    A group's id removes the group, which is the only way left once its variable has been rebound.
+    A group's id removes the group, which is the only way left once its variable has been rebound. A cell that
+    has been interrupted is left to its notebook, which waits for its variables.
     """
     if (group := state.groups.get(subject)) and group.definition.owner is asker.owner:
         groups.remove(state, group, "it was cancelled")
@@ -72,6 +73,7 @@ def _cancel_matching(state: SchedulerState, asker: Process, subject: str) -> int
         for task in state.tasks.values()
         if task.definition.owner is asker.owner and task.definition.task_spec.kind in ("task", "cell", "call")
         if subject in ("", task.id, task.definition.task_spec.name, task.definition.task_spec.origin)
+        if not task.interrupted
     ]
     for task in reversed(to_cancel):
         tasks.cancel(state, task, "cancel")

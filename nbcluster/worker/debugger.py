@@ -1,5 +1,7 @@
 """IPython's debugger in a worker, for `breakpoint()` and `%debug`. It prompts through the notebook."""
 
+import ast
+import contextlib
 import linecache
 import sys
 from types import FrameType, TracebackType
@@ -12,6 +14,17 @@ from nbcluster.protocol import steering
 from nbcluster.values.exceptions import is_ours
 from nbcluster.worker.channel import WorkerFrontend
 
+_NOT_KEPT = "nbcluster: The notebook does not see what you assign here. To keep it, assign it in a cell."
+
+
+def _assigns(line: str) -> bool:
+    with contextlib.suppress(SyntaxError):
+        statements = ast.parse(line.removeprefix("!").strip()).body
+        return any(
+            isinstance(it, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete) for it in statements
+        )
+    return False
+
 
 class Debugger(debugger.InterruptiblePdb):
     def __init__(self, work: WorkerFrontend, console: steering.Console, has_callers: bool = False) -> None:
@@ -22,7 +35,12 @@ class Debugger(debugger.InterruptiblePdb):
         # With pdb's own handler for SIGINT, Stop would no longer reach this worker's later tasks.
         super().__init__(skip=["nbcluster.*"], nosigint=True)
         self._work, self._has_callers = work, has_callers
-        self.has_gone_up = False
+        self.has_gone_up = self._cell_has_ended = False
+
+    def default(self, line: str) -> None:
+        if self._cell_has_ended and _assigns(line):
+            self.message(_NOT_KEPT)
+        super().default(line)  # type: ignore[no-untyped-call]
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[Any, int]:
         """Without our frames, and without those that started the worker."""
@@ -48,6 +66,7 @@ class Debugger(debugger.InterruptiblePdb):
     do_u = do_up
 
     def post_mortem(self, error: BaseException, tb: TracebackType) -> None:
+        self._cell_has_ended = self._work.current()[0].kind == "cell"
         self.reset()
         self.botframe = tb.tb_frame
         # From 8.16 it takes an exception, and can then move along its chain.

@@ -1,6 +1,7 @@
 """`input` and `getpass` in remote code use the notebook's own prompt."""
 
 import os
+import signal
 
 import pytest
 
@@ -49,6 +50,12 @@ def test_other_background_cells_go_on_while_a_prompt_is_open(kernel, new_gate):
     second.open()
     kernel.client.input("late")
     assert kernel.finish(reader).value == "('late', 2)"
+
+
+def test_a_prompt_ends_with_the_work_that_asked(kernel):
+    cell = kernel.start("import os\nnbc.remote(retries=0)(lambda: input(os.getpid())).remote().result()")
+    os.kill(int(kernel.prompt()["prompt"]), signal.SIGKILL)
+    assert kernel.finish(cell).error.startswith("WorkerLostError")
 
 
 def test_stop_at_a_prompt_interrupts_the_cell_and_leaves_no_question_behind(kernel):

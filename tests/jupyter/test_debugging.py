@@ -30,7 +30,8 @@ def test_a_cells_frames_have_their_variables(kernel, header):
     text = debug(kernel, "p total, by", "p 'scale', scale", "up", "p 'there', pid == os.getpid()", "q")
     assert "return total / by" in text
     assert all(each in text for each in ("(3, 0)", "('scale', 7)", "('there', True)"))
-    assert "nbcluster" not in debug(kernel, "where", "q")
+    assert "nbcluster" not in debug(kernel, "where", "total + 1", "q")
+    assert "The notebook does not see what you assign" in debug(kernel, "up", "scale = 9", "q")
     assert kernel.value(f"{header}\nscale + 1") == "8"
 
 

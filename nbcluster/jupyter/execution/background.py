@@ -61,7 +61,7 @@ class BackgroundRuns:
     def _give_line(self, run: CellRun) -> None:
         run.line.say("")
         line = run.line = self._lines[run.count] = BackgroundLine(
-            run.destination, self._variables.frontend.shell
+            run.destination, self._variables.frontend.shell, run.count
         )
         line.open()
         for count in [count for count, each in self._lines.items() if each.has_ended][:-_RECORDS]:
@@ -135,8 +135,6 @@ class BackgroundRuns:
 
     def _show(self, run: CellRun, ending: Ending) -> None:
         shell, error = self._variables.frontend.shell, ending.error
-        if run.is_cancelled and isinstance(error, KeyboardInterrupt):
-            error = CancelledError(str(error) or f"Cell {run.name} was cancelled.")
         if error:
             lines = tracebacks.render(shell, error)
             if not run.is_cancelled:

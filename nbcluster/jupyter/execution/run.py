@@ -290,6 +290,8 @@ class CellRun:
             imports = self.source.reads.imports
             pickler.import_quietly(name for name in imports if name.partition(".")[0] in sys.modules)
             error, remarks = verdict.error_of(outcomes, failures, tasks.stopped, tasks.by_user)
+            if self.is_cancelled and isinstance(error, KeyboardInterrupt):
+                error = CancelledError(str(error) or f"Cell {self.name} was cancelled.")
             remarks += verdict.overwritten(outcomes)
             # A collection runs Python code, which lets a local cell write to a dict while it is being read.
             with variables.atomically(), collector_paused():

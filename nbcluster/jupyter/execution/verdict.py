@@ -38,7 +38,8 @@ def error_of(
         return None, []
     # A rank that was still running when another failed has probably failed because of that.
     ordered = {key: errors[key] for key in sorted(errors, key=lambda key: (key in stopped, key or 0))}
-    lines = [] if None in errors else _where_they_failed(ordered)
+    is_only_stopped = by_user and all(isinstance(each, KeyboardInterrupt) for each in errors.values())
+    lines = [] if None in errors or is_only_stopped else _where_they_failed(ordered)
     if not by_user and (halted := stopped - errors.keys()):
         lines.append(f"It was stopped on {_listed(halted)}.")
     return next(iter(ordered.values())), lines

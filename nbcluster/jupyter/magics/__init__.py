@@ -6,7 +6,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from nbcluster.api import queued_cells
+from nbcluster.api import notebook_cells
 from nbcluster.cells.inputs import quoted
 from nbcluster.jupyter import frontend
 from nbcluster.jupyter.magics import commands, completion, options
@@ -106,11 +106,18 @@ class ClusterMagics(Magics):
             raise UsageError(str(error)) from None
 
 
-def _queued_cells(notebook: Notebook) -> list[queued_cells.QueuedCell]:
+def _unfinished_cells(notebook: Notebook) -> list[notebook_cells.NotebookCell]:
     return [
-        queued_cells.QueuedCell(run.name, run.label, run.age, str(run.need or run.line.text), run.cancel)
-        for run in notebook.background.unfinished
-        if not run.tasks.refs
+        notebook_cells.NotebookCell(
+            run.name,
+            run.label,
+            run.age,
+            str(run.need or run.line.text),
+            is_queued=run.cell.is_detached and not run.tasks.refs,
+            is_stopping=run.tasks.by_user,
+            cancel=run.cancel,
+        )
+        for run in notebook.unfinished
     ]
 
 
@@ -125,4 +132,4 @@ def register(shell: Any) -> None:
         magics.notebook = Notebook(attached)
         shell.register_magics(magics)
         completion.install(magics.notebook)
-        queued_cells.listing = partial(_queued_cells, magics.notebook)
+        notebook_cells.unfinished = partial(_unfinished_cells, magics.notebook)

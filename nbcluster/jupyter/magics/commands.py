@@ -125,6 +125,10 @@ def _stack(notebook: Notebook, word: Any = None) -> Any:
 
 
 def _timeline(notebook: Notebook, path: Any) -> Text:
+    if os.path.isfile(os.path.expanduser(str(path))) and not str(path).endswith(".json"):
+        raise ValueError(
+            f"{path} exists, and only a .json file is replaced. Name another, such as trace.json."
+        )
     trace = session.client().ask(m.GetTrace())
     try:
         trace_file.write(trace, str(path))
@@ -147,11 +151,12 @@ def _workspaces(notebook: Notebook) -> Any:
 def _cancel(notebook: Notebook, word: Any = None) -> Text:
     if session.active is None or session.why_absent():
         return Text(session.why_absent() or "No cluster is running.")
-    count = 0
-    for thing in [*reversed(notebook.background.unfinished), ""] if word is None else _meant(notebook, word):
+    runs, count = notebook.background.unfinished, 0
+    by_id = [run for run in runs if any(ref.id == str(word) for ref in run.tasks.awaited())]
+    for thing in [*reversed(runs), ""] if word is None else by_id or _meant(notebook, word):
         if isinstance(thing, CellRun):
             thing.cancel()
-            count += word is not None or not thing.tasks.refs
+            count += 1
         elif isinstance(thing, Ref | str):
             count += session.client().ask(m.CancelMatching(state.subject_of(thing)))
         else:

@@ -12,12 +12,20 @@ from nbcluster.jupyter.output.status_line import StatusLine, bundle
 from nbcluster.protocol import outputs
 
 _VIEW = "application/vnd.jupyter.widget-view+json"
+_NOT_SAVED = (
+    "The page was reloaded, so here is all of its output, which is not saved with the notebook. "
+    "To save it, run `%cluster output {}`."
+)
+
+
+def _display(data: dict[str, Any]) -> outputs.Output:
+    return {"output_type": "display_data", "data": data, "metadata": {}}
 
 
 class BackgroundLine(StatusLine):
-    def __init__(self, destination: Destination, shell: Any) -> None:
+    def __init__(self, destination: Destination, shell: Any, count: int) -> None:
         super().__init__(destination)
-        self._shell = shell
+        self._shell, self._count = shell, count
         self.record = outputs.OutputArea()
         self.session = destination.session
         self.has_ended = False
@@ -64,8 +72,10 @@ class BackgroundLine(StatusLine):
         self._publish("update_display_data", data)
 
     def _fill_widget(self, data: dict[str, Any]) -> None:
-        line = {"output_type": "display_data", "data": data, "metadata": {}}
-        self._widget.outputs = (line, *(self.record.outputs if self._shows_record else ()))
+        shown = [_display(data)]
+        if self._shows_record:
+            shown += _display(bundle(_NOT_SAVED.format(self._count))), *self.record.outputs
+        self._widget.outputs = tuple(shown)
 
     def _before_output(self, kind: str, content: dict[str, Any]) -> None:
         with occupancy.lock:

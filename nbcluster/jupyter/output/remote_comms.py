@@ -1,13 +1,20 @@
 """The kernel's end of the widgets that live in workers: what a front end sends them is passed on."""
 
+import contextlib
 import json
 import pickle
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbcluster.api import session
+from nbcluster.errors import ClusterLostError
 from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.output.destination import Destination
 from nbcluster.jupyter.output.widget_states import WidgetStates
+from nbcluster.protocol import steering
+
+_ORPHAN = "This widget no longer works, as the process that made it has ended. Run its cell again."
 
 
 class CommMessage(NamedTuple):
@@ -44,16 +51,34 @@ class RemoteComm:
 
 
 class RemoteComms:
-    def __init__(self, shell: Any, pass_to_worker: Callable[[CommMessage], None]) -> None:
+    def __init__(self, shell: Any) -> None:
         manager = getattr(getattr(shell, "kernel", None), "comm_manager", None)
         self._comms: dict[str, Any] = manager.comms if manager else {}
         self._states = WidgetStates(manager)
         self._link = link.of(shell)
-        self.pass_to_worker = pass_to_worker
-        """Any thread may call it, also while a cell runs."""
+        self._in_doubt: set[str] = set()
+        """Workers that have yet to confirm a message, or are known to have ended."""
         self.waits_for_kernel: Callable[[str], bool] = lambda worker: False
         """Whether a message for this worker goes to `on_message` instead, when the kernel is free."""
-        self.on_message = pass_to_worker
+        self.on_message: Callable[[CommMessage], None] = self.pass_to_worker
+
+    def pass_to_worker(self, message: CommMessage) -> None:
+        """Any thread may call it, also while a cell runs."""
+        query, active = steering.CommMessage(message.pickled), session.active
+        receipt = active.client.replies.ask_peer(message.worker, query) if active else None
+        if message.worker not in self._in_doubt:
+            self._in_doubt.add(message.worker)
+            args = message, receipt
+            threading.Thread(
+                target=self._await_receipt, args=args, name="nbcluster-widget", daemon=True
+            ).start()
+
+    def _await_receipt(self, message: CommMessage, receipt: Callable[[None], object] | None) -> None:
+        with contextlib.suppress(LookupError, ClusterLostError):
+            if receipt:
+                receipt(None)
+                return self._in_doubt.discard(message.worker)
+        message.destination.write("stderr", f"nbcluster: {_ORPHAN}\n")
 
     def note(self, kind: str, text: str, destination: Destination) -> None:
         """A worker's message, on its way to the front end."""

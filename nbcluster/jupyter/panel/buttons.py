@@ -6,7 +6,7 @@ from typing import Any
 
 from ipykernel.kernelbase import Kernel
 
-from nbcluster.api import queued_cells, session
+from nbcluster.api import notebook_cells, session
 from nbcluster.client.client import Client
 from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.panel import ticker
@@ -24,16 +24,29 @@ _ASKING, _NOTICE = 10.0, 20.0
 _TOOLTIPS = {
     "stack": "Show where its code is now.",
     "cancel": "Cancel all of this row that has not finished.",
+    "abort": "It has been told to stop, and goes on. End it; the line under the cell says what that loses.",
     "kill": "End this actor. Its state and its unfinished calls are lost.",
     "remove": "Remove this group, cancelling its tasks and ending its actors.",
     "close": "Fetch what lives only in this workspace, then end it.",
 }
 _ENDINGS = {"actor": "kill", "group": "remove", "workspace": "close"}
 _REASONS = {"kill": "was killed from the panel.", "remove": "Remove was pressed in the panel"}
+_CONFIRMED = {*_REASONS, "abort"}
 _CANNOT_HEAR = "This kernel hears no click while a cell runs. Its stop button still works."
 _CANNOT_CLOSE = "Closing changes the notebook's variables, so it cannot be done while a cell runs."
 
 Target = WorkView | Resident
+
+
+def _cells_of(target: Target) -> list[notebook_cells.NotebookCell]:
+    cells = notebook_cells.unfinished() if target.kind == "cell" else ()
+    start = target.name.removesuffix("…")  # A row has only the start of a long name.
+    return [
+        each
+        for each in cells
+        if each.label == target.origin
+        and (each.name == target.name or (start != target.name and each.name.startswith(start)))
+    ]
 
 
 def _actions(target: Target) -> Iterator[str]:
@@ -41,7 +54,8 @@ def _actions(target: Target) -> Iterator[str]:
         if target.progress.running:
             yield "stack"
         if target.progress.running or target.progress.waiting:
-            yield "cancel"
+            cells = _cells_of(target)
+            yield "abort" if cells and all(each.is_stopping for each in cells) else "cancel"
     elif target.mine:
         if target.state in (Status.STARTING, Status.ALIVE):
             yield "stack"
@@ -72,7 +86,7 @@ class Buttons:
         if obstacle := self._obstacle(action):
             return ButtonLook(action, "Busy", obstacle, is_enabled=False)
         waited = time.monotonic() - self._asking[1]
-        if action in _REASONS and self._asking[0] == key and waited < _ASKING:
+        if action in _CONFIRMED and self._asking[0] == key and waited < _ASKING:
             return ButtonLook(action, "Confirm", _TOOLTIPS[action], waited >= SAME_CLICK, is_asking=True)
         return ButtonLook(action, action.capitalize(), _TOOLTIPS[action])
 
@@ -106,21 +120,31 @@ class Buttons:
         if action == "stack":
             self._show_stack(target)
         elif action == "cancel":
-            self._cancel(client, target.id)
+            self._cancel(client, target)
         elif action == "close":
             # On the kernel's own thread, as it must not run beside a cell.
             kernel: Any = Kernel.instance()
             kernel.io_loop.add_callback(self._close, target.name, made_at)
         elif self._asking[0] == key and SAME_CLICK <= made_at - self._asking[1] < _ASKING + SAME_CLICK:
-            client.send(m.End(target.id, _REASONS[action]))
+            self._end(client, target, action)
         else:
             self._asking = key, made_at  # These cannot be undone.
 
-    def _cancel(self, client: Client, row_id: str) -> None:
-        if cell := queued_cells.find(row_id):
-            cell.cancel()
+    def _cancel(self, client: Client, target: Target) -> None:
+        cells = _cells_of(target)
+        for cell in reversed(cells):
+            if not cell.is_stopping:  # Only Abort goes further.
+                cell.cancel()
+        if not cells:
+            client.send(m.Cancel(target.id))
+
+    def _end(self, client: Client, target: Target, action: str) -> None:
+        if action == "abort":
+            self._asking = "", 0.0
+            for cell in _cells_of(target):
+                cell.cancel()
         else:
-            client.send(m.Cancel(row_id))
+            client.send(m.End(target.id, _REASONS[action]))
 
     def _close(self, name: str, made_at: float) -> None:
         try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from nbcluster.api import queued_cells, session
+from nbcluster.api import notebook_cells, session
 from nbcluster.client.client import Client
 from nbcluster.errors import ClusterLostError
 from nbcluster.protocol import messages as m
@@ -41,7 +41,7 @@ def read(node_filter: str = "") -> Reading:
 
 
 def _with_queued_cells(snapshot: Snapshot) -> Snapshot:
-    cells = queued_cells.listing()
+    cells = notebook_cells.queued()
     if not cells:
         return snapshot
     rows = [_row(cell) for cell in reversed(cells[:_MOST_QUEUED])]
@@ -53,6 +53,6 @@ def _with_queued_cells(snapshot: Snapshot) -> Snapshot:
     )
 
 
-def _row(cell: queued_cells.QueuedCell) -> WorkView:
+def _row(cell: notebook_cells.NotebookCell) -> WorkView:
     why = Story(Status.WAITING, cell.reason)
     return WorkView(cell.label, cell.name, "cell", cell.label, Progress(waiting=1), "", None, why, "")

@@ -97,6 +97,17 @@ def test_a_background_cell_takes_the_same_steps_by_cancel(kernel):
     assert kernel.value("c") == "3"
 
 
+@pytest.mark.parametrize(("flags", "what"), [("", ""), ("", "{running}"), ("--ranks 2", "")])
+def test_every_way_to_cancel_a_cell_brings_back_what_it_has_assigned(kernel, gate, flags, what):
+    cell = kernel.run(f"%%remote --background {flags}\nsteps = [1]\n{gate.as_code}")
+    gate.reached(2 if flags else 1)
+    kernel.run("running = next(task.id for task in nbc.tasks() if task.state == 'running')")
+    assert kernel.run(f"%cluster cancel {what}").stdout == "Cancelled 1 piece of work.\n"
+    assert kernel.until(lambda: cell.error).startswith("CancelledError")
+    assert kernel.value("steps") == ("Gathered({0: [1], 1: [1]})" if flags else "[1]")
+    assert "failed" not in cell.stderr
+
+
 @pytest.mark.parametrize("show", ["clear_output(wait=True); print(i)", "display(i)", "handle.update(i)"])
 def test_a_flood_of_displays_is_paced_and_ends_with_the_last(kernel, show):
     cell = kernel.start(f"""%%remote

@@ -80,6 +80,9 @@ def test_stack_takes_a_variable_a_name_or_nothing_and_timeline_writes_the_work(k
     for what in ("nap", "x", number, f"In[{number}]"):
         assert f"Cell In[{number}], line" in kernel.value(f"%cluster stack {what}")
     assert "Nothing called 'other' is running" in kernel.value("%cluster stack other")
+    (kernel.cwd / "work.py").write_text("mine")
+    assert "work.py exists" in kernel.attempt("%cluster timeline work.py").error
+    assert (kernel.cwd / "work.py").read_text() == "mine"
     assert "ui.perfetto.dev" in kernel.run("%cluster timeline trace.json").stdout
     events = json.loads((kernel.cwd / "trace.json").read_text())["traceEvents"]
     assert [each["args"]["state"] for each in events if each["name"] == "nap"] == ["running"]

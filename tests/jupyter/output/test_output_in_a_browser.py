@@ -58,6 +58,17 @@ def test_the_debugger_prompts_under_the_cell(notebook):
     assert "return 1 / (n - 41)" in output(notebook.finish(cell)).inner_text()
 
 
+def test_a_prompt_that_ends_unanswered_leaves_the_next_one_working(notebook):
+    notebook.finish(notebook.start("%%remote --time-limit 2\ninput('first')"))
+    cell = notebook.start("%%remote\ninput('second') * 2")
+    prompt = cell.locator(".jp-Stdin-input")
+    prompt.fill("ab")
+    prompt.press("Enter")
+    prompt.wait_for(state="detached")
+    assert "abab" in output(notebook.finish(cell)).inner_text()
+    notebook.page.screenshot(path="/tmp/prompt.png")
+
+
 def test_a_button_ends_a_running_loop_that_redraws_an_output_below_a_bar(notebook):
     cell = notebook.start("""%%remote
 from tqdm.auto import tqdm
@@ -114,6 +125,7 @@ ipywidgets.interact(lambda n: print('cube', n**3), n=(0, 4));""")
     for cell, words in zip(cells, [["said 2", "42"], ["ZeroDivisionError"], ["was queued"]], strict=True):
         until(lambda cell=cell, words=words: all(word in output(cell).inner_text() for word in words), 90)
         output(cell).get_by_text(" after ").wait_for()
+        output(cell).get_by_text("To save it, run").wait_for()
     until(lambda: widgets.locator("img").evaluate("image => image.naturalWidth") == 77)
     output(widgets).get_by_text("cube 8").wait_for()
     widgets.locator(".noUi-handle").press("ArrowRight")

@@ -69,6 +69,14 @@ def test_a_plain_cells_widget_says_why_it_no_longer_answers(kernel):
     assert kernel.value("clicks") == "[]"
 
 
+def test_the_widget_of_a_closed_workspace_says_why_it_no_longer_answers(kernel):
+    cell = kernel.run(f"%%remote -w w\nclicks = []{BUTTON}del button")
+    kernel.run("%cluster close w --discard")
+    kernel.until_all_is_free()
+    kernel.tell_widget(cell.widget("Button"), CLICK)
+    kernel.until(lambda: "the process that made it has ended" in cell.stderr)
+
+
 def test_an_actors_widget_hears_its_clicks(kernel):
     cell = kernel.run("""
 @nbc.remote

@@ -55,7 +55,8 @@ def row(panel, name):
 
 
 def see(where, text):
-    where.get_by_text(text).first.wait_for()
+    """The text that is saved in a widget's place says the same, and is hidden."""
+    where.get_by_text(text).locator("visible=true").first.wait_for()
 
 
 def test_a_remote_cell_is_on_its_gpu_while_it_runs_and_the_stop_button_ends_it(notebook, panel):

@@ -4,11 +4,13 @@ import html
 import re
 import subprocess
 import sys
+import time
 from datetime import timedelta
 
 import pytest
 
 from nbcluster.jupyter.panel import live_cards
+from tests.jupyter.execution.test_stopping import CATCHING
 from tests.support.kernel import Kernel
 from tests.support.lab import new_lab
 
@@ -88,14 +90,16 @@ class FrontEnd:
     def _buttons(self, model, label, words):
         rows = (each for each, state in self._visible(model) if "nbc-row" in state.get("_dom_classes", ()))
         parts = (part for row in rows if self.text(row).startswith(words) for part in self._visible(row))
-        return [each for each, state in parts if state.get("description") == label]
+        named = ((each, state) for each, state in parts if state.get("description") == label)
+        return [each for each, state in named if label == "Busy" or not state["disabled"]]
 
-    def click(self, model, label, row="", ago=0):
+    def click(self, model, label, row="", ago=0, times=1):
         buttons = self.kernel.until(lambda: self._buttons(model, label, row))
         content = {"comm_id": buttons[0], "data": {"method": "custom", "content": {"event": "click"}}}
-        message = self.kernel.client.session.msg("comm_msg", content)
-        message["header"]["date"] -= timedelta(seconds=ago)
-        self.kernel.client.shell_channel.send(message)
+        for _ in range(times):
+            message = self.kernel.client.session.msg("comm_msg", content)
+            message["header"]["date"] -= timedelta(seconds=ago)
+            self.kernel.client.shell_channel.send(message)
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +173,30 @@ def test_stack_and_cancel_work_on_the_running_cell_and_its_workspace_lives_on(pa
     assert "CancelledError" in page.kernel.finish(cell).error
     assert page.kernel.value("%%remote -w desk\nlock.locked()") == "False"
     page.kernel.run("%cluster close desk --discard")
+
+
+def test_cancel_brings_back_what_a_cell_has_assigned_also_from_its_prompt(page):
+    panel = page.show("%cluster")
+    cell = page.kernel.start("%%remote --name asks\nsteps = [1]\ninput()")
+    page.kernel.prompt()
+    page.click(panel, "Cancel", "asks")
+    assert page.kernel.finish(cell).error.startswith("CancelledError")
+    assert page.kernel.value("steps") == "[1]"
+
+
+def test_a_cell_that_goes_on_after_cancel_is_ended_only_by_a_confirmed_abort(page):
+    panel = page.show("%cluster")
+    cell = page.kernel.start(f"%%remote --name stubborn\nc = 3\n{CATCHING}")
+    page.kernel.until(lambda: cell.stdout)
+    time.sleep(0.2)  # It is to be past its print.
+    page.click(panel, "Cancel", "stubborn", times=2)
+    page.kernel.until(lambda: any("has caught the interrupt" in line for line in cell.status_lines))
+    page.click(panel, "Abort", "stubborn")
+    page.kernel.until(lambda: page._buttons(panel, "Confirm", "stubborn"))
+    assert not cell.finished
+    page.click(panel, "Confirm", "stubborn")
+    assert page.kernel.finish(cell).error.startswith("CancelledError")
+    assert page.kernel.value("c") == "3"
 
 
 def test_a_queued_background_cell_is_listed_and_can_be_cancelled(page):

@@ -1,6 +1,7 @@
-"""Background cells that wait in the notebook, for another cell or for their gang.
+"""The notebook's unfinished cells, for the views and buttons that otherwise know only what the head does.
 
-The head has not heard of them, so every view of waiting work adds them to what it says.
+The head has not heard of a background cell that waits for another cell or for its gang. And only the notebook
+can stop a cell so that its variables come back.
 """
 
 from collections.abc import Callable
@@ -11,13 +12,16 @@ from nbcluster.protocol.views import TaskInfo
 
 
 @dataclass(frozen=True)
-class QueuedCell:
+class NotebookCell:
     name: str
     label: str
     """Such as `In[7]`. It also serves as the id."""
     seconds: float
     reason: str
+    is_queued: bool
+    is_stopping: bool
     cancel: Callable[[], None]
+    """Each call is a press of Stop."""
 
     @property
     def story(self) -> str:
@@ -31,9 +35,13 @@ class QueuedCell:
         )
 
 
-listing: Callable[[], list[QueuedCell]] = list
+unfinished: Callable[[], list[NotebookCell]] = list
 """Oldest first. The notebook's layer replaces it."""
 
 
-def find(subject: str) -> QueuedCell | None:
-    return next((each for each in listing() if subject in (each.label, each.name)), None)
+def queued() -> list[NotebookCell]:
+    return [each for each in unfinished() if each.is_queued]
+
+
+def find_queued(subject: str) -> NotebookCell | None:
+    return next((each for each in queued() if subject in (each.label, each.name)), None)
