@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import pickle
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -21,10 +20,6 @@ _FOLLOW_UP = 0.3
 _REMIND_AFTER = 2.0
 _CHECK_EVERY = 0.5
 _PATIENCE = 5.0
-
-
-class _Withdrawn(BaseException):
-    """No one waits for the answer any more. A kernel's prompt would swallow an `Exception`."""
 
 
 class _Open(NamedTuple):
@@ -72,8 +67,7 @@ class Prompts:
             asked = self._next(worker, patience)
             while asked:
                 if self._is_current(asked):
-                    with contextlib.suppress(_Withdrawn), self._while_current(asked):
-                        self._reply(asked, self._prompt(asked))
+                    self._reply(asked, self._prompt(asked))
                 self._open.remove(asked)
                 asked = self._next(asked.question.worker, _FOLLOW_UP) or self._next(worker, 0)
         finally:
@@ -96,27 +90,21 @@ class Prompts:
         return False
 
     @contextlib.contextmanager
-    def _while_current(self, asked: _Open) -> Iterator[None]:
-        """Only a signal ends a prompt. This one is ignored by default, so a late one does no harm."""
-        has_ended, is_withdrawn = threading.Event(), threading.Event()
+    def _watched(self, asked: _Open) -> Iterator[None]:
+        """A prompt cannot be taken back: JupyterLab runs no cell until its box has been answered."""
+        has_ended = threading.Event()
 
         def watch() -> None:
-            while not (has_ended.wait(_CHECK_EVERY) or is_withdrawn.is_set()):
-                if not self._is_current(asked):
-                    is_withdrawn.set()
-                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+            while not has_ended.wait(_CHECK_EVERY):
+                if not self._is_current(asked) and not has_ended.is_set():
+                    text = f"{asked.question.asker} no longer waits for an answer. Press Enter to go on."
+                    return self._frontend().notice(text)
 
-        def withdraw(*_: object) -> None:
-            if is_withdrawn.is_set() and not has_ended.is_set():
-                raise _Withdrawn
-
-        previous = signal.signal(signal.SIGURG, withdraw)
+        threading.Thread(target=watch, name="nbcluster-prompt", daemon=True).start()
         try:
-            threading.Thread(target=watch, name="nbcluster-prompt", daemon=True).start()
             yield
         finally:
             has_ended.set()
-            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
 
     def _prompt(self, asked: _Open) -> steering.Reply:
         import getpass
@@ -127,7 +115,7 @@ class Prompts:
         ask = getpass.getpass if question.kind == "secret" else builtins.input
         frontend.flush()
         try:
-            with frontend.prompting(asked.tag, question.asker) as label:
+            with self._watched(asked), frontend.prompting(asked.tag, question.asker) as label:
                 return steering.Reply(question.number, ask(label + question.prompt))
         except Exception as error:
             return steering.Reply(question.number, error=pickle.dumps(error))

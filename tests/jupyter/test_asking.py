@@ -52,9 +52,11 @@ def test_other_background_cells_go_on_while_a_prompt_is_open(kernel, new_gate):
     assert kernel.finish(reader).value == "('late', 2)"
 
 
-def test_a_prompt_ends_with_the_work_that_asked(kernel):
+def test_a_prompt_says_when_the_work_that_asked_has_ended(kernel):
     cell = kernel.start("import os\nnbc.remote(retries=0)(lambda: input(os.getpid())).remote().result()")
     os.kill(int(kernel.prompt()["prompt"]), signal.SIGKILL)
+    kernel.until(lambda: "no longer waits for an answer" in cell.stderr)
+    kernel.client.input("")
     assert kernel.finish(cell).error.startswith("WorkerLostError")
 
 

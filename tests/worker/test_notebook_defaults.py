@@ -20,7 +20,7 @@ def shown(cell):
 
 
 def size(cell):
-    return len(json.dumps(cell.displays))
+    return len(json.dumps(cell.contents("display_data")))
 
 
 @pytest.fixture

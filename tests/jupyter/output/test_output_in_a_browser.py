@@ -58,17 +58,6 @@ def test_the_debugger_prompts_under_the_cell(notebook):
     assert "return 1 / (n - 41)" in output(notebook.finish(cell)).inner_text()
 
 
-def test_a_prompt_that_ends_unanswered_leaves_the_next_one_working(notebook):
-    notebook.finish(notebook.start("%%remote --time-limit 2\ninput('first')"))
-    cell = notebook.start("%%remote\ninput('second') * 2")
-    prompt = cell.locator(".jp-Stdin-input")
-    prompt.fill("ab")
-    prompt.press("Enter")
-    prompt.wait_for(state="detached")
-    assert "abab" in output(notebook.finish(cell)).inner_text()
-    notebook.page.screenshot(path="/tmp/prompt.png")
-
-
 def test_a_button_ends_a_running_loop_that_redraws_an_output_below_a_bar(notebook):
     cell = notebook.start("""%%remote
 from tqdm.auto import tqdm

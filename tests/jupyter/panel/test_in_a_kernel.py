@@ -180,6 +180,8 @@ def test_cancel_brings_back_what_a_cell_has_assigned_also_from_its_prompt(page):
     cell = page.kernel.start("%%remote --name asks\nsteps = [1]\ninput()")
     page.kernel.prompt()
     page.click(panel, "Cancel", "asks")
+    page.kernel.until(lambda: "Press Enter" in cell.stderr)
+    page.kernel.client.input("")
     assert page.kernel.finish(cell).error.startswith("CancelledError")
     assert page.kernel.value("steps") == "[1]"
 
