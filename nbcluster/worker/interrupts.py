@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -102,5 +103,5 @@ class Interrupts:
             yield
         finally:
             self._shields -= 1
-        if not self._shields:
-            self.check()
+        if self.running in self.wanted:
+            self._handle(signal.SIGINT, sys._getframe())

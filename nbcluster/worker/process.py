@@ -88,7 +88,7 @@ def main() -> None:
         process, socket.socket(fileno=int(stream_fd)), m.Source(node, path=store), interrupts
     )
     stacks.listen(int(stacks_fd))
-    output_pipe = OutputPipe(client.work.tag)
+    output_pipe = OutputPipe(client.work.tag, interrupts)
     runner = Runner(client, interrupts, output_pipe)
     session.adopt(session.Session(client, config.Config()))
     state.find_context = _context

@@ -12,6 +12,7 @@ from typing import Any
 
 from nbcluster.transport import pair
 from nbcluster.worker import pacing
+from nbcluster.worker.interrupts import Interrupts
 
 _LARGEST_DISPLAY = 32 * 1024 * 1024
 _FLUSH_DELAY = 0.1
@@ -23,9 +24,11 @@ _FLOOD_LINES = 200
 class OutputPipe:
     """The worker's end of its output pipe."""
 
-    def __init__(self, current_tag: Callable[[], str]) -> None:
+    def __init__(self, current_tag: Callable[[], str], interrupts: Interrupts) -> None:
         self._fd = os.dup(1)  # User code may point descriptor 1 elsewhere.
         self._current_tag = current_tag
+        self._shielded = interrupts.shielded
+        """An interrupt must not lose what has left one buffer and has yet to reach the next."""
         self._tag = ""
         self.capture: ContextVar[Callable[[str, dict[str, Any]], bool] | None] = ContextVar(
             "nbcluster_capture", default=None
@@ -46,7 +49,7 @@ class OutputPipe:
     def address(self, tag: str) -> None:
         """Say whose the following output is, C code's and subprocesses' included."""
         if tag != self._tag:
-            with self._lock:
+            with self._shielded(), self._lock:
                 self.drain()
                 self._tag = tag
                 self._write(pair.TAG, tag.encode())
@@ -85,7 +88,9 @@ class OutputPipe:
             timer.start()
 
     def flush(self) -> None:
-        with self._lock:
+        if not self._unsent:
+            return
+        with self._shielded(), self._lock:
             data, self._unsent = self._unsent, b""
             if data and self._pacer.held:  # The node throttles text. Here it only keeps its place.
                 self._pacer.offer(pacing.text(self._kind, data))
@@ -95,7 +100,7 @@ class OutputPipe:
     def drain(self) -> None:
         """Send all that is buffered or held back."""
         if self._unsent or self._pacer.held:
-            with self._lock:
+            with self._shielded(), self._lock:
                 self.flush()
                 self._pacer.release()
 
@@ -109,7 +114,7 @@ class OutputPipe:
                 pair.STDERR, f"[nbcluster: a display of {len(text):,} bytes is too large to send]\n".encode()
             )
             return
-        with self._lock:
+        with self._shielded(), self._lock:
             self.address(self._current_tag())
             self.flush()
             data = f"{message_type} {text}".encode() + pair.END_OF_DISPLAY
