@@ -20,8 +20,8 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol import peers as p
 from nbcluster.protocol.stacks import ANSWER_MARK, DUMP_SIGNAL, MAIN_THREAD, Frame, Thread, WorkerStacks
 
-_GIL_PATIENCE = 0.5
-"""Seconds until the signal. It is the last resort, as reading frames that are changing is not safe."""
+_GIL_PATIENCE = 1.0
+"""Seconds until the signal. It is the last resort, as reading frames that are changing can crash a worker."""
 _PATIENCE = 4.0
 _POLL = 0.02
 _LONGEST_CODE = 300
@@ -53,6 +53,8 @@ class StackFile:
         self.worker = worker
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._reading = threading.Lock()
+        self._has_written = False
+        """Until then the worker is starting, and its silence says nothing about the GIL."""
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -68,8 +70,9 @@ class StackFile:
         """It waits for the worker, so it is not for the node's loop. `post` has that loop make a call."""
         with self._reading:
             try:
-                self._file.truncate(0)
-                self._file.seek(0)  # The worker's descriptor shares this position.
+                if self._has_written:
+                    self._file.truncate(0)
+                    self._file.seek(0)  # The worker's descriptor shares this position.
                 post(self._ask)
                 return self._wait(post)
             except (OSError, ValueError):  # The file was closed.
@@ -86,23 +89,27 @@ class StackFile:
                 os.kill(self.worker.pid, DUMP_SIGNAL)
 
     def _wait(self, post: Callable[[Callable[[], None]], None]) -> WorkerStacks:
-        began, has_signalled, earlier = time.monotonic(), False, b""
+        began = silent_since = time.monotonic()
+        has_signalled, earlier = False, b""
         while time.monotonic() < began + _PATIENCE:
             time.sleep(_POLL)
             written = os.pread(self.fileno(), os.fstat(self.fileno()).st_size, 0)
+            if not self._has_written:
+                self._has_written, silent_since = bool(written), time.monotonic()
             for line in written.split(b"\n")[:-1]:
                 if line.startswith(ANSWER_MARK):
                     return WorkerStacks(msgspec.json.decode(line[len(ANSWER_MARK) :], type=list[Thread]))
             # A dump ends with the main thread's outermost frame, or with dots if it was cut short.
             if written == earlier and written.endswith((b"line 1 in <module>\n", b"...\n")):
                 return WorkerStacks(parse_dump(written.decode(errors="replace")), holds_gil=True)
-            if not has_signalled and time.monotonic() > began + _GIL_PATIENCE:
+            if not has_signalled and time.monotonic() > silent_since + _GIL_PATIENCE:
                 if _is_stopped(self.worker.pid):
                     return WorkerStacks(problem="did not answer, as a signal or a debugger has stopped it")
                 has_signalled = True
                 post(self._signal)
             earlier = written
-        return WorkerStacks(problem=f"did not answer within {_PATIENCE:g} s")
+        silence = f"did not answer within {_PATIENCE:g} s"
+        return WorkerStacks(problem=silence if self._has_written else "is still starting")
 
 
 def _is_stopped(pid: int) -> bool:

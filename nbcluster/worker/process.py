@@ -84,10 +84,11 @@ def main() -> None:
     interrupts = Interrupts()
     if "SLURM_JOB_ID" in os.environ:
         _outlive_notice_of_preemption()
+    stacks.write_to(int(stacks_fd))
     client = WorkerClient(
         process, socket.socket(fileno=int(stream_fd)), m.Source(node, path=store), interrupts
     )
-    stacks.listen(int(stacks_fd))
+    stacks.listen()
     output_pipe = OutputPipe(client.work.tag, interrupts)
     runner = Runner(client, interrupts, output_pipe)
     session.adopt(session.Session(client, config.Config()))

@@ -4,6 +4,7 @@ Both ways write to a file that the node reads. Asked in a message, a thread of o
 needs the GIL, so the node falls back on a signal, at which `faulthandler` writes them without it.
 """
 
+import contextlib
 import faulthandler
 import linecache
 import os
@@ -22,15 +23,21 @@ _MOST_THREADS = 200
 _file = -1
 
 
-def listen(file: int) -> None:
-    """Call it on the main thread, once the thread that reads the node's messages has started."""
+def write_to(file: int) -> None:
+    """Call it before the thread that reads the node's messages starts, as a question may be waiting."""
     global _file
     _file = file
     os.set_inheritable(file, False)
-    faulthandler.register(DUMP_SIGNAL, file, all_threads=True)
+
+
+def listen() -> None:
+    """Call it on the main thread, once that other thread has started."""
+    faulthandler.register(DUMP_SIGNAL, _file, all_threads=True)
     # That leaves only the reading thread to take the signal, which would cut short a system call of the work.
     signal.pthread_sigmask(signal.SIG_BLOCK, {DUMP_SIGNAL})
     os.register_at_fork(after_in_child=_stop_listening)
+    with contextlib.suppress(OSError):
+        os.write(_file, b"\n")  # The node sends no signal until the file has had something in it.
 
 
 def _stop_listening() -> None:
@@ -40,8 +47,6 @@ def _stop_listening() -> None:
 
 def write() -> None:
     """On the thread that reads the node's messages, so it opens no file and runs no code of the user's."""
-    if _file < 0:
-        return
     try:
         os.write(_file, ANSWER_MARK + msgspec.json.encode(_threads()) + b"\n")
     except Exception:  # The disk may be full. The node says that there was no answer, and the work goes on.

@@ -117,6 +117,17 @@ def test_a_workspace_shows_its_cell_and_the_tasks_that_it_waits_for(kernel, gate
     assert "line 2\n    nbc.remote(child).remote().result()\n\nTask 'child':" in everything
 
 
+def test_a_worker_that_is_starting_answers_and_is_not_dumped_without_the_gil(kernel, tmp_path, gate):
+    """A dump of running Python can crash it. This one is slow to start, and slow to prepare for dumps."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import faulthandler, time\nusual = faulthandler.register\ntime.sleep(0.7)\n"
+        "faulthandler.register = lambda *args, **more: (time.sleep(0.2), usual(*args, **more))"
+    )
+    kernel.run(f"%%remote --background --env PYTHONPATH={tmp_path}\n{gate.as_code}")
+    text = stack(kernel, showing="Cell In")
+    assert "GIL" not in text and "did not answer" not in text
+
+
 @pytest.mark.slow
 def test_it_needs_none_of_linuxs_own_calls_and_starts_no_cluster(new_kernel, tmp_path):
     kernel = new_kernel(env=macos.environment())
