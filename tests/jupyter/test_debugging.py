@@ -154,8 +154,6 @@ def test_a_breakpoint_stops_a_task_that_the_notebook_waits_for(kernel):
 
 def test_stepping_past_a_cells_end_leaves_its_worker_as_it_was(kernel):
     cell = kernel.start("%%remote\nbreakpoint()\nx = 1")
-    while (
-        kernel.until(lambda: cell.finished or kernel.client.stdin_channel.msg_ready()) and not cell.finished
-    ):
+    while kernel.until(lambda: cell.finished or kernel.is_asking()) and not cell.finished:
         kernel.answer("n")
     assert (cell.error, kernel.value("%%remote\nimport sys\nx, sys.gettrace()")) == (None, "(1, None)")

@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 
+import zmq
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
@@ -108,9 +109,13 @@ class Kernel:
         request = self.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False)
         return self._cells.setdefault(request, Cell())
 
+    def is_asking(self):
+        """Not by the channel's `msg_ready`, which is a coroutine in jupyter_client 7."""
+        return bool(self.client.stdin_channel.socket.get(zmq.EVENTS) & zmq.POLLIN)
+
     def prompt(self):
         """Wait until the kernel asks for input. Returns its `prompt`, and whether it is for a `password`."""
-        self.until(self.client.stdin_channel.msg_ready)
+        self.until(self.is_asking)
         return self.client.get_stdin_msg()["content"]
 
     def answer(self, *lines):
