@@ -29,6 +29,14 @@ class Tap:
 
     def install(self) -> None:
         self._stream.io_loop.add_callback(self._stream.on_recv, self._receive, copy=False)
+        self._stream.io_loop.add_callback(self._look_again)
+
+    def _look_again(self) -> None:
+        """Before 7.4, a reply can use up the signal of a request, and the kernel then hears nothing more."""
+        stream = self._stream
+        if not stream.closed():
+            stream.io_loop.call_later(_LOOK_AGAIN, self._look_again)
+            stream._handle_events(stream.socket, 0)
 
     def open(self) -> None:
         """From now on, the filter may want messages."""

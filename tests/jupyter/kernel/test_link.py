@@ -122,3 +122,17 @@ def test_it_works_in_a_kernel_that_loads_nbcluster_as_it_starts(tmp_path):
         assert kernel.finish(cell).error is None
     finally:
         kernel.close()
+
+
+@pytest.mark.slow
+def test_a_request_whose_signal_was_used_up_is_still_served(new_kernel):
+    """As when ipykernel 7.3 sends a reply just as a request arrives."""
+    kernel = new_kernel()
+    kernel.run("""
+stream = get_ipython().kernel.shell_stream
+def use_up():
+    open('waits', 'w').close()
+    stream.socket.poll()
+stream.io_loop.add_callback(stream.io_loop.call_later, 0.5, use_up)""")
+    kernel.until((kernel.cwd / "waits").exists)
+    assert kernel.run("6 * 7", timeout=20).value == "42"
