@@ -56,7 +56,7 @@ def send(state: SchedulerState, lease: Lease, task: Task) -> None:
     definition, node = task.definition, lease.node
     outbox = state.outbox[node.id]
     if node not in definition.sent_to:
-        definition.sent_to.add(node)
+        definition.sent_to[node] = None
         outbox.append(definition.task_spec)
     if not lease.tasks:
         lease.progressed = state.now

@@ -49,9 +49,11 @@ def add_on_join(state: SchedulerState, process: Process, hook: m.OnJoin) -> None
 def _prepare(state: SchedulerState, node: Node, hook: m.OnJoin) -> None:
     definition = state.definitions[hook.task_spec]
     if placement.matches(node, definition.request):
-        pinned = replace(definition.request, node=node.name)
+        task_id = f"join-{state.next()}"
+        # Its name gives it a queue of its own. In a shared one it could be behind work that waits for it.
+        pinned = replace(definition.request, node=node.name, name=task_id)
         here = replace_record(definition, request=pinned, sched_class=None, submitter="")
-        task = tasks.create(state, f"join-{state.next()}", here, hook.args, hook.deps)
+        task = tasks.create(state, task_id, here, hook.args, hook.deps)
         if node.state is NodeState.READY:
             transition(node, NodeState.PREPARING)
         node.preparing[task.id] = None

@@ -155,7 +155,7 @@ def free(state: SchedulerState, object_id: str, entry: ObjectEntry) -> None:
         remove_refs(state, definition.task_spec.refs)
         # History keeps the definition, and must not keep the function with it.
         definition.task_spec.function = None
-        definition.sent_to = set()
+        definition.sent_to = {}
 
 
 def announce(state: SchedulerState, process: Process, message: m.Announce) -> None:

@@ -95,7 +95,7 @@ class TaskDefinition:
     request: Request
     """Without its name, so that work which differs only by name queues together."""
     sched_class: SchedulingClass | None = None
-    sent_to: set[Node] = field(default_factory=set)
+    sent_to: dict[Node, None] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)

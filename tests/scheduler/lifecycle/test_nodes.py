@@ -24,6 +24,18 @@ def test_a_new_node_runs_on_join_functions_in_order_before_any_work(scene):
     assert steps == [["task 'install'"], ["task 'copy'"], ["task 'work'"] * 2]
 
 
+def test_an_on_join_function_does_not_queue_behind_work_that_waits_for_it(scene):
+    def add_on_join(name):
+        task_spec = scene.notebook.define("task", name, Request(reserve_nothing=True))
+        scene.notebook.process.send(m.OnJoin(task_spec, m.Value(), (), ()))
+
+    scene.add("a", 1)
+    add_on_join("install")
+    (work,) = scene.submit("work", Request(node="a", reserve_nothing=True))
+    add_on_join("copy")
+    assert not scene.outcome(work, within=10).error
+
+
 @pytest.mark.parametrize("returns", [True, False])
 def test_work_waits_a_while_for_the_only_node_that_could_hold_it(scene, returns):
     node = scene.add("a", 1, 1)
