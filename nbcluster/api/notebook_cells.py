@@ -19,7 +19,9 @@ class NotebookCell:
     seconds: float
     reason: str
     is_queued: bool
+    """It waits in the notebook, and has not been submitted."""
     is_stopping: bool
+    """The user has interrupted or cancelled it."""
     cancel: Callable[[], None]
     """Each call is a press of Stop."""
 

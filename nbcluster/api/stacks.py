@@ -13,7 +13,7 @@ from nbcluster.protocol import peers as p
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.stacks import WorkerStacks
 from nbcluster.protocol.states import ActorState, GroupState, Status
-from nbcluster.protocol.views import ActorInfo, TaskInfo
+from nbcluster.protocol.views import ActorInfo, TaskInfo, WorkView
 
 _NODE_PATIENCE = 10.0
 _MOST_EXPLAINED = 3
@@ -45,8 +45,8 @@ class _Search:
         return [(it.id, it.name) for it in self._client.ask(m.ListGroups()) if it.state == GroupState.READY]
 
     @cached_property
-    def _panel_rows(self) -> dict[str, tuple[str, str, str]]:
-        return {row.id: (row.name, row.kind, row.origin) for row in self._client.ask(m.GetSnapshot()).work}
+    def _panel_rows(self) -> dict[str, WorkView]:
+        return {row.id: row for row in self._client.ask(m.GetSnapshot()).work}
 
     def add_everything(self) -> None:
         for task in self._running:
@@ -75,12 +75,8 @@ class _Search:
     def _in_panel_row(self, subject: str) -> list[TaskInfo]:
         if not self._running or subject not in self._panel_rows:
             return []
-        name, kind, origin = self._panel_rows[subject]
-        start = name.removesuffix("…")  # A row has only the start of a long name.
-        alike = (task for task in self._running if (task.kind, task.origin) == (kind, origin))
-        return [
-            task for task in alike if task.name == name or (start != name and task.name.startswith(start))
-        ]
+        row = self._panel_rows[subject]
+        return [task for task in self._running if row.covers(task.name, task.kind, task.origin)]
 
     def _add_task(self, task: TaskInfo, only_ours: bool) -> tuple[str, int] | None:
         if not (task.node and task.pid):
@@ -103,7 +99,7 @@ class _Search:
     def why_not_running(self, subject: str) -> str:
         story = self._client.why(subject)
         if story.state is Status.UNKNOWN and subject in self._panel_rows:
-            return f"{self._panel_rows[subject][0]} is not running."
+            return f"{self._panel_rows[subject].name} is not running."
         if story.state is Status.UNKNOWN:
             return f"Nothing called {subject!r} is running."
         if story.state in (Status.RUNNING, Status.STARTING):

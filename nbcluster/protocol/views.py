@@ -221,6 +221,12 @@ class WorkView:
     """What the first of those that wait is waiting for."""
     failure: str
 
+    def covers(self, name: str, kind: str, origin: str) -> bool:
+        """Whether such work belongs to this row, which has only the start of a long name."""
+        is_cut = self.name.endswith("…")
+        has_name = name == self.name or (is_cut and name.startswith(self.name[:-1]))
+        return has_name and (kind, origin) == (self.kind, self.origin)
+
 
 @dataclass(frozen=True)
 class Resident:

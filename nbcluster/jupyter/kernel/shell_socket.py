@@ -32,7 +32,7 @@ class Tap:
         self._stream.io_loop.add_callback(self._look_again)
 
     def _look_again(self) -> None:
-        """Before 7.4, a reply can use up the signal of a request, and the kernel then hears nothing more."""
+        """Poll the socket, as ipykernel 7.0 to 7.3 can miss its edge-triggered wake-up and go deaf."""
         stream = self._stream
         if not stream.closed():
             stream.io_loop.call_later(_LOOK_AGAIN, self._look_again)

@@ -39,14 +39,9 @@ Target = WorkView | Resident
 
 
 def _cells_of(target: Target) -> list[notebook_cells.NotebookCell]:
-    cells = notebook_cells.unfinished() if target.kind == "cell" else ()
-    start = target.name.removesuffix("…")  # A row has only the start of a long name.
-    return [
-        each
-        for each in cells
-        if each.label == target.origin
-        and (each.name == target.name or (start != target.name and each.name.startswith(start)))
-    ]
+    if not isinstance(target, WorkView) or target.kind != "cell":
+        return []
+    return [each for each in notebook_cells.unfinished() if target.covers(each.name, "cell", each.label)]
 
 
 def _actions(target: Target) -> Iterator[str]:

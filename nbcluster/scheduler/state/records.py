@@ -93,7 +93,7 @@ class TaskDefinition:
     depth: int
     summary: TaskSummary
     request: Request
-    """Without its name, so that work which differs only by name queues together."""
+    """Without its name, so that work which differs only by name queues together, except for `on_join`."""
     sched_class: SchedulingClass | None = None
     sent_to: dict[Node, None] = field(default_factory=dict)
 
