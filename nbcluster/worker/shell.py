@@ -18,7 +18,7 @@ from nbcluster.cells import data_parallel
 from nbcluster.process_state.libraries import ipython
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol.request import RUN_ID
-from nbcluster.worker import comms, notebook_defaults
+from nbcluster.worker import comms, notebook_defaults, shell_commands
 from nbcluster.worker.runner import Runner
 from nbcluster.worker.streams import OutputPipe
 
@@ -104,6 +104,7 @@ def start(runner: Runner) -> ZMQInteractiveShell:
     shell.own_names = dict(shell.user_ns)
     vars(builtins)["get_ipython"] = shell.get_ipython
     notebook_defaults.choose_again()
+    when_imported("pexpect", shell_commands.read_to_the_end)
     settings.add(ipython.SHELL)
     if RUN_ID in os.environ:
         _become_a_rank()

@@ -17,6 +17,22 @@ def test_prints_of_python_c_and_subprocesses_stream_while_the_cell_runs(kernel, 
     assert kernel.finish(cell).stdout == "python\ndescriptor\nchild\nbuffered"
 
 
+def test_a_command_that_prints_and_ends_just_after_a_wait_for_it_loses_no_output(kernel):
+    late = (
+        "import os, pexpect.pty_spawn, unittest.mock\n"
+        "usual = pexpect.pty_spawn.select_ignore_interrupts\n"
+        "def select(readers, writers, errors, timeout):\n"
+        "    if not timeout: return usual(readers, writers, errors, timeout)\n"
+        "    os.write(readers[0], b'\\n')\n"
+        "    os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)\n"
+        "    return [], [], []\n"
+        "with unittest.mock.patch('pexpect.pty_spawn.select_ignore_interrupts', select):\n"
+        "    !read line; echo last words\n"
+        "del select, usual"
+    )
+    assert kernel.run(f"%%remote\n{late}").stdout.strip() == "last words"
+
+
 def test_a_task_prints_and_displays_under_the_cell_that_submitted_it(kernel, tmp_path):
     submitter = kernel.run(
         "import os, time\nfrom IPython.display import HTML\n"
