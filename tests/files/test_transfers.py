@@ -59,6 +59,23 @@ def test_a_transfer_shows_its_progress_and_can_be_interrupted(folder):
     assert folder.remote("print(os.path.getsize('large one'))", "--files large*").stdout == f"{SIZE}\n"
 
 
+def test_killing_the_notebook_while_it_sends_leaves_no_partial_file(folder):
+    fill(folder)
+    lab, mirrors = folder.site.lab, folder.site.lab.folder / "cache/nbcluster/mirrors"
+    node = blind_node(lab, "bereft")
+    kernel = lab.notebook(connect="lab")
+    kernel.run(f"os.chdir({str(folder.path)!r})")
+    kernel.start("%%remote --node bereft --files large*\n1")
+    with halfway(node, mirrors, "*/incoming/*"):
+        os.kill(kernel.pid, signal.SIGKILL)
+    kernel.close()
+    until(lambda: not list(mirrors.glob("*/incoming/*")))
+    assert large_files(mirrors) <= {SIZE}
+    assert (
+        folder.remote("print(os.path.getsize('large one'))", "--files large*", "bereft").stdout == f"{SIZE}\n"
+    )
+
+
 def test_killing_the_node_while_it_receives_leaves_no_partial_file(folder):
     fill(folder)
     lab, mirrors = folder.site.lab, folder.site.lab.folder / "cache/nbcluster/mirrors"

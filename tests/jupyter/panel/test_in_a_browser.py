@@ -93,6 +93,18 @@ def test_stack_and_cancel_answer_while_a_cell_waits(notebook, panel):
     see(notebook.finish(cell).locator(".jp-OutputArea"), "42")
 
 
+def test_abort_ends_a_cell_that_goes_on_after_cancel_and_keeps_its_variables(notebook, panel):
+    cell = notebook.start(
+        "%%remote --name stubborn\nepoch = 3\nwhile True:\n"
+        "    try: print('training'); wait_for('never')\n    except KeyboardInterrupt: pass"
+    )
+    see(cell.locator(".jp-OutputArea"), "training")
+    for name in ("Cancel", "Abort", "Confirm"):
+        row(panel, "stubborn").get_by_role("button", name=name).click()
+    see(notebook.finish(cell), "CancelledError")
+    assert notebook.run("epoch").locator(".jp-OutputArea-output").inner_text().strip() == "3"
+
+
 def test_the_tab_key_meets_the_buttons_from_top_to_bottom(notebook, panel):
     for name in "abc":
         notebook.run(f"{name} = nbc.remote(wait_for).options(gpus=2, name='{name}').remote('never')")
