@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import nbcluster as nbc
-from tests.support.waiting import cluster_processes, is_running, until
+from tests.support.waiting import cluster_processes, is_running, named, until
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ BUSY = """
 def test_nothing_is_left_five_seconds_after_the_owner_ends(script, private_tmp, ending):
     owner = script(BUSY, env={"TMPDIR": private_tmp})
     assert owner.stdout.readline() == "started\n"
-    until(lambda: sum(each.name() == "sleep" for each in cluster_processes(owner.pid)) == 3)
+    until(lambda: len(named("sleep", cluster_processes(owner.pid))) == 3)
     processes = cluster_processes(owner.pid)
     assert os.listdir(private_tmp)
     assert not [

@@ -18,7 +18,7 @@ from tests.support.needs import need
 from tests.support.package_index import make_wheel
 from tests.support.slurm import Slurm
 from tests.support.sshd import as_a_stranger, serve_ssh
-from tests.support.waiting import until
+from tests.support.waiting import named, until
 
 pytestmark = pytest.mark.slow
 OURS = [Path(sys.prefix), Path(nbcluster.__file__).parent]
@@ -186,7 +186,7 @@ def test_a_detached_cell_outlives_its_laptops_connection(site, gate):
     cell = kernel.start(f"%%remote -w nap --detached\n{gate.as_code}\nanswer = 42")
     gate.reached()
     until(lambda: list((site.lab.folder / "state").glob("nbcluster/left-running/*.json")))
-    end([it for it in psutil.Process(kernel.pid).children(recursive=True) if it.name() == "ssh"])
+    end(named("ssh", psutil.Process(kernel.pid).children(recursive=True)))
     assert "`%cluster attach nap` finds it" in kernel.finish(cell).error
     gate.open()
     kernel.run("%cluster attach nap")

@@ -10,7 +10,7 @@ import pytest
 from tests.support.hosts import end
 from tests.support.lab import new_lab
 from tests.support.sshd import serve_ssh
-from tests.support.waiting import until
+from tests.support.waiting import named, until
 
 pytestmark = pytest.mark.slow
 
@@ -125,10 +125,10 @@ def test_nothing_remote_outlives_a_kill(site, victims):
     kernel.run("ref = nbc.remote(lambda: os.system('setsid sleep 4321')).remote()")
 
     def sleeping():
-        return any(process.name() == "sleep" for process in server.processes())
+        return named("sleep", server.processes())
 
     until(sleeping)
     family = [psutil.Process(kernel.pid), *psutil.Process(kernel.pid).children()]
     end([process for process in family if re.search(victims, " ".join(process.cmdline()))])
     until(lambda: not server.cluster_processes() and not sleeping())
-    until(lambda: not any(process.name() == "ssh" for process in site.laptop.processes()))
+    until(lambda: not named("ssh", site.laptop.processes()))

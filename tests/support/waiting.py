@@ -1,6 +1,7 @@
 """Waiting on conditions instead of sleeping, and seeing that processes have ended."""
 
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -32,4 +33,14 @@ def cluster_processes(pid=None):
                 found |= {child, *child.children(recursive=True)}
         except psutil.NoSuchProcess:
             pass
+    return found
+
+
+def named(name, processes):
+    """Those with this name. Any of them may end while it is looked at."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.name() == name:
+                found.append(process)
     return found

@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.waiting import cluster_processes, is_running, until
+from tests.support.waiting import cluster_processes, is_running, named, until
 
 BAD = {
     "%%remote --gpu 1\n1": "UsageError: There is no option --gpu. Did you mean --gpus or --gpu-ids?",
@@ -130,7 +130,7 @@ def test_loading_starts_nothing_and_a_killed_kernel_leaves_nothing(new_kernel):
         "%%remote\nimport subprocess\nprint('in', flush=True)\nsubprocess.run(['sleep', '600'])"
     )
     kernel.until(lambda: cell.stdout)
-    until(lambda: any(each.name() == "sleep" for each in cluster_processes(kernel.pid)))
+    until(lambda: named("sleep", cluster_processes(kernel.pid)))
     processes = cluster_processes(kernel.pid)
     psutil.Process(kernel.pid).kill()
     until(lambda: not any(map(is_running, processes)))
