@@ -44,7 +44,7 @@ class BackgroundRuns:
                 run.plan()
                 self.adopt(run)
         finally:
-            if not run.cell.is_detached:
+            if not run.cell.in_background:
                 run.close()
 
     def adopt(self, run: CellRun) -> None:

@@ -24,7 +24,7 @@ def _assigned(variables: Variables, cell: Cell) -> list[str]:
 
 def advice(variables: Variables, cell: Cell, report: StopReport | None, workspace: Workspace | None) -> str:
     """Without a report, its code holds the GIL, so that nothing else can run in its process."""
-    again = f"`%cluster cancel {cell.label[3:-1]}` again" if cell.is_detached else "Interrupt again"
+    again = f"`%cluster cancel {cell.label[3:-1]}` again" if cell.in_background else "Interrupt again"
     residents = _residents(variables, cell)
     if report and report.was_caught:
         return f"The cell has caught the interrupt, and goes on. {again} to end it. Its variables are saved."

@@ -182,7 +182,7 @@ class CellRun:
                 self.need = need.with_traceback(None)
                 return
             variables.handle(e.CellPlanned(self.cell))
-            if self.cell.has_results and not self.cell.is_detached:
+            if self.cell.has_results and not self.cell.in_background:
                 variables.warn_of_overtaking(self.source.reads)
         self._move(Phase.RESERVING)
 
@@ -223,7 +223,7 @@ class CellRun:
             )
             if resources.wants_gpu and key is None and not process:
                 plan.near = self._warm.best_for(plan, self.source.reads.surely_assigned)
-            if self.options.background or self.cell.is_detached or len(variables.table.cells) > 1:
+            if self.options.background or self.cell.in_background or len(variables.table.cells) > 1:
                 plan.expect_other_writers()
         return plans
 
@@ -304,7 +304,7 @@ class CellRun:
                     if self.workspace and arrival.plan.process and arrival.outcome.gpu_has_failed:
                         arrival.plan.process.gpu_has_failed = True
                 committed = commit(variables, self.cell, self._plans, arrivals, failed=error is not None)
-                remarks += self._state.receive(list(outcomes.values()), self.cell.is_detached)
+                remarks += self._state.receive(list(outcomes.values()), self.cell.in_background)
                 remarks += self._kept.after_cell(self._process) if self._process else ()
                 self._end(outcomes, committed.updates, error, [*committed.warnings, *remarks])
 
@@ -377,11 +377,11 @@ class CellRun:
             self.line.say(killing.advice(self._variables, self.cell, report, self.workspace))
         elif refs and self.tasks.interrupts > 1 and since_interrupt > _ADVISE_AFTER:
             self.line.say("Killing the cell, once what can be saved is. To give that up, interrupt it again.")
-        elif refs and (elapsed >= EXPLAIN_AFTER or self.cell.is_detached):
+        elif refs and (elapsed >= EXPLAIN_AFTER or self.cell.in_background):
             story = self.tasks.client.glance(refs[0].id)
             if story and story.state is Status.RUNNING:
                 self._where = story.place + (f" and {len(refs) - 1} more" if len(refs) > 1 else "")
-                running = "Running in the background" if self.cell.is_detached else "Running"
+                running = "Running in the background" if self.cell.in_background else "Running"
                 state = "Stopping" if self.tasks.stopped else running
                 self.line.say(f"{state} on {self._where} · {show_duration(int(elapsed))}", is_routine=True)
             elif story:

@@ -113,7 +113,7 @@ def _unfinished_cells(notebook: Notebook) -> list[notebook_cells.NotebookCell]:
             run.label,
             run.age,
             str(run.need or run.line.text),
-            is_queued=run.cell.is_detached and not run.tasks.refs,
+            is_queued=run.cell.in_background and not run.tasks.refs,
             is_stopping=run.tasks.by_user,
             cancel=run.cancel,
         )

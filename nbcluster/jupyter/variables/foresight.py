@@ -55,7 +55,7 @@ def _changed(found: Reads, view: dict[str, Any]) -> set[str]:
 
 def overtaking(found: Reads, cells: list[Cell], namespace: Namespace) -> list[str]:
     """Warnings, if code that runs now changes what a queued cell has yet to take."""
-    queued = [cell for cell in cells if cell.is_detached and not cell.is_planned]
+    queued = [cell for cell in cells if cell.in_background and not cell.is_planned]
     changed = _changed(found, namespace) | (found.augmented & namespace.keys()) if queued else set()
     local = [name for name in changed if kind_of(namespace[name]) in MUTABLE]
     warnings = []

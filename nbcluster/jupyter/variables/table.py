@@ -152,7 +152,7 @@ class VariableTable:
 
     def _has_detached_cells(self) -> bool:
         """Only then can local code run while a remote cell does."""
-        return any(cell.is_detached for cell in self.cells)
+        return any(cell.in_background for cell in self.cells)
 
     def _bind(self, namespace: dict[str, Any], name: str, value: Any) -> None:
         old = namespace.get(name, UNBOUND)
@@ -208,7 +208,7 @@ class VariableTable:
 
     def _detach(self, cell: Cell, assigns: Collection[str], namespace: dict[str, Any]) -> None:
         self._capture(cell, assigns, namespace)
-        cell.is_detached = True
+        cell.in_background = True
         for name in assigns:
             cell.pending[name] = Version(name, "a result", State.PENDING, producer=cell)
             self._bind(namespace, name, self.stand_in(cell.pending[name]))

@@ -69,7 +69,7 @@ class Cell:
     """The names in its view that an earlier cell failed to assign, each with that cell's label."""
     is_planned: bool = False
     """Whether it has taken its inputs."""
-    is_detached: bool = False
+    in_background: bool = False
     """Whether the notebook has gone on without it."""
     has_ended: bool = False
     failed_to_assign: set[str] = field(default_factory=set)

@@ -107,7 +107,7 @@ class Notebook(RuleBasedStateMachine):
         self.in_workspace[process] = {name: values[name] for name in kept if name in values}
 
     def foreground(self):
-        return next((each for each in self.running if not each.cell.is_detached), None)
+        return next((each for each in self.running if not each.cell.in_background), None)
 
     def is_idle(self):
         return not self.foreground()
@@ -277,14 +277,14 @@ class Notebook(RuleBasedStateMachine):
 
     @invariant()
     def a_result_is_awaited_until_a_later_cell_replaces_it(self):
-        for entry in (each for each in self.running if each.cell.is_detached):
+        for entry in (each for each in self.running if each.cell.in_background):
             later = self.log[self.log.index(entry) + 1 :]
             for name in entry.assigns.difference(*(each.writes for each in later)):
                 assert self.table.awaited(name, self.namespace.get(name, UNBOUND))
 
     @invariant()
     def a_change_in_place_is_awaited_until_a_later_cell_replaces_the_value(self):
-        for entry in (each for each in self.those(planned=True) if each.cell.is_detached):
+        for entry in (each for each in self.those(planned=True) if each.cell.in_background):
             for name, version in entry.versions.items():
                 if name in entry.changes and version_of(self.namespace.get(name)) is version:
                     assert self.table.awaited(name, self.namespace[name])
