@@ -15,7 +15,7 @@ _MOST_SECTIONS = 30
 _MOST_FRAMES = 60
 _HOLDS_GIL = "It is inside compiled code that holds the GIL."
 _IDLE = "It is idle."
-_IN_OUR_CODE = "None of your code is running: it is loading inputs or packing results."
+_NO_FRAMES = "It is in no Python code of yours: it loads inputs, packs results or runs a compiled function."
 
 
 class Sighting(NamedTuple):
@@ -106,7 +106,7 @@ def _describe(sighting: Sighting, name_of_cell: Callable[[str], str]) -> Iterato
     if sighting.is_idle:
         yield _Line(_IDLE)
     elif not threads:
-        yield _Line(_IN_OUR_CODE)
+        yield _Line(_NO_FRAMES)
     # Threads start in any order, which must not keep equal workers apart.
     for lines, group in sorted(threads.items(), key=lambda pair: (pair[1][0].name != MAIN_THREAD, pair[0])):
         if len(threads) > 1 or len(group) > 1 or sighting.is_idle:

@@ -117,6 +117,12 @@ def test_a_workspace_shows_its_cell_and_the_tasks_that_it_waits_for(kernel, gate
     assert "line 2\n    nbc.remote(child).remote().result()\n\nTask 'child':" in everything
 
 
+def test_a_task_whose_function_is_compiled_has_no_frames_and_says_so(kernel):
+    kernel.run("import time\nref = nbc.remote(time.sleep).remote(600)")
+    assert stack(kernel, "ref", showing="compiled function").startswith("Task 'sleep':")
+    kernel.run("ref.cancel()")
+
+
 def test_a_worker_that_is_starting_answers_and_is_not_dumped_without_the_gil(kernel, tmp_path, gate):
     """A dump of running Python can crash it. This one is slow to start, and slow to prepare for dumps."""
     (tmp_path / "sitecustomize.py").write_text(
