@@ -18,9 +18,9 @@ from msgspec.structs import replace
 
 from nbcluster.errors import ClusterError
 from nbcluster.node import journal
-from nbcluster.protocol.amounts import parse_duration, parse_text
+from nbcluster.protocol.amounts import parse_duration, parse_text, show_duration
 from nbcluster.protocol.request import as_flag, parse_options
-from nbcluster.protocol.settings import GRACE, NODE_OPTIONS, HeadSettings, NodeSettings, Parent
+from nbcluster.protocol.settings import GRACE, NODE_OPTIONS, HeadSettings, NodeSettings
 from nbcluster.transport import cluster_file
 
 log = logging.getLogger("nbcluster")
@@ -55,7 +55,7 @@ def _announcer(daemon: bool) -> Callable[[str], None]:
 
 def head(arguments: Namespace) -> None:
     from nbcluster.api import config
-    from nbcluster.head.server import open_standing
+    from nbcluster.head.standing import open_standing
 
     name = arguments.name or ("" if arguments.cluster_file else "default")
     if name and not re.fullmatch(r"\w[\w.-]{0,59}(?<!\.json)", name):
@@ -66,14 +66,17 @@ def head(arguments: Namespace) -> None:
     settings = HeadSettings(cluster_file=str(path), grace=grace, spill_dir=arguments.spill_dir or "")
     plans = config.plan_pools(config.load())
     announce = _announcer(arguments.daemon)
-    server, file = open_standing(settings, name, arguments.listen or "")
+    server, file, past = open_standing(settings, name, arguments.listen or "")
     with contextlib.ExitStack() as pools, contextlib.closing(server):
         log_path = journal.path_for(f"head-{file.name}")
         journal.start(log_path, logging.INFO)
-        for plan in plans:
+        if past:
+            log.info("%s", past)
+        for plan in (plan for plan in plans if not server.has_pool(plan.name)):
             from nbcluster.launch.pool_process import PoolProcess, PoolSettings
 
-            pool = PoolProcess(PoolSettings(plan, file, (Parent.of(os.getpid()),)))
+            # Like a node, a pool waits for a head that has ended to be started again.
+            pool = PoolProcess(PoolSettings(plan, file, ()))
             pools.callback(pool.stop)
             threading.Thread(target=_log_failure, args=(pool.started,), daemon=True).start()
         how = str(path) if arguments.cluster_file else file.name
@@ -85,6 +88,12 @@ def head(arguments: Namespace) -> None:
             f"Add a machine with `nbcluster node {shlex.quote(how)}`; use it with nbc.connect({how!r})."
         )
         server.run(lambda: announce(ready))
+        if server.may_restart:
+            pools.pop_all()
+            log.info(
+                "The cluster goes on if its head is started again within %s. `nbcluster stop` ends one.",
+                show_duration(grace),
+            )
 
 
 def _log_failure(started: Callable[[float | None], bool]) -> None:

@@ -1,45 +1,63 @@
-"""The head's loop: it feeds the scheduler and sends what comes out."""
+"""The head's loop: it turns what happens into steps of its core, and does what needs a disk or a socket."""
 
+import faulthandler
 import logging
 import os
 import shutil
 import socket
 import sys
+import tempfile
 import time
+import traceback
 from collections.abc import Callable
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from nbcluster import system
-from nbcluster.errors import ClusterError
+from nbcluster.head.core import Core, Drop, HeadState, Heartbeat, Receive, Send, Served, Step, Tick
 from nbcluster.head.head_store import HeadStore
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
 from nbcluster.protocol.settings import HeadSettings
-from nbcluster.scheduler.scheduler import TICK, ClientJoined, PeerError, PeerLeft, Scheduler
+from nbcluster.scheduler.scheduler import TICK
+from nbcluster.store.object_store import new_folder_name
 from nbcluster.transport import cluster_file
 from nbcluster.transport.cluster_file import ClusterFile
-from nbcluster.transport.hub import Arrived, Hub, Left
+from nbcluster.transport.hub import Connections
 from nbcluster.transport.keys import Keys, new_keys
 from nbcluster.transport.loop import Loop
+
+if TYPE_CHECKING:
+    from nbcluster.head.state_file import StateFile
 
 log = logging.getLogger("nbcluster")
 
 
+def new_store_path(settings: HeadSettings) -> str:
+    parent = os.path.expanduser(settings.spill_dir) or settings.directory or tempfile.gettempdir()
+    return os.path.abspath(os.path.join(parent, new_folder_name()))
+
+
 class Head:
-    def __init__(self, settings: HeadSettings, keys: Keys | None = None) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: HeadSettings,
+        state: HeadState,
+        store_path: str,
+        keys: Keys,
+        state_file: "StateFile | None" = None,
+    ) -> None:
+        self._settings, self._state, self._keys, self._state_file = settings, state, keys, state_file
         self._loop = Loop()
-        self._hub = Hub(settings.grace)
-        self._scheduler = Scheduler()
-        self._head_store = HeadStore(
-            os.path.expanduser(settings.spill_dir) or settings.directory, self._scheduler
-        )
-        self._keys = keys or new_keys()
+        self._core = Core(state)
+        self._hub, self._scheduler = self._core.hub, state.scheduler
+        self._head_store = HeadStore(store_path, self._scheduler)
         self._ports: dict[str, ClusterFile] = {}
-        self._stopping = ""
-        self._unhurried: dict[str, list[m.Message]] = {}
+        self._stopping = self._failure = ""
+        self.may_restart = True
+        """If it ended now, another head could go on. Its peers are then not told."""
+        self.has_pool = self._scheduler.has_pool
         if settings.directory:
             self._loop.watch(self._hub.listen(f"ipc://{settings.directory}/head", None)[0])
 
@@ -63,134 +81,108 @@ class Head:
 
     def run(self, ready: Callable[[], None] = lambda: None) -> None:
         self._loop.stop_on_signals(lambda _: self._stop("the head was stopped"))
+        if self._state_file:
+            self._state_file.save(self._state)
         ready()
-        hub, scheduler = self._hub, self._scheduler
+        try:
+            self._serve()
+        except Exception:
+            self._failure = f"the head failed:\n{traceback.format_exc()[-3000:].rstrip()}"
+            self.may_restart = False  # The same steps would fail again.
+            raise
+        is_saved = bool(self._state_file and self._state_file.is_whole)
+        self.may_restart &= is_saved and bool(self._state.connections.peers)
+
+    def _serve(self) -> None:
+        hub, state, state_file = self._hub, self._state, self._state_file
+        take = self._record_and_take if state_file else self._core.take
         ticked = beaten = time.monotonic()
         while not self._stopping:
-            due = ticked + TICK if scheduler.busy or self._unhurried else beaten + 1
+            due = ticked + TICK if self._scheduler.busy or state.unhurried else beaten + 1
             frames = self._loop.wait(hub.readable, due - time.monotonic(), 64)
             now = time.monotonic()
-            for process, event in hub.receive(frames):
-                self._handle(process, event, now)
+            for is_secure, token, frame in hub.frames(frames):
+                take(Receive(now, is_secure, token, frame))
             tick = now >= ticked + TICK
             if tick:
                 ticked = now
                 if now >= beaten + 1:
                     beaten = now
-                    self._heartbeat(now)
-                scheduler.tick(now)
-            self._send(tick)
+                    self._heartbeat(take, now)
+                take(Tick(now))
+            take(Send(tick, state.connections.checksum))
+            while state.chores:
+                while state.chores:
+                    take(Served(self._do(state.chores[0])))
+                take(Send(tick, state.connections.checksum))
+            if tick and state_file:
+                state_file.shorten(state)
+
+    def _record_and_take(self, step: Step) -> None:
+        assert self._state_file
+        self._state_file.append(step)
+        self._core.take(step)
 
     def _stop(self, reason: str) -> None:
         self._stopping = self._stopping or reason
 
-    def _heartbeat(self, now: float) -> None:
+    def _heartbeat(self, take: Callable[[Step], None], now: float) -> None:
         parent = self._settings.parent
         if parent and not parent.lives():
             self._stop("the process that started the cluster has ended")
-        for process, left in self._hub.heartbeat():
-            self._handle(process, left, now)
+        take(Heartbeat(now))
+        for process, left in self._hub.overdue():
+            take(Drop(now, process, left.reason, left.may_return))
 
-    def _handle(self, process: str, event: Arrived | Left | list[m.AnyMessage], now: float) -> None:
-        scheduler = self._scheduler
-        if isinstance(event, Arrived):
-            if event.hello.role != "node":
-                scheduler.handle(process, ClientJoined(), now)
-        elif isinstance(event, Left):
-            scheduler.handle(process, PeerLeft(event.reason, event.may_return), now)
-        elif event:
-            try:
-                scheduler.handle(process, event, now)
-            except PeerError as error:
-                self._handle(process, self._hub.drop(process, f"it sent {error}"), now)
-            except Exception as error:
-                # Whether the fault is the peer's or ours, everyone else's work must not end with it.
-                log.exception("could not handle a message")
-                reason = f"the head could not handle its message ({error!r})"
-                self._handle(process, self._hub.drop(process, reason), now)
+    def _do(self, chore: m.Message) -> list[m.AnyMessage]:
+        if isinstance(chore, m.Ask) and isinstance(chore.query, m.StopCluster):
+            self._stop_cluster(chore.id)
+            return []
+        if isinstance(chore, m.Ask) and isinstance(chore.query, m.Listen):
+            return [self._listen_too(chore.id, chore.query.address)]
+        return list(self._head_store.handle(chore))
 
-    def _send(self, everything: bool) -> None:
-        while commands := self._scheduler.commands():
-            own = commands.pop(m.HEAD, ())
-            for message in own:
-                self._serve(message)
-            for process, messages in commands.items():
-                if earlier := self._unhurried.pop(process, None):
-                    messages = earlier + messages
-                # The end of a plain lease can ride with the next message: a round trip saves a wake-up.
-                if len(messages) == 1 and type(messages[0]) is m.Close and messages[0].unhurried:
-                    self._unhurried[process] = messages
-                else:
-                    self._hub.send(process, messages)
-            if not own:
-                break
-        while everything and self._unhurried:
-            self._hub.send(*self._unhurried.popitem())
+    def _stop_cluster(self, question: str) -> None:
+        self.may_restart = False
+        if self._state_file:
+            self._state_file.remove()
+        for node in self._scheduler.node_ids:
+            self._hub.send(node, [m.Stop("the cluster was stopped")])
+        process = m.HeadProcess(system.machine_id(), os.getpid())
+        self._hub.send(maker_of(question), [m.Answer(question, m.encode(process))])
+        self._stop("the cluster was stopped")
 
-    def _serve(self, message: m.Message) -> None:
-        """What the scheduler leaves to the head, because it needs a disk or a socket."""
-        if not isinstance(message, m.Ask):
-            self._head_store.handle(message)
-        elif isinstance(message.query, m.StopCluster):
-            for node in self._scheduler.node_ids:
-                self._hub.send(node, [m.Stop("the cluster was stopped")])
-            process = m.HeadProcess(system.machine_id(), os.getpid())
-            self._hub.send(maker_of(message.id), [m.Answer(message.id, m.encode(process))])
-            self._stop("the cluster was stopped")
-        elif isinstance(message.query, m.Listen):
-            try:
-                file = self.listen(cluster_file.listen_address(message.query.address))
-                answer = m.Answer(message.id, m.encode(msgspec.json.encode(file)))
-            except (OSError, ValueError) as error:
-                answer = m.Answer(message.id, error=str(error))
-            self._scheduler.handle_from_head(answer)
+    def _listen_too(self, question: str, address: str) -> m.Answer:
+        ports_before = len(self._ports)
+        try:
+            file = self.listen(cluster_file.listen_address(address))
+        except (OSError, ValueError) as error:
+            return m.Answer(question, error=str(error))
+        if self._state_file and len(self._ports) > ports_before:
+            self._state.more_ports.append(file.listen)
+            self._state_file.save(self._state)
+        return m.Answer(question, m.encode(msgspec.json.encode(file)))
 
     def close(self) -> None:
-        log.info("stopping: %s", self._stopping or "an error")
-        self._hub.close(self._stopping or "the head failed")
-        self._head_store.close()
-        if self._settings.directory:
-            shutil.rmtree(self._settings.directory, ignore_errors=True)
-
-
-def _answers(address: str) -> bool:
-    try:
-        socket.create_connection(cluster_file.host_and_port(address), timeout=1).close()
-    except OSError:
-        return False
-    return True
-
-
-def open_standing(settings: HeadSettings, name: str, listen: str) -> tuple[Head, ClusterFile]:
-    """A head that listens, with its cluster file written. An existing file keeps its keys and its port."""
-    path = Path(settings.cluster_file)
-    before = cluster_file.read(path) if path.exists() else None
-    address = cluster_file.listen_address(listen or "127.0.0.1")
-    if before:
-        earlier = cluster_file.listen_address(before.listen or before.address)
-        if _answers(before.address):
-            raise ClusterError(
-                f"The port of cluster {before.name}, {before.address}, is in use. If that is its head, "
-                f"`nbcluster stop {path}` ends it. If not, delete that file to start afresh."
-            )
-        if not listen:
-            address = earlier
-        elif address.endswith(":0"):
-            address = f"{address[:-1]}{cluster_file.host_and_port(earlier)[1]}"
-    head = Head(settings, before.keys if before else None)
-    try:
-        file = head.listen(address, name or (before.name if before else path.stem))
-        cluster_file.write(path, file)
-    except BaseException:
-        head.close()
-        raise
-    return head, file
+        log.info("stopping: %s", self._failure or self._stopping or "it could not start")
+        if self._state_file and self.may_restart:
+            self._state_file.close()
+        else:
+            if self._state_file:
+                self._state_file.remove()
+            self._hub.say_goodbye(self._failure or self._stopping)
+            self._head_store.remove()
+        self._hub.close()
 
 
 def main() -> None:
-    """An embedded cluster's head."""
-    head = Head(msgspec.json.decode(sys.argv[-1], type=HeadSettings))
+    """An embedded cluster's head. If it fails, its folder stays, for the notebook to read why."""
+    faulthandler.enable()
+    settings = msgspec.json.decode(sys.argv[-1], type=HeadSettings)
+    state = HeadState(Connections(settings.grace, can_restart=False))
+    head = Head(settings, state, new_store_path(settings), new_keys())
     try:
         head.run()
     finally:
         head.close()
+    shutil.rmtree(settings.directory, ignore_errors=True)

@@ -171,7 +171,7 @@ class _PoolClient:
         try:
             with contextlib.ExitStack() as cleanup:
                 self._uplink.connect(30, self._leave_if_due)
-                cleanup.callback(self._uplink.close)
+                cleanup.push(lambda _, error, __: self._uplink.close(self._failure(error, answer)))
                 pool = self._begin(cleanup)
                 with contextlib.suppress(BrokenPipeError), answer:
                     answer.write(_STARTED)
@@ -180,6 +180,12 @@ class _PoolClient:
         except (_Leave, ClusterError, OSError) as error:
             if not answer.closed:
                 answer.write((str(error) or "its cluster has ended").encode())
+
+    def _failure(self, error: BaseException | None, answer: BinaryIO) -> str:
+        """For the head to tell the notebooks, once no one waits for the `answer` any more."""
+        if error is None or isinstance(error, _Leave) or not answer.closed:
+            return ""
+        return str(error).rstrip(".") if isinstance(error, ClusterError) else f"it failed with {error!r}"
 
     def _begin(self, cleanup: contextlib.ExitStack) -> Pool:
         plan, cluster = self._settings.plan, self._settings.cluster

@@ -233,6 +233,7 @@ class Agent:
     def serve(self, uplink: Uplink, check: Callable[[], None], joined: Callable[[], None]) -> None:
         """Ends only by an exception: `Stopped` from the head or `check`, `Refused`, or `ClusterLostError`."""
         self._on_joined = joined
+        self._storage.head_address = uplink.address
         outbox, handlers, survivors = self._outbox, self._handlers, self.survivors
         gpus = self._monitor.gpu_usage(time.monotonic(), self._kernel_pid)
         uplink.send([m.Join(self._spec, gpus, survivors.requests(self._spec.name))])
@@ -279,8 +280,8 @@ class Agent:
 
     def _heartbeat(self, uplink: Uplink, now: float) -> None:
         uplink.heartbeat()
-        if uplink.silent > HEAD_SILENCE and not self._settings.directory:
-            raise ClusterLostError(f"the head was silent for {HEAD_SILENCE} s")
+        if uplink.silent > HEAD_SILENCE and not (self._settings.directory or uplink.awaits_restart):
+            raise ClusterLostError(f"the head was silent for {uplink.silent - 1} s")
         if uplink.silent < 3:
             self._outbox.append(self._monitor.usage(now, self._kernel_pid))
         if self.survivors and (invitation := self.survivors.take_invitation()):

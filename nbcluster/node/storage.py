@@ -32,12 +32,16 @@ class Storage:
         self.object_store = ObjectStore(spill_dir or directory, budget, system.raise_descriptor_limit() // 4)
         self._replies = replies
         self.path = os.path.join(directory, "store")
-        self.store_server = StoreServer(self.path, self.object_store.admit, self.fetch)
+        self.store_server = StoreServer(self.path, self.object_store.admit, self.fetch, self._way_to_head)
         self._chunk_server = ChunkServer(address, keys, self.object_store.read)
         self.address = self._chunk_server.address
+        self.head_address = ""
         self._keys, self._post = keys, post
         self._pulls: dict[str, threading.Lock] = {}
         self._unreachable_until: dict[str, float] = {}
+
+    def _way_to_head(self) -> tuple[str, Keys | None]:
+        return self.head_address, self._keys
 
     def fetch(self, segment: str) -> int:
         """A descriptor of a segment, which is pulled here first if need be. Only one reader pulls."""
@@ -73,7 +77,9 @@ class Storage:
     def replicate(self, message: m.Replicate) -> None:
         def copy() -> None:
             try:
-                os.close(self.fetch(message.segment))
+                if (fd := self.object_store.open(message.segment)) is not None:
+                    self._post(m.Copied(message.segment))
+                os.close(self.fetch(message.segment) if fd is None else fd)
             except (OSError, ClusterError) as error:
                 self._post(m.Copied(message.segment, str(error)))
 

@@ -13,7 +13,7 @@ from nbcluster.protocol.request import Request
 
 T = TypeVar("T")
 
-WIRE_VERSION = 5
+WIRE_VERSION = 6
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024
@@ -50,15 +50,21 @@ class Value(Record):
     """All that must live while this does: its segment, and the Refs and handles inside."""
     segment: str = ""
     error: str = ""
-    """`RAISED` if `data` is a pickled exception; else `ACTOR_NOT_MADE`, or the name of one of our errors."""
+    """`RAISED` if `data` is a pickled exception; else a constant below, or the name of one of our errors."""
     note: str = ""
     """What went wrong, in words: our error's message, or the user's traceback."""
+    withheld: str = ""
+    """If `data` was left out to save memory, the id by which `Fetch` gets it."""
 
 
 RAISED = "raised"
 CANCELLED = "CancelledError"
 ACTOR_NOT_MADE = "actor not made"
 """The `ActorDiedError` of an actor whose creation failed, as opposed to one that lived and then ended."""
+ACTOR_ENDED = "actor ended"
+"""The `ActorDiedError` of an actor that was ended on purpose."""
+INPUT_LOST = "input lost"
+"""The `ObjectLostError` of a task that could not load the `segment`, and so never began."""
 
 
 def failure(error: str, message: str) -> Value:
@@ -147,6 +153,8 @@ class TaskSpec(Message):
     refs: tuple[str, ...] = ()
     folder: str = ""
     """For a detached workspace, its notebook's folder."""
+    streams: bool = False
+    """The function is a generator, whose items go to the submitter one by one."""
 
 
 class Submit(Message):
@@ -190,6 +198,37 @@ class Watch(Message):
     ids: list[str]
 
 
+class Yield(Message):
+    """From a worker: the item with this index of the stream that task `id` produces."""
+
+    id: str
+    index: int
+    value: Value
+
+
+class Taken(Message):
+    """A stream's reader has taken this many items. The head passes it on to the producer."""
+
+    id: str
+    count: int
+
+
+class BackUp(Message):
+    """Keep this value in two places, as nothing could compute it again."""
+
+    id: str
+    limit: int
+    """The most bytes of the sender's values that may have such a copy."""
+    what: str
+    """What a notice calls the value."""
+
+
+class Forked(Message):
+    """The sender is a child of that process, and works for the same owner."""
+
+    parent: str
+
+
 class Cancel(Message):
     id: str
     how: StopKind | Literal["unless running"] = "cancel"
@@ -203,11 +242,13 @@ class End(Message):
 
 
 class Blocked(Message):
-    """A worker waits for `count` of these. With no ids, it runs again."""
+    """A worker waits for `count` of these. With no ids, it runs again. A paused stream names itself."""
 
     ids: list[str]
     count: int = 0
     forever: bool = False
+    calls: int = 1
+    """With `forever`, how many calls are running in it, all of which wait."""
 
 
 class Keep(Message):
@@ -313,6 +354,20 @@ class Settled(Message):
     value: Value
 
 
+class Item(Message):
+    """The next item of a stream. The receiver holds `id` from now on."""
+
+    stream: str
+    id: str
+    value: Value
+
+
+class InTheWay(Message):
+    """Work waits for what these actors and groups have reserved, and the receiver has handles to them."""
+
+    ids: list[str]
+
+
 class Answer(Message):
     """For whoever made the `id` of an `Ask`, a `Read` or a `Write`."""
 
@@ -357,6 +412,15 @@ class Open(Message):
     actor: str = ""
 
 
+class Resume(Record):
+    """Which items are wanted of a generator that has run before."""
+
+    start: int | None
+    """All from this index on. None if the stream has ended."""
+    lost: tuple[int, ...] = ()
+    """And these earlier ones."""
+
+
 class Run(Message):
     lease: str
     id: str
@@ -367,6 +431,7 @@ class Run(Message):
     attempt: int = 0
     has_waited: bool = False
     """Other work had to end first, and may have written files since this was submitted."""
+    resume: Resume | None = None
 
 
 class Recall(Message):
@@ -658,6 +723,12 @@ class Locate(Query[Location]):
     segment: str
 
 
+class Fetch(Query[list[bytes]]):
+    """The data of withheld values: of as many as fit in one answer, and empty for one that has gone."""
+
+    ids: list[str]
+
+
 class ListStores(Query[list[Source]]):
     """The stores that a client on this machine can write to directly."""
 
@@ -710,11 +781,11 @@ AnyQuery = Union[  # noqa: UP007
     Ping, ListNodes, ListTasks, ListActors, ListGroups, ListPools, GetResources, GetSnapshot, Why,
     DescribeActor, DescribeGroup, FindActor, FindWorkspace, FollowOutput, ListGroupWork, HoldsResources,
     CancelMatching, Locate, ListStores, ListOccupants, GetDemand, RemovePool, ListWorkers, ReadLog, Listen,
-    StopCluster, HoldsUpWork,
+    StopCluster, HoldsUpWork, Fetch,
 ]  # fmt: skip
 
 AnyMessage = Union[  # noqa: UP007
-    Logged,
+    Logged, Yield, Taken, Item, BackUp, Forked, InTheWay,
     TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
     Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
     Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,

@@ -220,6 +220,8 @@ class WorkView:
     why: Story | None
     """What the first of those that wait is waiting for."""
     failure: str
+    recomputed: int = 0
+    """How many have been started again, as their values were lost."""
 
     def covers(self, name: str, kind: str, origin: str) -> bool:
         """Whether such work belongs to this row, which has only the start of a long name."""

@@ -13,6 +13,7 @@ from nbcluster.scheduler.lifecycle import (
     actors,
     clients,
     consequences,
+    copies,
     dispatch,
     groups,
     leases,
@@ -20,10 +21,12 @@ from nbcluster.scheduler.lifecycle import (
     objects,
     pools,
     queues,
+    small_values,
+    streams,
     tasks,
     workers,
 )
-from nbcluster.scheduler.state.records import SUMMARY_PREFIX, BufferedOutput, Node, Process
+from nbcluster.scheduler.state.records import SUMMARY_PREFIX, BufferedOutput, Node, Process, Stream
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.validation import CHECKS, PeerError
 
@@ -69,13 +72,15 @@ def _take_in(state: SchedulerState, workspace: m.TaskSpec) -> None:
     clients.client_left(state, maker)
 
 
-def from_head(state: SchedulerState, message: m.Answer | m.Read | m.Copied) -> None:
+def from_head(state: SchedulerState, message: m.AnyMessage) -> None:
     if isinstance(message, m.Answer):
         queries.answer(state, message)
     elif isinstance(message, m.Read):
         queries.read(state, message)
-    else:
-        objects.copied(state, m.HEAD, message)
+    elif isinstance(message, m.Copied):
+        copies.copied(state, m.HEAD, message)
+    elif isinstance(message, m.Put):
+        small_values.could_not_spill(state, message.id, message.value)
 
 
 def _submit(state: SchedulerState, process: Process, message: m.Submit) -> None:
@@ -91,6 +96,8 @@ def _submit(state: SchedulerState, process: Process, message: m.Submit) -> None:
         actors.create(state, definition, message)
     else:
         task = tasks.create(state, message.id, definition, message.args, message.deps)
+        if task_spec.streams:
+            task.stream = Stream(task.id)
         if task_spec.actor:
             actors.call(state, task)
             return
@@ -178,8 +185,12 @@ def _output(state: SchedulerState, node: Node, message: m.Output) -> None:
 
 
 def _relay(state: SchedulerState, node: Node, message: m.Relay) -> None:
-    if process := node.processes.get(message.process):
-        from_process(state, process, message.message)
+    process = node.processes.get(message.process)
+    if process and not process.is_expelled:
+        try:
+            from_process(state, process, message.message)
+        except PeerError as error:
+            workers.expel(state, process, f"it sent {error}")
 
 
 def _node_asks(state: SchedulerState, node: Node, message: m.Ask) -> None:
@@ -201,6 +212,10 @@ FROM_PROCESS: dict[type, Callable[[SchedulerState, Process, Any], None]] = {
     m.Acquire: objects.acquire,
     m.Release: objects.release,
     m.Watch: objects.watch,
+    m.Yield: streams.yielded,
+    m.Taken: streams.taken,
+    m.BackUp: copies.back_up,
+    m.Forked: clients.forked,
     m.Cancel: _cancel,
     m.End: _end,
     m.Blocked: leases.blocked,
@@ -227,7 +242,7 @@ FROM_NODE: dict[type, Callable[[SchedulerState, Node, Any], None]] = {
     m.Logged: nodes.logged,
     m.Ask: _node_asks,
     m.Forward: lambda state, _, message: queries.forward(state, message),
-    m.Copied: lambda state, node, message: objects.copied(state, node.id, message),
+    m.Copied: lambda state, node, message: copies.copied(state, node.id, message),
     m.Notice: lambda state, _, message: state.broadcast(message),
     m.Drain: lambda state, _, message: pools.drain(state, message),
     m.Read: lambda state, _, message: queries.read(state, message),

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from nbcluster.protocol.states import ActorState, GroupState, NodeState
+from nbcluster.scheduler.lifecycle import recipes, small_values
 from nbcluster.scheduler.policies import admission, placement
 from nbcluster.scheduler.state.records import Capacity
 from nbcluster.scheduler.state.resources import Grant
@@ -20,6 +21,7 @@ def check(state: SchedulerState) -> None:
     _check_groups(state)
     _check_tasks(state)
     _check_holds(state)
+    _check_values(state)
     _check_waits(state)
 
 
@@ -75,7 +77,28 @@ def _check_tasks(state: SchedulerState) -> None:
         elif task.state is QUEUED:
             assert queued[task] == 1, f"{task.id} is queued {queued[task]} times"
         else:
-            assert task.missing == sum(dep in state.tasks for dep in task.deps) > 0
+            entries = (state.entries[dep] for dep in task.deps)
+            assert task.missing == sum(task in (entry.dependents or ()) for entry in entries) > 0
+
+
+def _check_values(state: SchedulerState) -> None:
+    """Whatever has no value yet will get one, and the budgets' books are right."""
+    coming = {*state.tasks, *state.segments, *state.definitions}
+    for task in state.tasks.values():
+        if task.stream:
+            coming.update(f"{task.stream.id}.{index}" for index in task.stream.lost)
+    for object_id, entry in state.entries.items():
+        assert entry.value or object_id in coming, f"nothing computes {object_id}"
+    assert state.in_memory.keys() <= state.entries.keys()
+    assert sum(state.in_memory.values()) == state.in_memory_size <= small_values.HEAD_BUDGET
+    for process in state.processes.values():
+        assert process.pushed.keys() <= process.holds
+        assert sum(process.pushed.values()) == process.pushed_size <= small_values.PROCESS_BUDGET
+    users = Counter(entry.recipe for entry in state.entries.values())
+    users.update(each for recipe in state.recipes for each in recipe.inputs.values())
+    assert all(recipe.users == users[recipe] > 0 for recipe in state.recipes)
+    size = sum(map(recipes.size_of, state.recipes)) + sum(pin.size for pin in state.pins.values())
+    assert size == state.recipes_size <= recipes.BUDGET
 
 
 def _check_waits(state: SchedulerState) -> None:
@@ -92,7 +115,7 @@ def _check_waits(state: SchedulerState) -> None:
 
 
 def _check_holds(state: SchedulerState) -> None:
-    holds: Counter[str] = Counter()
+    holds = Counter(list(state.pins))
     for process in state.processes.values():
         holds.update(process.holds)
     for task in state.tasks.values():

@@ -12,11 +12,13 @@ from nbcluster.scheduler import handlers
 from nbcluster.scheduler.lifecycle import (
     clients,
     consequences,
+    copies,
     dispatch,
     nodes,
     objects,
     pools,
     queues,
+    reminders,
     tasks,
 )
 from nbcluster.scheduler.policies import deadlock, starvation, worker_limits
@@ -38,6 +40,7 @@ class ClientJoined:
 class PeerLeft:
     reason: str
     may_return: bool = False
+    on_purpose: bool = False
 
 
 class Scheduler:
@@ -52,7 +55,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.state.tasks or self.state.draining)
+        return bool(self.state.tasks or self.state.draining or self.state.copying)
 
     @property
     def node_ids(self) -> list[str]:
@@ -66,6 +69,14 @@ class Scheduler:
         segment = self.state.segments.get(segment_id)
         return segment.size if segment else None
 
+    def data_of(self, object_id: str) -> bytes:
+        """Of a value that is in memory; else empty."""
+        entry = self.state.entries.get(object_id)
+        return entry.value.data if entry and entry.value else b""
+
+    def has_pool(self, name: str) -> bool:
+        return name in self.state.pools
+
     def handle(self, sender: str, event: ClientJoined | PeerLeft | list[m.AnyMessage], now: float) -> None:
         state = self.state
         state.now = now
@@ -76,7 +87,7 @@ class Scheduler:
             elif node:
                 nodes.node_left(state, node, event.reason, event.may_return)
             elif process:
-                clients.client_left(state, process)
+                clients.client_left(state, process, "" if event.on_purpose else event.reason)
         elif process:
             process.heard = now
             for message in event:
@@ -93,7 +104,7 @@ class Scheduler:
                 handlers.from_newcomer(state, sender, message)
         consequences.follow(state)
 
-    def handle_from_head(self, message: m.Answer | m.Read | m.Copied) -> None:
+    def handle_from_head(self, message: m.AnyMessage) -> None:
         """Take the outcome of a command that was addressed to the head itself, such as its store's."""
         handlers.from_head(self.state, message)
 
@@ -102,7 +113,9 @@ class Scheduler:
         state.now = now
         dispatch.tick(state)
         pools.tick(state)
-        if now - self._swept >= 0.5:
+        copies.tick(state)
+        # A sweep looks at every class, so with very many it is made less often.
+        if now - self._swept >= max(0.5, len(state.sched_classes) / 10_000):
             self._swept = now
             queues.tick(state)
             consequences.follow(state)
@@ -110,6 +123,7 @@ class Scheduler:
             starvation.tick(state)
             if found := deadlock.find(state):
                 tasks.fail_deadlocked(state, found)
+            reminders.tick(state)
             tasks.forget_old_summaries(state)
             consequences.follow(state)
 

@@ -30,6 +30,8 @@ def _task_spec(state: SchedulerState, task_spec: m.TaskSpec) -> str:
         return "a task spec that contradicts its kind"
     if kind != "cell" and (kind == "call") != bool(task_spec.actor):
         return "a task spec that contradicts its kind"
+    if task_spec.streams and kind not in ("task", "call"):
+        return "a task spec that contradicts its kind"
     for each in (request, *request.bundles):
         if problem := _request(each):
             return problem

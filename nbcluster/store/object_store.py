@@ -4,25 +4,30 @@ import contextlib
 import errno
 import os
 import shutil
-import tempfile
 import threading
 
 from nbcluster.protocol.amounts import show_size
 from nbcluster.protocol.messages import CHUNK
 
 
+def new_folder_name() -> str:
+    return f"nbcluster-spill-{os.urandom(8).hex()}"
+
+
 class ObjectStore:
     """Safe to use from several threads. Segments are never changed, so readers need no lock."""
 
-    def __init__(self, spill_dir: str, budget: int, most_open: int) -> None:
+    def __init__(self, spill_dir: str, budget: int, most_open: int, name: str = "") -> None:
+        """With a `name` for its folder, it takes over what an earlier store has left there."""
         self.budget = budget
         self.stored = 0
-        self.spilled = 0
-        os.makedirs(spill_dir, exist_ok=True)
-        self.directory = tempfile.mkdtemp(prefix="nbcluster-spill-", dir=spill_dir)
+        self.directory = os.path.join(spill_dir, name or new_folder_name())
+        os.makedirs(self.directory, 0o700, exist_ok=True)
         self._most_open = most_open
         self._in_memory: dict[str, tuple[int, int]] = {}
-        self._on_disk: dict[str, int] = {}
+        with os.scandir(self.directory) as files:
+            self._on_disk = {bytes.fromhex(file.name).decode(): file.stat().st_size for file in files}
+        self.spilled = sum(self._on_disk.values())
         self._lock = threading.Lock()
         self._spilling = threading.Lock()
 

@@ -6,16 +6,27 @@ import socket
 import threading
 from collections.abc import Callable
 
-from nbcluster.errors import ClusterError, ObjectLostError
+import msgspec
 
-_PUT, _GET, _OK, _FAILED = b"P", b"G", b"+", b"-"
+from nbcluster.errors import ClusterError, ObjectLostError
+from nbcluster.protocol import messages as m
+from nbcluster.transport.keys import Keys
+
+_PUT, _GET, _FIND_HEAD, _OK, _FAILED = b"P", b"G", b"H", b"+", b"-"
+WayToHead = tuple[str, Keys | None]
 
 
 class StoreServer:
     """Each connection has a thread, as it may wait for a disk or for another node."""
 
-    def __init__(self, path: str, admit: Callable[[str, int], None], fetch: Callable[[str], int]) -> None:
-        self._admit, self._fetch = admit, fetch
+    def __init__(
+        self,
+        path: str,
+        admit: Callable[[str, int], None],
+        fetch: Callable[[str], int],
+        way_to_head: Callable[[], WayToHead],
+    ) -> None:
+        self._admit, self._fetch, self._way_to_head = admit, fetch, way_to_head
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(path)
         self._socket.listen(1024)
@@ -44,6 +55,8 @@ class StoreServer:
                         socket.send_fds(peer, [_OK], [fd])
                     finally:
                         os.close(fd)
+                elif request == _FIND_HEAD:
+                    peer.sendall(m.encode(self._way_to_head()))
             except (OSError, ClusterError) as error:
                 peer.sendall(_FAILED + str(getattr(error, "strerror", None) or error).encode()[:4000])
 
@@ -74,3 +87,8 @@ def get(path: str, segment: str, timeout: float | None = None) -> int:
     if not fds:
         raise ObjectLostError(reply[1:].decode(errors="replace") or "This process has too many open files.")
     return fds[0]
+
+
+def find_head(path: str) -> WayToHead:
+    """For a worker's forked child, which cannot share the worker's channel to the node."""
+    return msgspec.msgpack.decode(_request(path, _FIND_HEAD, [], None)[0], type=WayToHead)

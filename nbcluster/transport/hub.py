@@ -1,6 +1,7 @@
 """The head's end of every connection: who is admitted, and when a peer counts as gone."""
 
 import logging
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -22,7 +23,8 @@ log = logging.getLogger("nbcluster")
 @dataclass
 class Peer:
     hello: Hello
-    socket: sockets.Socket
+    is_secure: bool
+    """Which of the two sockets it is on."""
     token: bytes
     link: Link = field(default_factory=Link)
     silent: int = 0
@@ -38,15 +40,29 @@ class Arrived:
 class Left:
     reason: str
     may_return: bool = False
+    on_purpose: bool = False
+
+
+@dataclass
+class Connections:
+    """All that a restarted head needs to go on with each peer where the last one stopped."""
+
+    grace: float
+    can_restart: bool
+    peers: dict[str, Peer] = field(default_factory=dict)
+    by_token: dict[bytes, Peer] = field(default_factory=dict)
+    checksum: int = 0
+    """Of every frame that has been sent, if the head can restart."""
 
 
 class Hub:
-    def __init__(self, grace: float) -> None:
+    """Until it listens, it sends nothing, and is a pure function of the calls made to it."""
+
+    def __init__(self, connections: Connections) -> None:
         self._context: zmq.Context[sockets.Socket] = zmq.Context()
-        self._grace = grace
         self._sockets: dict[bool, sockets.Socket] = {}
-        self._by_token: dict[bytes, Peer] = {}
-        self._peers: dict[str, Peer] = {}
+        self.connections = connections
+        self._peers, self._by_token = connections.peers, connections.by_token
 
     def listen(self, address: str, keys: Keys | None) -> tuple[int, str]:
         """Returns the descriptor to poll, and the address with its port filled in."""
@@ -58,9 +74,9 @@ class Hub:
     def readable(self) -> bool:
         return any(map(sockets.readable, self._sockets.values()))
 
-    def receive(self, most: int) -> Iterator[tuple[str, Arrived | Left | list[m.AnyMessage]]]:
-        """What has come in, by process: at most that many frames a socket, so a flood delays nothing else."""
-        for socket in list(self._sockets.values()):
+    def frames(self, most: int) -> Iterator[tuple[bool, bytes, bytes]]:
+        """What has come in, for `take`: at most that many frames a socket, so a flood delays nothing else."""
+        for is_secure, socket in list(self._sockets.items()):
             for _ in range(most):
                 if (token := sockets.receive(socket)) is None:
                     break
@@ -68,25 +84,29 @@ class Hub:
                 frame = part.bytes
                 while part.more:
                     part, frame = socket.recv(copy=False), b""
-                if event := self._take(socket, token, frame):
-                    yield event
+                yield is_secure, token, frame
 
-    def _take(
-        self, socket: sockets.Socket, token: bytes, frame: bytes
+    def _transmit(self, is_secure: bool, token: bytes, frame: bytes) -> bool:
+        socket = self._sockets.get(is_secure)
+        return socket is not None and sockets.send(socket, frame, token)
+
+    def take(
+        self, is_secure: bool, token: bytes, frame: bytes
     ) -> tuple[str, Arrived | Left | list[m.AnyMessage]] | None:
         peer = self._by_token.get(token)
         kind = frame[:1]
         if kind == link.HELLO:
-            return self._greet(socket, token, frame)
-        if peer is None or peer.socket is not socket:
+            return self._greet(is_secure, token, frame)
+        if peer is None or peer.is_secure != is_secure:
             if kind != link.BYE:
-                reason = b"the head has restarted, or has given this connection up"
-                sockets.send(socket, link.BYE + reason, token)
+                reason = b"the head has started afresh, or has given this connection up"
+                self._transmit(is_secure, token, link.BYE + reason)
             return None
         process = peer.hello.process
         if kind == link.BYE:
             self._forget(peer)
-            return process, Left(frame[1:300].decode(errors="replace") or "it disconnected")
+            reason = frame[1:1000].decode(errors="replace")
+            return process, Left(reason or "it disconnected", on_purpose=not reason)
         peer.silent = peer.unreachable = 0
         try:
             messages = peer.link.receive(frame)
@@ -95,7 +115,7 @@ class Hub:
         self._flush(peer)
         return process, messages
 
-    def _greet(self, socket: sockets.Socket, token: bytes, frame: bytes) -> tuple[str, Arrived] | None:
+    def _greet(self, is_secure: bool, token: bytes, frame: bytes) -> tuple[str, Arrived] | None:
         refusal = ""
         try:
             hello = msgspec.json.decode(frame[1 : link.HELLO_LIMIT], type=Hello)
@@ -117,12 +137,13 @@ class Hub:
             refusal = "its process id is taken or malformed"
         if refusal:
             log.warning("refused a peer: %s", refusal)
-            sockets.send(socket, link.REFUSED + refusal.encode(), token)
+            self._transmit(is_secure, token, link.REFUSED + refusal.encode())
             return None
-        sockets.send(socket, link.WELCOME + str(self._grace).encode(), token)
+        terms = link.Welcome(self.connections.grace, self.connections.can_restart)
+        self._transmit(is_secure, token, link.WELCOME + msgspec.json.encode(terms))
         if token in self._by_token:
             return None
-        self._by_token[token] = self._peers[hello.process] = Peer(hello, socket, token)
+        self._by_token[token] = self._peers[hello.process] = Peer(hello, is_secure, token)
         return hello.process, Arrived(hello)
 
     def send(self, process: str, messages: Sequence[m.Message]) -> None:
@@ -131,45 +152,57 @@ class Hub:
             self._flush(peer)
 
     def _flush(self, peer: Peer) -> bool:
-        reached = True
+        reached, connections = True, self.connections
         for frame in peer.link.frames():
-            reached = sockets.send(peer.socket, frame, peer.token)
+            if connections.can_restart:
+                connections.checksum = zlib.crc32(frame, connections.checksum)
+            reached = self._transmit(peer.is_secure, peer.token, frame)
         return reached
 
-    def heartbeat(self) -> Iterator[tuple[str, Left]]:
-        """Call once a second.
+    def heartbeat(self) -> None:
+        """Call once a second."""
+        for peer in self._peers.values():
+            peer.link.heartbeat()
+            peer.silent += 1
+            peer.unreachable = 0 if self._flush(peer) else peer.unreachable + 1
+
+    def start_waiting_anew(self) -> None:
+        """No peer is to blame for the time in which there was no head."""
+        for peer in self._peers.values():
+            peer.silent = peer.unreachable = 0
+
+    def overdue(self) -> Iterator[tuple[str, Left]]:
+        """The peers to `drop`, after a heartbeat.
 
         A client may hold the GIL for minutes, so its silence means nothing: it is gone when its process
         has ended, or when libzmq, which needs no GIL, has had no connection to it for the grace.
         """
+        grace = self.connections.grace
         for process, peer in list(self._peers.items()):
             hello = peer.hello
-            peer.link.heartbeat()
-            peer.silent += 1
-            peer.unreachable = 0 if self._flush(peer) else peer.unreachable + 1
             here = hello.machine == system.machine_id()
             if here and peer.silent > 1 and system.birth(hello.pid) != hello.birth:
-                yield process, self.drop(process, "its process ended")
+                yield process, Left("its process ended")
             elif hello.role == "node" and peer.silent > NODE_SILENCE:
-                yield process, self.drop(process, f"it was silent for {NODE_SILENCE} s", may_return=True)
-            elif peer.unreachable > self._grace:
-                yield process, self.drop(process, f"it could not be reached for {self._grace:g} s")
+                yield process, Left(f"it was silent for {NODE_SILENCE} s", may_return=True)
+            elif peer.unreachable > grace:
+                yield process, Left(f"it could not be reached for {grace:g} s")
 
     def drop(self, process: str, reason: str, may_return: bool = False) -> Left:
         if peer := self._peers.get(process):
             log.warning("dropped %s %s: %s", peer.hello.role, process, reason)
-            sockets.send(
-                peer.socket, f"{link.BYE.decode()}the head dropped it, as {reason}".encode(), peer.token
-            )
+            self._transmit(peer.is_secure, peer.token, link.BYE + f"the head dropped it, as {reason}".encode())
             self._forget(peer)
         return Left(reason, may_return)
 
     def _forget(self, peer: Peer) -> None:
         del self._by_token[peer.token], self._peers[peer.hello.process]
 
-    def close(self, reason: str) -> None:
+    def say_goodbye(self, reason: str) -> None:
         for peer in self._peers.values():
-            sockets.send(peer.socket, link.BYE + reason.encode(), peer.token)
+            self._transmit(peer.is_secure, peer.token, link.BYE + reason.encode())
+
+    def close(self) -> None:
         for socket in self._sockets.values():
             socket.close(linger=500)
         self._context.term()

@@ -43,6 +43,12 @@ class Hello(msgspec.Struct):
     birth: str | None = None
 
 
+class Welcome(msgspec.Struct):
+    grace: float
+    can_restart: bool
+    """A head that is started again within the grace goes on with this connection."""
+
+
 def _stand_in(message: m.Message, size: int) -> m.Message:
     """What to send for a message that is too large. The peer would hang up on it, again at each replay."""
     problem = f"{show_size(size)} is more than the {show_size(FRAME_LIMIT)} that one message can hold"
@@ -53,7 +59,7 @@ def _stand_in(message: m.Message, size: int) -> m.Message:
     if isinstance(message, m.Done):
         failure = m.failure("SerializationError", f"Its outcome cannot be sent: {problem}.")
         return msgspec.structs.replace(message, value=failure)
-    if isinstance(message, m.Relay) and isinstance(message.message, m.Answer):
+    if isinstance(message, m.Relay):
         return m.Relay(message.process, _stand_in(message.message, size))  # type: ignore[arg-type]
     return m.Stop(f"a {type(message).__name__} message could not be sent: {problem}")
 
@@ -148,6 +154,8 @@ class Link:
                 raise ProtocolError(f"a malformed message ({error})") from None
         if kind == RESEND:
             first = self._sent - len(self._unacknowledged) + 1
+            if first > acknowledged + 1:
+                raise ProtocolError("a request for frames that it had acknowledged")
             for again, payload in enumerate(self._unacknowledged, first):
                 self._control.append(_HEADER.pack(DATA, again, self._received) + payload)
         if number > self._received and self._asked_at != self._received:

@@ -30,6 +30,9 @@ class Uplink:
         self.silent = 0
         """Heartbeats since the head was last heard."""
         self.grace = 0.0
+        self._head_can_restart = False
+        self._found_absent_at = 0
+        """`silent` when the head's port last refused a connection."""
         self._link = Link()
         self._context: zmq.Context[sockets.Socket] = zmq.Context()
         self._socket = sockets.dealer(self._context, address, keys)
@@ -65,7 +68,8 @@ class Uplink:
             if self._socket.poll(50):
                 frame = self._socket.recv()
                 if frame[:1] == link.WELCOME:
-                    self.grace = float(frame[1:])
+                    terms = msgspec.json.decode(frame[1:], type=link.Welcome)
+                    self.grace, self._head_can_restart = terms.grace, terms.can_restart
                     return
                 if frame[:1] == link.REFUSED:
                     reason = frame[1:].decode(errors="replace")
@@ -105,7 +109,7 @@ class Uplink:
             yield self._take(frame)
 
     def _take(self, frame: bytes) -> list[m.AnyMessage]:
-        self.silent = 0
+        self.silent = self._found_absent_at = 0
         if frame[:1] == link.BYE:
             raise ClusterLostError(frame[1:].decode(errors="replace"))
         if frame[:1] == link.WELCOME:
@@ -130,6 +134,16 @@ class Uplink:
         self.silent += 1
         self._link.heartbeat()
         self._flush()
+        if self._head_can_restart and self.silent > 2 and isinstance(self._knock(), ConnectionRefusedError):
+            self._found_absent_at = self.silent
+
+    @property
+    def awaits_restart(self) -> bool:
+        """Whether the head has ended, and one that started now could take over.
+
+        A head that is there but silent is not waited for, as it may have given this peer's work to others.
+        """
+        return 0 < self._found_absent_at > self.silent - HEAD_SILENCE and self.silent <= self.grace
 
     @property
     def given_up(self) -> bool:
@@ -138,13 +152,15 @@ class Uplink:
 
     def network_is_down(self) -> bool:
         """Whether the head's silence may be the network's doing, as nothing at its address answers at all."""
-        if not self.address.startswith("tcp://"):
-            return False
+        error = self._knock() if self.address.startswith("tcp://") else None
+        return error is not None and not isinstance(error, ConnectionRefusedError)
+
+    def _knock(self) -> OSError | None:
         try:
-            socket.create_connection(host_and_port(self.address), timeout=1).close()
+            socket.create_connection(host_and_port(self.address), timeout=0.5).close()
         except OSError as error:
-            return not isinstance(error, ConnectionRefusedError)
-        return False
+            return error
+        return None
 
     def own_host(self) -> str:
         """This machine's address on the way to the head. No packet is sent to find it."""

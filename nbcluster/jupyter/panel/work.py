@@ -46,6 +46,7 @@ def standing(resident: Resident) -> str:
 def work(view: WorkView, colours: Colours) -> Html:
     progress = view.progress
     detail: Content
+    again = f"{view.recomputed:,} run again for lost values" * bool(view.recomputed)
     if progress.total > 1:
         parts = (
             tag(f"i.{part}", style=f"width:{percent(count, progress.total)}")
@@ -59,12 +60,12 @@ def work(view: WorkView, colours: Colours) -> Html:
         )
         detail = (
             tag(".progress", parts),
-            tag("span", dotted(*counts(progress)), title=dotted(*counts(progress), view.place)),
+            tag("span", dotted(*counts(progress), again), title=dotted(*counts(progress), again, view.place)),
         )
     else:
         seconds = view.seconds
         took = "" if seconds is None else show_duration(int(seconds) if progress.running else seconds)
-        detail = tag("span", dotted(view.place, took))
+        detail = tag("span", dotted(view.place, took, again))
     return _row(view, state_of(progress), detail, colours)
 
 

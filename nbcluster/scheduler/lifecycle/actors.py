@@ -26,6 +26,7 @@ from nbcluster.scheduler.state.transitions import (
 from nbcluster.scheduler.state.wording import capitalized, headline, label
 
 CALLS_AHEAD = 2_000
+_AHEAD_SECONDS = 0.02
 
 
 def _name(definition: TaskDefinition) -> tuple[str, str] | None:
@@ -90,10 +91,18 @@ def send_calls(state: SchedulerState, actor: Actor) -> None:
         _admit_held_back(actor)
     lease, ready = actor.lease, actor.ready
     if ready and lease and actor.state is ActorState.ALIVE:
-        while ready and len(lease.tasks) < CALLS_AHEAD:
+        most = _most_calls(lease)
+        while ready and len(lease.tasks) < most:
             task = ready.popleft()
             if task.state is QUEUED:
                 leases.send(state, lease, task)
+
+
+def _most_calls(lease: Lease) -> int:
+    """A call on a node that is lost may have run. So an actor that could restart is sent little ahead."""
+    if not lease.sched_class.request.restarts:
+        return CALLS_AHEAD
+    return min(CALLS_AHEAD, lease.at_once + int(_AHEAD_SECONDS / (lease.sched_class.seconds + 1e-5)))
 
 
 def constructed(state: SchedulerState, task: Task, value: m.Value) -> None:
@@ -103,11 +112,13 @@ def constructed(state: SchedulerState, task: Task, value: m.Value) -> None:
     if value.error == m.RAISED:
         creation_failed(state, actor, f"Its constructor raised {headline(value.note)}", cause=value)
     elif value.error and task.is_restart:
-        end(state, actor, f"could not be restarted. {value.note}")
+        end(state, actor, f"could not be restarted. {value.note}", "ActorDiedError")
     elif value.error:
         creation_failed(state, actor, value.note, value.error)
     elif actor.state is ActorState.STARTING:
         transition(actor, ActorState.ALIVE)
+        if actor.lease:
+            actor.lease.sched_class.seconds = 1.0  # The constructor's time says nothing of the calls'.
         state.changed_actors[actor] = None
         if not actor.definition.request.restarts:
             _drop_arguments(state, actor)
@@ -148,7 +159,7 @@ def lost(
                 continue
             if again and task.attempt >= request.retries:
                 who = capitalized(label(actor.definition))
-                text = f"{who} {reason} It is being restarted, but this call is lost."
+                text = f"{who} {reason} It is being restarted, but this call is lost, and may have run."
                 objects.settle(state, task, m.failure("ActorDiedError", text))
                 continue
             task.attempt += 1
@@ -158,7 +169,7 @@ def lost(
         actor.ready.appendleft(task)
     if not again:
         spent = f" It had used its {plural(actor.restarts, 'restart')}." if actor.restarts else ""
-        end(state, actor, reason + spent)
+        end(state, actor, reason + spent, "ActorDiedError")
         return
     actor.restarts += 1
     transition(actor, ActorState.RESTARTING)
@@ -171,7 +182,7 @@ def lost(
 
 
 def end(
-    state: SchedulerState, actor: Actor, reason: str, error: str = "ActorDiedError", cause: m.Value = NOTHING
+    state: SchedulerState, actor: Actor, reason: str, error: str = m.ACTOR_ENDED, cause: m.Value = NOTHING
 ) -> None:
     """`reason` continues a sentence that begins with the actor's name."""
     if actor.state is ActorState.DEAD:

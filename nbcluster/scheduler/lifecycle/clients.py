@@ -10,11 +10,21 @@ def client_joined(state: SchedulerState, process_id: str) -> None:
     state.processes[process_id] = Process(process_id, Owner(process_id))
 
 
-def client_left(state: SchedulerState, process: Process) -> None:
+def forked(state: SchedulerState, process: Process, message: m.Forked) -> None:
+    if (parent := state.processes.get(message.parent)) and not (process.node or process.holds):
+        process.owner = parent.owner
+
+
+def client_left(state: SchedulerState, process: Process, failure: str = "") -> None:
+    """`failure` is empty if it meant to leave."""
     forget_process(state, process)
-    owner_ended(state, process.owner)
+    if process.is_notebook:
+        owner_ended(state, process.owner)
     for name in [name for name, pool in state.pools.items() if pool.process == process.id]:
         del state.pools[name]
+        if failure:
+            text = f"Pool {name} has ended, and its nodes with it: {failure}. `nbc.add_nodes` starts another."
+            state.broadcast(m.Notice(text))
         queues.reconsider_all(state)
 
 

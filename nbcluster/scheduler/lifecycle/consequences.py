@@ -5,7 +5,7 @@ circle, and keeps a long chain of failures off the stack.
 """
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler.lifecycle import actors, clients, groups, nodes, objects, queues, tasks
+from nbcluster.scheduler.lifecycle import actors, clients, groups, nodes, objects, queues, recipes, streams, tasks
 from nbcluster.scheduler.state.records import Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import ENDED, NEEDS_INPUTS
@@ -27,8 +27,12 @@ def follow(state: SchedulerState) -> None:
             entry = state.entries.get(object_id)
             if entry and not entry.ref_count:
                 objects.free(state, object_id, entry)
+                if entry.recipe:
+                    recipes.release(state, entry.recipe)
                 if object_id in state.actors:
                     actors.unreferenced(state, state.actors[object_id])
+                elif entry.value is None and (task := state.tasks.get(object_id)) and task.stream:
+                    tasks.cancel(state, task, "cancel", "its stream was dropped")
         else:
             return
 
@@ -39,10 +43,19 @@ def _unblocked(state: SchedulerState, task: Task) -> None:
     task_spec = task.definition.task_spec
     if task.deps and (error := tasks.failed_input(state, task)):
         objects.settle(state, task, error)
+    elif task.missing:
+        return
     elif task_spec.actor:
         actors.call_ready(state, task)
     else:
-        queues.enqueue(state, task)
+        if task.deps and task_spec.kind == "task":
+            tasks.wait_for_inputs(state, task)  # One that had come may have been lost since.
+        if task.missing:
+            return
+        if task.lease or task.loss:
+            tasks.requeue(state, task)
+        else:
+            queues.enqueue(state, task)
 
 
 def _settled(state: SchedulerState, task: Task, value: m.Value) -> None:
@@ -52,6 +65,8 @@ def _settled(state: SchedulerState, task: Task, value: m.Value) -> None:
         groups.creator_ended(state, task.id)
     if task.state not in ENDED:
         return
+    if task.stream:
+        streams.ended(state, task, task.stream, value)
     if (parent := state.tasks.get(task_spec.parent)) and parent.children:
         parent.children.discard(task.id)
     if group := state.groups.get(task_spec.request.group):

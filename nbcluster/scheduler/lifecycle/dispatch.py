@@ -1,12 +1,11 @@
 """Deciding what runs next. It runs once after each batch of events, over only what they changed."""
 
-import heapq
-
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import GroupState, NodeState
 from nbcluster.scheduler.lifecycle import actors, consequences, groups, leases
+from nbcluster.scheduler.lifecycle.waitlists import Round
 from nbcluster.scheduler.policies import admission, placement, starvation
-from nbcluster.scheduler.state.records import Capacity, Lease, Owner, SchedulingClass, Task
+from nbcluster.scheduler.state.records import Capacity, Lease, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant, Occupant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import (
@@ -24,7 +23,7 @@ def dispatch(state: SchedulerState) -> None:
     """Place all that can be placed."""
     if state.reservation:
         starvation.drop_if_served(state)
-    while state.changed_leases or state.woken or state.changed_actors:
+    while state.changed_leases or state.woken or state.freed or state.changed_actors:
         _dispatch_once(state)
         consequences.follow(state)
 
@@ -41,11 +40,8 @@ def _dispatch_once(state: SchedulerState) -> None:
             elif not lease.tasks:
                 leases.close(state, lease)
             leases.note_sent_ahead(state, lease)
-    while state.woken:
-        woken, state.woken = state.woken, {}
-        refill += _place_all(state, woken)
-        for sched_class in woken:
-            _take_back_for(state, sched_class)
+    while state.woken or state.freed:
+        refill += _place_all(state)
         if state.reservation:
             starvation.drop_if_served(state)
     for lease in refill:
@@ -81,30 +77,19 @@ def _may_continue(state: SchedulerState, lease: Lease) -> bool:
     return True
 
 
-def _place_all(state: SchedulerState, sched_classes: dict[SchedulingClass, None]) -> list[Lease]:
-    """Highest priority first, then owners in turn; within an owner the deepest, then the oldest."""
-    lines: dict[Owner, list[tuple[int, int, int, SchedulingClass]]] = {}
-    for sched_class in sched_classes:
-        if task := state.first_queued(sched_class):
-            heapq.heappush(lines.setdefault(sched_class.owner, []), _rank(sched_class, task))
+def _place_all(state: SchedulerState) -> list[Lease]:
     opened: list[Lease] = []
-    while lines:
-        owner = min(lines, key=lambda each: (lines[each][0][0], each.turn))
-        line = lines[owner]
-        sched_class = heapq.heappop(line)[-1]
-        task = state.first_queued(sched_class)
-        if task and _place(state, sched_class, task, opened):
-            if state.reservation and state.reservation.task is task:
-                starvation.drop_if_served(state)
-            if task := state.first_queued(sched_class):
-                heapq.heappush(line, _rank(sched_class, task))
-        if not line:
-            del lines[owner]
+    turns = Round(state)
+    while turn := turns.next():
+        sched_class, task = turn
+        is_placed = _place(state, sched_class, task, turns, opened)
+        if is_placed and state.reservation and state.reservation.task is task:
+            starvation.drop_if_served(state)
+        turns.tried(sched_class, is_placed)
+    for sched_class in turns.woken:
+        _take_back_for(state, sched_class, turns)
+    turns.close()
     return opened
-
-
-def _rank(sched_class: SchedulingClass, task: Task) -> tuple[int, int, int, SchedulingClass]:
-    return -sched_class.request.priority, -sched_class.depth, task.order, sched_class
 
 
 def _input_location(state: SchedulerState, task: Task) -> Capacity | None:
@@ -125,7 +110,7 @@ def _displaced(request: Request, capacity: Capacity, grant: Grant) -> Occupant:
 
 
 def _find_room(
-    state: SchedulerState, sched_class: SchedulingClass, task: Task
+    state: SchedulerState, sched_class: SchedulingClass, task: Task, turns: Round
 ) -> tuple[Capacity, Grant] | None:
     candidates, request = sched_class.candidates, sched_class.request
     warm = state.processes.get(request.near)
@@ -137,7 +122,7 @@ def _find_room(
         grant = admission.try_fit(state, sched_class, task, capacity)
         del candidates[capacity]
         if not isinstance(grant, Grant):
-            capacity.watchers[sched_class] = state.counter
+            turns.refused(sched_class, capacity)
         elif grant.gpus and _displaced(request, capacity, grant) > Occupant.NONE:
             last_resorts[capacity] = grant
         else:
@@ -150,10 +135,10 @@ def _find_room(
     return room or min(last_resorts.items(), key=lambda each: _displaced(request, *each), default=None)
 
 
-def _place(state: SchedulerState, sched_class: SchedulingClass, task: Task, opened: list[Lease]) -> bool:
+def _place(state: SchedulerState, sched_class: SchedulingClass, task: Task, turns: Round, opened: list[Lease]) -> bool:
     if sched_class.kind == "group":
-        return _place_group(state, sched_class, task)
-    room = _find_room(state, sched_class, task)
+        return _place_group(state, sched_class, task, turns)
+    room = _find_room(state, sched_class, task, turns)
     if room is None:
         return False
     sched_class.queue.popleft()
@@ -163,7 +148,7 @@ def _place(state: SchedulerState, sched_class: SchedulingClass, task: Task, open
     return True
 
 
-def _place_group(state: SchedulerState, sched_class: SchedulingClass, task: Task) -> bool:
+def _place_group(state: SchedulerState, sched_class: SchedulingClass, task: Task, turns: Round) -> bool:
     if state.groups[task.id].bundles:
         return False  # It is being placed again, and work is still leaving its old bundles.
     everywhere = placement.places(state, sched_class.request)
@@ -171,15 +156,13 @@ def _place_group(state: SchedulerState, sched_class: SchedulingClass, task: Task
     layout = placement.lay_out(sched_class.request, usable)
     reservation = state.reservation
     if layout and reservation and starvation.binds(reservation, sched_class, task):
-        reserved = reservation.node.capacity
-        if reserved in dict(layout):
-            rest = starvation.beside_reservation(reservation, reserved)
-            usable = [rest if capacity is reserved else capacity for capacity in usable]
+        if any(capacity.node in reservation.needs for capacity, _ in layout):
+            usable = [starvation.beside_reservation(reservation, capacity) for capacity in usable]
             layout = placement.lay_out(sched_class.request, usable)
             layout = layout and [(place.node.capacity, grant) for place, grant in layout]
     if layout is None:
         for capacity in everywhere:
-            capacity.watchers[sched_class] = state.counter
+            turns.refused(sched_class, capacity)
         return False
     sched_class.queue.popleft()
     groups.reserve(state, task, layout)
@@ -210,7 +193,7 @@ def _send_ahead(state: SchedulerState, lease: Lease) -> None:
     leases.note_sent_ahead(state, lease)
 
 
-def _take_back_for(state: SchedulerState, sched_class: SchedulingClass) -> None:
+def _take_back_for(state: SchedulerState, sched_class: SchedulingClass, turns: Round) -> None:
     """Recall tasks that were sent ahead, if they stand before more urgent work or a CPU is idle."""
     if sched_class.queue:
         for other in state.sent_ahead:
@@ -219,7 +202,7 @@ def _take_back_for(state: SchedulerState, sched_class: SchedulingClass) -> None:
                     leases.recall(state, lease)
     elif sched_class.sent_ahead:
         lease = max(sched_class.sent_ahead, key=lambda each: len(each.tasks) * (not each.recalling))
-        if lease.current and _find_room(state, sched_class, lease.current):
+        if lease.current and _find_room(state, sched_class, lease.current, turns):
             leases.recall(state, lease)
 
 

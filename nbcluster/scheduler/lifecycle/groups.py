@@ -94,7 +94,9 @@ def displace(state: SchedulerState, group: Group) -> None:
         return
     transition(group, GroupState.WAITING)
     for bundle, _ in group.bundles:
-        bundle.watchers.clear()  # Or the end of the work in an old bundle would invite more into it.
+        # Or the end of the work in an old bundle would invite more into it.
+        bundle.watchers.clear()
+        bundle.waitlists.clear()
     for lease in group.leases:
         if lease.node.alive:
             leases.kill(state, lease)

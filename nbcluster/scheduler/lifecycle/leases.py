@@ -10,6 +10,7 @@ from nbcluster.scheduler.state.transitions import CANCELLED, SENT, LeaseState, t
 from nbcluster.scheduler.state.wording import label
 
 _INLINE_INPUTS = 1024 * 1024
+_BEING_RECOMPUTED = m.failure(m.INPUT_LOST, "An input was lost with its node.")
 _DONE, _FAILED, _CANCELLED = Status.DONE, Status.FAILED, Status.CANCELLED
 """Looking up a member is slow, and `record` runs for every task."""
 
@@ -64,17 +65,18 @@ def send(state: SchedulerState, lease: Lease, task: Task) -> None:
     task.lease, task.started = lease, state.now
     lease.tasks[task.id] = task
     inputs = _inputs(state, task) if task.deps else ()
-    outbox.append(
-        m.Run(lease.id, task.id, definition.task_spec.id, task.args, inputs, task.attempt, task.has_waited)
-    )
+    run = m.Run(lease.id, task.id, definition.task_spec.id, task.args, inputs, task.attempt, task.has_waited)
+    if (stream := task.stream) and stream.produced:
+        run.resume = m.Resume(None if task.loss else stream.produced, tuple(sorted(stream.lost)))
+    outbox.append(run)
 
 
 def _inputs(state: SchedulerState, task: Task) -> tuple[tuple[str, m.Value | None], ...]:
     inputs = []
     size = 0
     for dep in task.deps:
-        value = state.entries[dep].value
-        size += len(value.data) if value else 0
+        value = state.entries[dep].value or _BEING_RECOMPUTED
+        size += len(value.data)
         inputs.append((dep, value if size <= _INLINE_INPUTS else None))
     return tuple(inputs)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import NodeState
-from nbcluster.scheduler.lifecycle import clients, groups, objects, pools, queues, tasks, workers
+from nbcluster.scheduler.lifecycle import clients, copies, groups, objects, pools, queues, recovery, tasks, workers
 from nbcluster.scheduler.policies import placement
 from nbcluster.scheduler.state.records import Node, Process, Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
@@ -121,22 +121,23 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
         segment = state.segments[segment_id]
         segment.stores.remove(node.id)
         segment.lost = f"node {node.name} was lost, as {reason}"
-    for segment in state.segments.values() if state.draining else ():
-        segment.moving = False
-    queues.reconsider_all(state, queues.RETURN_GRACE if may_return else 0)
+    copies.node_left(state, node)
+    grace = queues.RETURN_GRACE if may_return else 0
+    queues.reconsider_all(state, grace)
     for group in list(node.groups):
-        queues.sched_class_of(state, group.definition, queues.RETURN_GRACE if may_return else 0)
+        queues.sched_class_of(state, group.definition, grace)
         groups.displace(state, group)
     for lease in list(node.leases):
-        started = [task.id for task in lease.running]
         fate = f"was lost with node {node.name}: {reason}."
         if (name := lease.detached_workspace) and node.spec.mailbox and (node.is_abandoned or not expected):
             fate = (
                 f"is out of reach, as node {node.name} was lost: {reason}. If that machine still runs, "
                 f"so does the workspace, and `%cluster attach {name}` finds it."
             )
-        workers.lease_lost(state, lease, "WorkerLostError", fate, started)
+        # The node cannot say how far it had got, so all that it was sent may have run.
+        workers.lease_lost(state, lease, "WorkerLostError", fate, list(lease.tasks))
     for process in node.processes.values():
         clients.forget_process(state, process)
-    node.processes, node.segments, node.history = {}, set(), {}
+    recovery.recompute_lost(state, node, grace)
+    node.processes, node.segments, node.history = {}, {}, {}
     state.outbox.pop(node.id, None)

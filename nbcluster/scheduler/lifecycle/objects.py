@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from nbcluster.protocol import messages as m
+from nbcluster.scheduler.lifecycle import small_values
+from nbcluster.scheduler.lifecycle.small_values import UNCOUNTED
 from nbcluster.scheduler.state.records import NOTHING, ObjectEntry, Process, Segment, Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import (
@@ -50,25 +52,57 @@ def acquire(state: SchedulerState, process: Process, message: m.Acquire) -> None
 def release(state: SchedulerState, process: Process, message: m.Release) -> None:
     held = process.holds.intersection(message.ids)
     process.holds -= held
+    if process.pushed:
+        small_values.released(process, held)
     remove_refs(state, [object_id for object_id in dict.fromkeys(message.ids) if object_id in held])
 
 
 def put(state: SchedulerState, process: Process, message: m.Put) -> None:
-    create(state, process, message.id).value = message.value
-    add_refs(state, message.value.refs)
+    resolve(state, message.id, create(state, process, message.id), message.value)
 
 
 def watch(state: SchedulerState, process: Process, message: m.Watch) -> None:
     for object_id in message.ids:
         entry = state.entries.get(object_id)
         if entry is None or entry.value is not None:
-            state.send(process.id, m.Settled(object_id, entry.value if entry and entry.value else UNKNOWN))
+            _tell(state, process.id, object_id, entry.value if entry and entry.value else UNKNOWN)
         else:
             entry.watchers = [*(entry.watchers or ()), process.id]
 
 
+def _tell(state: SchedulerState, process_id: str, object_id: str, value: m.Value) -> None:
+    if len(value.data) > UNCOUNTED:
+        value = small_values.for_process(state, process_id, object_id, value)
+    state.send(process_id, m.Settled(object_id, value))
+
+
+def resolve(state: SchedulerState, object_id: str, entry: ObjectEntry, value: m.Value) -> None:
+    """Give an entry its value, and let all that waits for it go on."""
+    entry.value = value
+    if value.refs:
+        add_refs(state, value.refs)
+    for watcher in entry.watchers or ():
+        _tell(state, watcher, object_id, value)
+    for dependent in entry.dependents or ():
+        dependent.missing -= 1
+        if not dependent.missing or value.error:
+            state.unblocked.append(dependent)
+    entry.watchers = entry.dependents = None
+    if len(value.data) > UNCOUNTED:
+        small_values.admit(state, object_id, value)
+
+
+def failure_to_recompute(loss: str, outcome: m.Value) -> m.Value:
+    if outcome.error == "ObjectLostError":
+        return outcome  # An input's, which says where the chain broke.
+    why = headline(outcome.note) if outcome.error else "its generator gave fewer items this time."
+    return m.failure(
+        "ObjectLostError", f"This value is gone: {loss}. It could not be computed again: {why}"
+    )
+
+
 def settle(state: SchedulerState, task: Task, value: m.Value) -> None:
-    """End a task, and give its Ref its one and only outcome."""
+    """End a task, and give its Ref its outcome."""
     definition = task.definition
     summary = definition.summary
     if task.state is not SENT and (actor := state.actors.get(definition.task_spec.actor)):
@@ -91,18 +125,11 @@ def settle(state: SchedulerState, task: Task, value: m.Value) -> None:
             outcome = m.failure(value.error, value.note) if value.error else NOTHING
             state.send(definition.submitter, m.Settled(task_id, outcome))
     elif entry.value is None:
-        entry.value = value
-        if value.refs:
-            add_refs(state, value.refs)
-        message = m.Settled(task_id, value)
-        state.send(definition.submitter, message)
-        for watcher in entry.watchers or ():
-            state.send(watcher, message)
-        for dependent in entry.dependents or ():
-            dependent.missing -= 1
-            if not dependent.missing or value.error:
-                state.unblocked.append(dependent)
-        entry.watchers = entry.dependents = None
+        if not task.loss:
+            _tell(state, definition.submitter, task_id, value)
+        elif value.error:
+            value = failure_to_recompute(task.loss, value)
+        resolve(state, task_id, entry, value)
 
     if task.args.refs:
         remove_refs(state, task.args.refs)
@@ -112,6 +139,7 @@ def settle(state: SchedulerState, task: Task, value: m.Value) -> None:
         state.unreferenced.append(definition.task_spec.id)
     special = (
         definition.depth
+        or task.stream
         or definition.request.group
         or definition.task_spec.kind in ("actor", "workspace", "group")
     )
@@ -143,11 +171,15 @@ def free(state: SchedulerState, object_id: str, entry: ObjectEntry) -> None:
     if entry.value is not None:
         if entry.value.refs:
             remove_refs(state, entry.value.refs)
+        if entry.value.withheld or len(entry.value.data) > UNCOUNTED:
+            small_values.forget(state, object_id, entry.value)
     elif segment := state.segments.pop(object_id, None):
+        if segment.backed_up_for:
+            segment.backed_up_for.backed_up -= segment.size
         for store in segment.stores:
             state.outbox[store].append(m.Forget(object_id))
             if store in state.nodes:
-                state.nodes[store].segments.discard(object_id)
+                state.nodes[store].segments.pop(object_id, None)
     elif definition := state.definitions.pop(object_id, None):
         for node in definition.sent_to:
             if node.alive:
@@ -163,21 +195,19 @@ def announce(state: SchedulerState, process: Process, message: m.Announce) -> No
     segment = state.segments[message.id] = Segment(message.size, [])
     node = state.nodes_by_name.get(message.store)
     if node or message.store == m.HEAD:
-        copied(state, node.id if node else m.HEAD, m.Copied(message.id))
+        add_copy(state, node.id if node else m.HEAD, message.id)
     else:
         segment.lost = f"node {message.store} was lost while it was being written"
 
 
-def copied(state: SchedulerState, store: str, message: m.Copied) -> None:
-    segment = state.segments.get(message.segment)
+def add_copy(state: SchedulerState, store: str, segment_id: str) -> None:
+    segment = state.segments.get(segment_id)
     if segment is None:
-        state.outbox[store].append(m.Forget(message.segment))
-        return
-    segment.moving = False
-    if not message.error and store not in segment.stores:
+        state.outbox[store].append(m.Forget(segment_id))
+    elif store not in segment.stores:
         segment.stores.append(store)
         if store in state.nodes:
-            state.nodes[store].segments.add(message.segment)
+            state.nodes[store].segments[segment_id] = None
 
 
 def locate(state: SchedulerState, segment_id: str) -> m.Location:

@@ -5,13 +5,12 @@ from msgspec.structs import replace
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed, show_duration
 from nbcluster.protocol.states import NodeState
-from nbcluster.scheduler.lifecycle import leases, queues
+from nbcluster.scheduler.lifecycle import copies, leases, queues
 from nbcluster.scheduler.state.records import Node, Pool, Process
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import PoolState, transition
 from nbcluster.scheduler.state.wording import capitalized, label
 
-_MOVES_AT_ONCE = 4
 _LAST_MOVES = 60.0
 """Seconds past its deadline in which a node that is still there may hand its values over."""
 
@@ -83,19 +82,8 @@ def tick(state: SchedulerState) -> None:
             node.is_abandoned = True
             drain(state, m.Drain(node.name, "its pool has ended", deadline=0.001))
     for node in list(state.draining):
-        sole = [
-            (name, segment)
-            for name in sorted(node.segments)
-            if (segment := state.segments[name])
-            if all(store in state.nodes and state.nodes[store] in state.draining for store in segment.stores)
-        ]
         late = -1.0 if node.stop_at is None else state.now - node.stop_at
-        if late > _LAST_MOVES or (not sole and (late >= 0 or not (node.leases or node.groups))):
+        is_moving, is_stuck = copies.evacuate(state, node)
+        is_wanted = is_stuck or node.leases or node.groups
+        if late > _LAST_MOVES or (not is_moving and (late >= 0 or not is_wanted)):
             state.outbox[node.id].append(m.Stop(node.leave_reason, spares_detached=node.is_abandoned))
-            continue
-        others = [other for other in state.nodes.values() if other.state is NodeState.READY]
-        target = min(others, key=lambda other: other.usage.stored).id if others else m.HEAD
-        for name, segment in sole[:_MOVES_AT_ONCE]:
-            if not segment.moving:
-                segment.moving = True
-                state.outbox[target].append(m.Replicate(name))

@@ -2,7 +2,7 @@
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import GroupState
-from nbcluster.scheduler.lifecycle import objects
+from nbcluster.scheduler.lifecycle import objects, waitlists
 from nbcluster.scheduler.policies import infeasible, placement
 from nbcluster.scheduler.state.records import SchedulingClass, Task, TaskDefinition
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
@@ -20,9 +20,7 @@ def sched_class_of(state: SchedulerState, definition: TaskDefinition, grace: flo
         key = (definition.owner, definition.task_spec.kind, definition.depth, definition.request)
         sched_class = state.sched_classes.get(key)
         if sched_class is None:
-            sched_class = state.sched_classes[key] = SchedulingClass(
-                definition.owner, definition.task_spec.kind, definition.depth, definition.request
-            )
+            sched_class = state.sched_classes[key] = SchedulingClass(*key, state.next())
             sched_class.candidates = dict.fromkeys(placement.places(state, definition.request))
             if not placement.is_feasible(state, sched_class):
                 sched_class.fails_at = state.now + grace
@@ -100,7 +98,7 @@ def retire(state: SchedulerState, sched_class: SchedulingClass) -> None:
         sched_class.candidates = {}
         del state.sched_classes[sched_class.owner, sched_class.kind, sched_class.depth, sched_class.request]
         for capacity in placement.places(state, sched_class.request):
-            capacity.watchers.pop(sched_class, None)
+            waitlists.leave(capacity, sched_class)
 
 
 def tick(state: SchedulerState) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.states import GroupState
-from nbcluster.scheduler.lifecycle import leases, objects, queues
+from nbcluster.scheduler.lifecycle import leases, objects, queues, recipes
 from nbcluster.scheduler.policies.deadlock import Deadlock
 from nbcluster.scheduler.state.records import (
     SUMMARY_PREFIX,
@@ -20,8 +20,10 @@ from nbcluster.scheduler.state.records import (
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import (
     ENDED,
+    NEEDS_INPUTS,
     SENT,
     LeaseState,
+    transition,
 )
 from nbcluster.scheduler.state.wording import capitalized, label
 
@@ -62,26 +64,29 @@ def create(
     summary.latest = task
     if args.refs:
         objects.add_refs(state, args.refs)
-    input_failed = False
-    for dep in deps:
-        entry = state.entries.get(dep)
-        if entry is None or entry.value is not None:
-            input_failed = input_failed or entry is None or bool(entry.value and entry.value.error)
-            continue
-        task.missing += 1
-        task.has_waited = True
-        if entry.dependents is None:
-            entry.dependents = []
-        entry.dependents.append(task)
+    if deps:
+        wait_for_inputs(state, task)
     if definition.depth and (parent := state.tasks.get(definition.task_spec.parent)):
         if parent.children is None:
             parent.children = set()
         parent.children.add(task_id)
     if definition.request.group and (group := state.groups.get(definition.request.group)):
         group.tasks[task] = None
-    if input_failed or not task.missing:
+    if not task.missing or failed_input(state, task):
         state.unblocked.append(task)
     return task
+
+
+def wait_for_inputs(state: SchedulerState, task: Task) -> None:
+    """Count the inputs that are not there, of a task that has none counted."""
+    for dep in task.deps:
+        entry = state.entries.get(dep)
+        if entry is not None and entry.value is None:
+            task.missing += 1
+            task.has_waited = True
+            if entry.dependents is None:
+                entry.dependents = []
+            entry.dependents.append(task)
 
 
 def failed_input(state: SchedulerState, task: Task) -> m.Value | None:
@@ -117,10 +122,25 @@ def done(state: SchedulerState, lease: Lease, task: Task, message: m.Done) -> No
     if sched_class.request.concurrency and len(lease.tasks) >= lease.at_once:
         *_, successor = lease.running
         successor.started = state.now
-    leases.record(state, lease, task, seconds, bool(message.value.note))
     state.changed_leases[lease] = None
+    value = message.value
+    if value.error == m.INPUT_LOST:
+        if task.state is SENT and not task.interrupted and not _reads(state, task, value.segment):
+            transition(task, NEEDS_INPUTS)  # It never began, so this uses no retry.
+            state.unblocked.append(task)
+            return
+        value = m.failure("ObjectLostError", value.note)
+    leases.record(state, lease, task, seconds, bool(value.note))
     if task.state is SENT:
-        objects.settle(state, task, message.value)
+        if value.segment and not value.error and (entry := state.entries.get(task.id)):
+            recipes.record(state, task, task.id, entry, value.segment)
+        objects.settle(state, task, value)
+
+
+def _reads(state: SchedulerState, task: Task, segment: str) -> bool:
+    """Whether one of its inputs is still that segment, and so is not being computed again."""
+    values = (state.entries[dep].value for dep in task.deps)
+    return bool(segment) and any(value and value.segment == segment for value in values)
 
 
 def cancel(

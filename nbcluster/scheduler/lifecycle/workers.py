@@ -51,6 +51,12 @@ def tell_if_kept(state: SchedulerState, node: Node, process_id: str, reason: str
         state.send(node.processes[process_id].owner.id, m.KeptWorkerEnded(process_id, reason))
 
 
+def expel(state: SchedulerState, process: Process, reason: str) -> None:
+    """Have its node kill a worker. The node's other work goes on."""
+    process.is_expelled = True
+    state.send(process.id, m.Stop(reason))
+
+
 def worker_exited(state: SchedulerState, node: Node, message: m.Exited) -> None:
     tell_if_kept(state, node, message.process, message.reason)
     node.warm_workers.pop(message.process, None)

@@ -38,7 +38,7 @@ def try_fit(
     if worker_limits.is_at_limit(sched_class, node, grant):
         return Obstacle.WORKER_LIMIT
     reservation = state.reservation
-    if reservation and reservation.node is node and starvation.binds(reservation, sched_class, task):
+    if reservation and node in reservation.needs and starvation.binds(reservation, sched_class, task):
         grant = starvation.beside_reservation(reservation, capacity).fit(request, sched_class.default_cpus)
         return Obstacle.RESERVATION if isinstance(grant, str) else grant
     return grant

@@ -43,6 +43,8 @@ class _WaitGraph:
         while todo:
             current = todo[-1]
             task = self.state.tasks.get(current)
+            if task and task.stream and task.stream.produced > task.stream.taken:
+                task = None  # Its reader waits only for the next item, which is on its way.
             before = self._must_follow(task) if task and current not in known else []
             if current not in entered and (unknown := [each for each in before if each not in known]):
                 entered.add(current)
@@ -70,7 +72,8 @@ class _WaitGraph:
         lease = actor.lease if actor else task.lease
         if lease:
             # A task that was sent ahead is on its way back from a worker that blocks.
-            return [lease] if lease in self.stuck and (actor or lease.current is task) else None
+            is_held = task in lease.running or (actor and len(lease.tasks) >= lease.at_once)
+            return [lease] if lease in self.stuck and is_held else None
         sched_class = task.definition.sched_class
         if task.state is not QUEUED or sched_class is None:
             return None
@@ -153,7 +156,8 @@ def find(state: SchedulerState) -> Deadlock | None:
         and lease.blocked.forever
         and lease.state is LeaseState.OPEN
         and not lease.sched_class.request.time_limit
-        if lease.current and lease.current.state is SENT
+        if lease.blocked.calls == min(len(lease.tasks), lease.at_once)
+        if all(task.state is SENT for task in lease.running)
     }
     while stuck:
         graph = _WaitGraph(state, stuck)
@@ -182,9 +186,11 @@ def _one_cycle(traps: dict[Lease, tuple[Task, list[Lease]]]) -> Deadlock:
         assert running and occupant
         awaited = name(wanted, holder) if holder.current is wanted else label(wanted.definition)
         step = f"{name(running, lease)} waits for {awaited}"
-        if wanted.definition.task_spec.actor and holder.current is not wanted:
+        if wanted.definition.task_spec.actor and wanted not in holder.running:
             step += f", which is queued on the busy {name(occupant, holder)}"
-            advice.append("Or give the actor concurrency=2, so that it answers while it waits.")
+            advice.append(
+                f"Or give the actor concurrency={holder.at_once + 1}, so that it answers while it waits."
+            )
         elif wanted.state is QUEUED and wanted.definition.sched_class:
             need = describe(wanted.definition.request, wanted.definition.sched_class.default_cpus)
             if limit := holder.node.spec.max_workers:

@@ -1,11 +1,11 @@
 """Keeping resources back for a large request that a stream of small ones keeps overtaking.
 
-Only the oldest such request has a reservation, on one node, and only if it fits there once the running
-tasks end. A reservation that makes no progress lapses, so one long task cannot idle a node. The next is
+Only the oldest such request has a reservation, and only if it fits once the running tasks end.
+A reservation that makes no progress lapses, so one long task cannot idle a node. The next is
 twice as long, so a stream of long tasks cannot starve the request either.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.states import NodeState
@@ -32,34 +32,53 @@ def binds(reservation: Reservation, sched_class: SchedulingClass, task: Task) ->
 
 
 def beside_reservation(reservation: Reservation, capacity: Capacity) -> Capacity:
-    """What is free on the reservation's node for the work that it binds."""
+    """What is free on a node for the work that the reservation binds."""
+    need = reservation.needs.get(capacity.node)
+    if need is None:
+        return capacity
     rest = capacity.copy()
-    rest.adjust(Grant(reservation.need.amounts, gpus=reservation.need.gpus), -1)
+    rest.adjust(Grant(need.amounts, gpus=need.gpus), -1)
     return rest
 
 
-def _deficit(node: Node, need: Grant) -> float:
-    capacity = node.capacity
-    short = sum(max(0, amount - capacity.free[name]) / amount for name, amount in need.amounts.items())
-    return short + sum(max(0, share - capacity.gpu_free[index]) / UNIT for index, share in need.gpus)
+def _deficit(needs: dict[Node, Grant]) -> float:
+    short = 0.0
+    for node, need in needs.items():
+        capacity = node.capacity
+        short += sum(max(0, amount - capacity.free[name]) / amount for name, amount in need.amounts.items())
+        short += sum(max(0, share - capacity.gpu_free[index]) / UNIT for index, share in need.gpus)
+    return short
 
 
-def _need_once_tasks_end(sched_class: SchedulingClass, node: Node) -> Grant | None:
+def _once_tasks_end(node: Node) -> Capacity:
     later = node.capacity.copy()
     for lease in node.leases:
         if not lease.actor and not lease.blocked and not lease.capacity.is_bundle:
             later.adjust(lease.grant, +1)
+    return later
+
+
+def _needs(state: SchedulerState, sched_class: SchedulingClass) -> dict[Node, Grant]:
+    """What to keep back for it. Nothing, unless it is being overtaken and waiting would make room."""
+    request = sched_class.request
+    nodes = [node for node in placement.matching_nodes(state, request) if node.state is NodeState.READY]
+    overtaken = (node for node in nodes if _is_overtaken(sched_class, node))
     if sched_class.kind != "group":
-        grant = later.fit(sched_class.request, sched_class.default_cpus)
-        return None if isinstance(grant, str) else grant
-    layout = placement.lay_out(sched_class.request, [later])
-    if layout is None:
-        return None
+        fits = ((node, _once_tasks_end(node).fit(request, sched_class.default_cpus)) for node in overtaken)
+        return next(({node: grant} for node, grant in fits if isinstance(grant, Grant)), {})
+    parts: defaultdict[Node, list[Grant]] = defaultdict(list)
+    if any(overtaken):
+        for place, grant in placement.lay_out(request, list(map(_once_tasks_end, nodes))) or ():
+            parts[place.node].append(grant)
+    return {node: _sum(grants) for node, grants in parts.items()}
+
+
+def _sum(grants: list[Grant]) -> Grant:
     amounts: Counter[str] = Counter()
     gpus: Counter[int] = Counter()
-    for _, part in layout:
-        amounts.update(part.amounts)
-        gpus.update(dict(part.gpus))
+    for grant in grants:
+        amounts.update(grant.amounts)
+        gpus.update(dict(grant.gpus))
     return Grant(dict(amounts), gpus=tuple(gpus.items()))
 
 
@@ -68,7 +87,8 @@ def _is_overtaken(sched_class: SchedulingClass, node: Node) -> bool:
 
     Work that only waits for its turn is not, or a reservation would take the other notebooks' turns.
     """
-    if node.granted_at > node.capacity.watchers.get(sched_class, node.granted_at):
+    waitlist = node.capacity.watchers.get(sched_class)
+    if waitlist and node.granted_at > waitlist.refused_at:
         return True
     return any(lease.sched_class.request.priority < sched_class.request.priority for lease in node.leases)
 
@@ -76,23 +96,28 @@ def _is_overtaken(sched_class: SchedulingClass, node: Node) -> bool:
 def drop_if_served(state: SchedulerState) -> None:
     reservation = state.reservation
     if reservation and (
-        reservation.task.state is not QUEUED or reservation.node.state is not NodeState.READY
+        reservation.task.state is not QUEUED
+        or any(node.state is not NodeState.READY for node in reservation.needs)
     ):
-        state.reservation = None
-        state.wake(reservation.node.capacity)
+        _drop(state, reservation)
+
+
+def _drop(state: SchedulerState, reservation: Reservation) -> None:
+    state.reservation = None
+    for node in reservation.needs:
+        state.wake(node.capacity)
 
 
 def tick(state: SchedulerState) -> None:
     last, patience, resting_until = state.last_lapse
     if reservation := state.reservation:
         patience = 2 * patience if last == reservation.task.id else FIRST_PATIENCE
-        deficit = _deficit(reservation.node, reservation.need)
+        deficit = _deficit(reservation.needs)
         if deficit < reservation.deficit:
             reservation.deficit, reservation.lapses = deficit, state.now + patience
         elif state.now >= reservation.lapses:
             state.last_lapse = (reservation.task.id, patience, state.now + 2 * patience)
-            state.reservation = None
-            state.wake(reservation.node.capacity)
+            _drop(state, reservation)
         return
     if len(state.sched_classes) < 2:
         return
@@ -103,10 +128,7 @@ def tick(state: SchedulerState) -> None:
         if state.now - task.since >= STARVED_AFTER and not (task.id == last and state.now < resting_until)
     ]
     for _, _, sched_class, task in sorted(starved, key=lambda each: each[:2])[:8]:
-        for node in placement.matching_nodes(state, sched_class.request):
-            if node.state is not NodeState.READY or not _is_overtaken(sched_class, node):
-                continue
-            if need := _need_once_tasks_end(sched_class, node):
-                patience = 2 * patience if last == task.id else FIRST_PATIENCE
-                state.reservation = Reservation(task, node, need, _deficit(node, need), state.now + patience)
-                return
+        if needs := _needs(state, sched_class):
+            patience = 2 * patience if last == task.id else FIRST_PATIENCE
+            state.reservation = Reservation(task, needs, _deficit(needs), state.now + patience)
+            return

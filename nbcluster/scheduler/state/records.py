@@ -33,6 +33,7 @@ class ObjectEntry:
     value: m.Value | None = None
     watchers: list[str] | None = None
     dependents: list[Task] | None = None
+    recipe: Recipe | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +41,48 @@ class Segment:
     size: int
     stores: list[str]
     lost: str = ""
-    moving: bool = False
+    result: str = ""
+    """The id of the task's result, or the stream's item, that it holds."""
+    unrepeatable: str = "only the results of tasks are"
+    """Why it is not computed again."""
+    backed_up_for: Owner | None = None
+    failed_copies: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Recipe:
+    """What it takes to run a task again. It lasts while a large result, or a later recipe, uses it."""
+
+    task: Task
+    """The latest run."""
+    args: m.Value
+    deps: tuple[str, ...]
+    inputs: dict[str, Recipe]
+    """The recipes of the large values that it reads. It does not hold those values."""
+    pins: list[str]
+    """The small things that it holds."""
+    users: int = 0
+    is_forgotten: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Pin:
+    """One hold, which all the recipes that need the thing share."""
+
+    size: int
+    users: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    """How far a generator has got, over all its attempts. Item 3 has the id `<id>.3`."""
+
+    id: str
+    produced: int = 0
+    taken: int = 0
+    lost: set[int] = field(default_factory=set)
+    """Items that its next attempt is to make again."""
+    recipe: Recipe | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +92,8 @@ class Owner:
     id: str
     turn: int = 0
     alive: bool = True
+    backed_up: int = 0
+    """Bytes of its values that are kept in two places."""
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +104,16 @@ class Process:
     lease: Lease | None = None
     holds: set[str] = field(default_factory=set)
     heard: float = 0.0
+    pushed: dict[str, int] = field(default_factory=dict)
+    """The sizes of the held values whose data it was sent."""
+    pushed_size: int = 0
+    is_expelled: bool = False
+    """It is a worker that has sent nonsense, and its node is killing it."""
+
+    @property
+    def is_notebook(self) -> bool:
+        """Or a script or a pool, as opposed to a worker or a forked child."""
+        return self.owner.id == self.id
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +129,7 @@ class TaskSummary:
     done: int = 0
     failed: int = 0
     cancelled: int = 0
+    recomputed: int = 0
     failure: str = ""
     changed: float = 0.0
     latest: Task | None = None
@@ -122,7 +177,10 @@ class Task:
     interrupted: bool = False
     """It was asked to stop and to answer for itself, so it is never run again."""
     is_restart: bool = False
-    """It makes an actor or a group once more, whose Ref has settled already."""
+    """It makes an actor, a group or a value once more, whose Ref has settled before."""
+    loss: str = ""
+    """If it computes a value again, how that was lost."""
+    stream: Stream | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -133,6 +191,7 @@ class SchedulingClass:
     kind: m.Kind
     depth: int
     request: Request
+    number: int
     queue: deque[Task] = field(default_factory=deque)
     candidates: dict[Capacity, None] = field(default_factory=dict)
     """Where there may be room. Every other place that could hold it is watched instead."""
@@ -149,6 +208,8 @@ class SchedulingClass:
     fails_at: float | None = None
     """When it fails, unless a node that could hold it has come back."""
     retired: bool = False
+    floor: Request | None = None
+    """Its `Waitlist`'s, once it has had to wait."""
 
     @property
     def default_cpus(self) -> int:
@@ -224,6 +285,12 @@ class Lease:
         )
 
     @property
+    def paused(self) -> Task | None:
+        """The stream that waits here for its reader."""
+        task = self.tasks.get(self.blocked.ids[0]) if self.blocked else None
+        return task if task and task.stream else None
+
+    @property
     def lendable(self) -> Grant:
         """The part of its grant that others may use while it is blocked: the CPUs."""
         return Grant({"cpus": self.grant.cpus} if self.grant.cpus else {}, self.grant.slots)
@@ -281,14 +348,34 @@ class Group:
     removal_reason: str = ""
 
 
+Rank = tuple[int, int, int, int, SchedulingClass]
+"""The lowest goes first."""
+
+
+@dataclass(slots=True, eq=False)
+class Waitlist:
+    """One owner's scheduling classes that found no room in one place, and that ask for much the same."""
+
+    capacity: Capacity
+    owner: Owner
+    floor: Request
+    """While there is no room for this, there is none for any of them."""
+    heap: list[Rank] = field(default_factory=list)
+    count: int = 0
+    """The heap may also have classes that have left."""
+    refused_at: int = 0
+    """The counter when one of them last found no room."""
+
+
 @dataclass(slots=True, eq=False)
 class Capacity(ResourceSet):
     """The resources of a place where work can go: a whole node, or one bundle of a group."""
 
     node: Node
     is_bundle: bool = False
-    watchers: dict[SchedulingClass, int] = field(default_factory=dict)
-    """Scheduling classes that found no room here, and when (by the counter). A release wakes them."""
+    waitlists: dict[tuple[Owner, Request], Waitlist] = field(default_factory=dict)
+    watchers: dict[SchedulingClass, Waitlist] = field(default_factory=dict)
+    """The scheduling classes that are on them."""
 
     @classmethod
     def of_node(cls, node: Node) -> Capacity:
@@ -335,7 +422,15 @@ class Node:
     kept_workers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The ids of the processes that hold live values, each with its GPUs."""
     warm_workers: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    segments: set[str] = field(default_factory=set)
+    segments: dict[str, None] = field(default_factory=dict)
+    to_copy: deque[str] = field(default_factory=deque)
+    """Segments that another store should get from it."""
+    sending: dict[str, str] = field(default_factory=dict)
+    """Those under way, each with its target."""
+    resting: dict[str, float] = field(default_factory=dict)
+    """Those whose copy has failed, each with the time of the next try."""
+    failed_to_copy: NodeState | None = None
+    """Its state when users were last told of a copy that was given up."""
     preparing: dict[str, None] = field(default_factory=dict)
     usage: m.Usage = field(default_factory=m.Usage)
     history: dict[str, deque[int]] = field(default_factory=dict)
@@ -369,6 +464,11 @@ class Node:
     def alive(self) -> bool:
         return self.state is not NodeState.LOST
 
+    @property
+    def is_embedded(self) -> bool:
+        """It ends with its head, so a second copy of its values would save nothing."""
+        return self.spec.store_address.startswith("ipc://")
+
     def set_gpu_usage(self, readings: Iterable[m.GpuUsage]) -> None:
         """The dict is changed in place, because the node's capacities share it."""
         self.gpu_usage.clear()
@@ -389,10 +489,9 @@ class Pool:
 
 @dataclass(slots=True, eq=False)
 class Reservation:
-    """Resources on one node that are kept back for a starved request."""
+    """Resources that are kept back for a starved request."""
 
     task: Task
-    node: Node
-    need: Grant
+    needs: dict[Node, Grant]
     deficit: float
     lapses: float

@@ -1,6 +1,6 @@
 """All of the scheduler's records, with the indexes and the lists of pending work that lead to them."""
 
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 
 from nbcluster.protocol import messages as m
@@ -16,8 +16,10 @@ from nbcluster.scheduler.state.records import (
     Node,
     ObjectEntry,
     Owner,
+    Pin,
     Pool,
     Process,
+    Recipe,
     Reservation,
     SchedulingClass,
     Segment,
@@ -46,6 +48,8 @@ class SchedulerState:
     last_words: dict[str, str] = field(default_factory=dict)
     """By name, the end of the log of each node that has lately left, in whatever way."""
     draining: dict[Node, None] = field(default_factory=dict)
+    copying: dict[Node, None] = field(default_factory=dict)
+    """Nodes that have segments to hand to another store."""
     pools: dict[str, Pool] = field(default_factory=dict)
     on_join: list[m.OnJoin] = field(default_factory=list)
     preparations: dict[str, Node] = field(default_factory=dict)
@@ -54,6 +58,13 @@ class SchedulerState:
 
     entries: dict[str, ObjectEntry] = field(default_factory=dict)
     segments: dict[str, Segment] = field(default_factory=dict)
+    in_memory: OrderedDict[str, int] = field(default_factory=OrderedDict)
+    """The sizes of the values that count against the head's memory, the oldest first."""
+    in_memory_size: int = 0
+    spilling_has_failed: bool = False
+    recipes: OrderedDict[Recipe, None] = field(default_factory=OrderedDict)
+    pins: dict[str, Pin] = field(default_factory=dict)
+    recipes_size: int = 0
     definitions: dict[str, TaskDefinition] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
     actors: dict[str, Actor] = field(default_factory=dict)
@@ -71,6 +82,8 @@ class SchedulerState:
     reservation: Reservation | None = None
     last_lapse: tuple[str, float, float] = ("", 0.0, 0.0)
     """The last task whose reservation lapsed, how long that one lasted, and when it may have another."""
+    last_reminder: tuple[list[str], float, float] = field(default_factory=lambda: ([], 0.0, 0.0))
+    """The stalled tasks for which `InTheWay` was last sent, when, and how long until it is repeated."""
 
     # Consequences still to follow. Lists instead of recursion, as a failure can run down a chain of millions.
     unreferenced: list[str] = field(default_factory=list)
@@ -80,6 +93,7 @@ class SchedulerState:
     newly_dead: list[Actor] = field(default_factory=list)
     """Actors that have died, and whose groups and work have yet to follow."""
     woken: dict[SchedulingClass, None] = field(default_factory=dict)
+    freed: dict[Capacity, None] = field(default_factory=dict)
     changed_leases: dict[Lease, None] = field(default_factory=dict)
     changed_actors: dict[Actor, None] = field(default_factory=dict)
 
@@ -113,7 +127,7 @@ class SchedulerState:
 
     def broadcast(self, message: m.Message) -> None:
         for process in self.processes.values():
-            if not process.node:
+            if process.is_notebook:
                 self.outbox[process.id].append(message)
 
     def first_queued(self, sched_class: SchedulingClass) -> Task | None:
@@ -128,12 +142,7 @@ class SchedulerState:
 
     def wake(self, capacity: Capacity) -> None:
         """Something was given back here, so look again at whatever waits for it."""
-        if capacity.watchers:
-            for sched_class in capacity.watchers:
-                if not sched_class.retired:
-                    sched_class.candidates[capacity] = None
-                    self.woken[sched_class] = None
-            capacity.watchers.clear()
+        self.freed[capacity] = None
 
     def wake_node(self, node: Node) -> None:
         """For what a node's bundles share with the rest of it: room for a process."""

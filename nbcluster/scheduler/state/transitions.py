@@ -47,7 +47,8 @@ TASK_TRANSITIONS: Mapping[TaskState, Set[TaskState]] = {
     # The making of a placement group needs no worker, so it is done straight from the queue.
     QUEUED: {SENT, DONE, FAILED, CANCELLED},
     # A task is queued again when it is recalled before it starts, and when it is retried.
-    SENT: {QUEUED, DONE, FAILED, CANCELLED},
+    # It needs inputs again when one of them was lost, and is being computed anew.
+    SENT: {NEEDS_INPUTS, QUEUED, DONE, FAILED, CANCELLED},
     DONE: set(),
     FAILED: set(),
     CANCELLED: set(),

@@ -22,7 +22,8 @@ def headline(note: str) -> str:
 
 def loss_of(segment: Segment) -> str:
     return (
-        f"The only copy of this value ({show_size(segment.size)}) is gone: {segment.lost}. Compute it again."
+        f"The only copy of this value ({show_size(segment.size)}) is gone: {segment.lost}. "
+        f"It is not computed again, as {segment.unrepeatable}. Run what made it once more."
     )
 
 

@@ -286,6 +286,7 @@ def _work(state: SchedulerState, asker: Process, summary: TaskSummary, running: 
         seconds=seconds,
         why=_story(state, asker, waiter) if waiter else None,
         failure=failure if len(failure) <= TRACEBACK else _without_middle(failure),
+        recomputed=summary.recomputed,
     )
 
 

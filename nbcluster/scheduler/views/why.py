@@ -1,6 +1,7 @@
 """How any one thing stands: what it waits for, who holds that, and what would free it."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 from nbcluster.protocol.amounts import UNIT, listed, plural, show_duration, show_ids, show_resource, show_size
@@ -72,9 +73,13 @@ class Explainer:
     def story(self, subject: str) -> Story:
         if thing := find(self._state, self._asker, subject):
             return self.story_of(thing)
+        entry = self._state.entries.get(subject)
+        if entry and entry.value is None and entry.recipe:  # A stream's item.
+            story = self.story_of(entry.recipe.task)
+            return replace(story, text=f"This item was lost with its node. {story.text}")
         if loss := self._loss(subject):
             return Story(Status.LOST, loss)
-        if (entry := self._state.entries.get(subject)) and entry.value:
+        if entry and entry.value:
             status = Status.FAILED if entry.value.error else Status.DONE
             return Story(status, entry.value.note or "The value is ready.")
         text = f"The cluster knows of no task, cell, actor or group called {subject!r}."
@@ -111,6 +116,23 @@ class Explainer:
         return Story(Status.WAITING, "\n".join(lines), handles=self._handles)
 
     def task(self, task: Task) -> str:
+        text = self._task(task)
+        if task.loss:
+            text += f" It {'ran' if task.state in ENDED else 'runs'} again as its value is gone: {task.loss}."
+        return text
+
+    def _paused(self, lease: Lease) -> str:
+        task = lease.paused
+        if not (task and task.stream):
+            return ""
+        self._stalled = True
+        ahead = plural(task.stream.produced - task.stream.taken, "item")
+        return (
+            f"{capitalized(label(task.definition))} is paused, {ahead} ahead of its reader. "
+            "Read its stream to the end, or drop or cancel it."
+        )
+
+    def _task(self, task: Task) -> str:
         state, who, lease = self._state, capitalized(label(task.definition)), task.lease
         where = f" on {place_of(lease)}" if lease else ""
         if task.state is DONE:
@@ -128,6 +150,8 @@ class Explainer:
         if lease and is_running(task) and lease.activity:
             self._stalled = True
             return f"{who} waits{where} for {lease.activity}."
+        if lease and lease.paused is task:
+            return self._paused(lease)
         if lease and is_running(task):
             text = f"{who} has been running{where} for {show_duration(state.now - lease.start_of(task))}."
             waited = (
@@ -149,10 +173,11 @@ class Explainer:
             if request.asynchronous and not request.concurrency:
                 self._stalled = True
                 text += " Async calls overlap only in an actor that was given concurrency=."
-            return text
+            return f"{text} {self._paused(lease)}".strip()
         if actor := state.actors.get(task.definition.task_spec.actor):
             if actor.state is ActorState.ALIVE:
-                return f"{who} is queued behind earlier calls to {label(actor.definition)}."
+                paused = self._paused(actor.lease) if actor.lease else ""
+                return f"{who} is queued behind earlier calls to {label(actor.definition)}. {paused}".strip()
             return f"{who} waits for its {actor.definition.task_spec.kind}. {self.actor(actor)}"
         assert task.definition.sched_class
         return f"{who} waits for {self._wait(task, task.definition.sched_class)}"
@@ -304,7 +329,10 @@ class Explainer:
                 sentences.append(
                     f"{capitalized(label(holder.definition))} keeps its share until .remove(){way}."
                 )
-        if any(isinstance(holder, Task) for holder in holders):
+        running = [holder.lease for holder in holders if isinstance(holder, Task) and holder.lease]
+        if running and all(lease.paused for lease in running):
+            sentences += map(self._paused, running[:2])
+        elif running:
             self._stalled = False
             sentences.append("It can start when enough of that work finishes or is cancelled.")
         return [sentence for sentence in sentences if sentence]
