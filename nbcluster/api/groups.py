@@ -2,14 +2,16 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from nbcluster.api import actors, calls, session
 from nbcluster.api.results import seconds
-from nbcluster.client import refs
+from nbcluster.client import refs, shipping
 from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
@@ -27,6 +29,26 @@ from nbcluster.protocol.views import GroupInfo
 from nbcluster.values.pickling import Pickled
 
 MOST_BUNDLES = 10_000
+_UNWANTED = "it was no longer wanted"
+
+
+class _WatchedExit:
+    """Makes `__exit__` a method whose bound form `__enter__` can watch.
+
+    An interrupt can land before `__exit__`'s first line, where no `try` helps. But a `with` statement looks
+    the method up before it calls `__enter__`, and lets go of it however the block ends. The bound form is a
+    `partial`, which has no frame of its own, so no traceback keeps it alive.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, group: "PlacementGroup | None", owner: type | None = None) -> Callable[..., None]:
+        if group is None:
+            return self._method
+        bound = partial(self._method, group)
+        group._bound_exit = weakref.ref(bound)
+        return bound
 
 
 class PlacementGroup:
@@ -36,6 +58,9 @@ class PlacementGroup:
         self._ready = ready
         self._summary = summary
         self._group_id = ready.id
+        self._bound_exit: weakref.ref[Callable[..., None]] | None = None
+        self._removal: weakref.finalize[Any, Any] | None = None
+        """Removes the group if its `with` statement ends and `__exit__` has not done so."""
 
     @property
     def id(self) -> str:
@@ -60,19 +85,29 @@ class PlacementGroup:
 
     def remove(self) -> None:
         """Give the resources back, cancelling its tasks and ending its actors. Safe to call at any time."""
-        actors.end(self._ready, "it was no longer wanted")
+        actors.end(self._ready, _UNWANTED)
+        if self._removal:
+            self._removal.detach()  # Python would swallow an interrupt that landed in it.
 
     def _info(self) -> GroupInfo:
         return client_of(self._ready).ask(m.DescribeGroup(self.id))
 
+    def _tie_to_with_statement(self) -> None:
+        """`ExitStack` has no bound `__exit__` at this point, and neither has code that enters by hand."""
+        if self._bound_exit and (bound_exit := self._bound_exit()):
+            send = client_of(self._ready).send
+            self._removal = weakref.finalize(bound_exit, send, m.End(self.id, _UNWANTED))
+
     def __enter__(self) -> "PlacementGroup":
         try:
+            self._tie_to_with_statement()
             self.wait()
         except BaseException:
             self.remove()
             raise
         return self
 
+    @_WatchedExit
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         client = client_of(self._ready)
         try:
@@ -121,4 +156,12 @@ def reserve(request: Request) -> PlacementGroup:
     summary = f"{plural(len(request.bundles), 'bundle')}, {request.strategy}"
     name = request.name or f"group of {len(request.bundles)}"
     task_spec = calls.define(client, "group", name, request, client.frontend.origin(client.id), None)
-    return PlacementGroup(client.submit(task_spec, name, Pickled(b"")), summary)
+    no_arguments = shipping.pack(client, Pickled(b""))
+    # Not `client.submit`: an interrupt in there could lose the id of a group that has been asked for.
+    group = PlacementGroup(client.new_ref(name), summary)
+    try:
+        client.send(m.Submit(group.id, task_spec.id, no_arguments, ()))
+        return group
+    except BaseException:
+        client.send(m.End(group.id, _UNWANTED))
+        raise
