@@ -1,6 +1,7 @@
 """One worker process as its node sees it: its state, the channels to it, and the ways to stop it."""
 
 import contextlib
+import logging
 import os
 import select
 import signal
@@ -22,6 +23,7 @@ from nbcluster.protocol.states import WorkerStatus, checked_transition
 from nbcluster.transport import pair
 from nbcluster.transport.loop import Loop
 
+log = logging.getLogger("nbcluster")
 EXIT_GRACE = 2.0
 """Seconds that a worker has to exit by itself, once asked."""
 MEMORY_LIMIT_ERROR = "MemoryLimitError"
@@ -70,6 +72,10 @@ class StopReason(NamedTuple):
 
 
 STOPPED = StopReason("WorkerLostError", "was stopped.")
+
+
+def stopped_as(why: str) -> StopReason:
+    return StopReason(STOPPED.error, f"was stopped, as {why}.")
 
 
 class WorkerKey(NamedTuple):
@@ -128,6 +134,8 @@ class WorkerHandle:
         """The last assignment could not be sent, and `poll` will not tell when it can."""
         self._unsent = bytearray()
         self._reader = pair.StreamReader()
+        self._is_garbled = False
+        """It has sent something that made no sense, so nothing that follows is read."""
         self._start_process(environment, arguments, send)
         self._assignments.setblocking(False)
         self._stream.setblocking(False)
@@ -197,10 +205,10 @@ class WorkerHandle:
 
     @property
     def failed_to_start(self) -> bool:
-        """For a dead worker: it finished no task, and it crashed or was too large for its memory limit."""
+        """For a dead worker: it finished no task, and crashed, sent nonsense or used too much memory."""
         if self.has_finished_a_task:
             return False
-        return self.stop_reason is None or self.stop_reason.error == MEMORY_LIMIT_ERROR
+        return self.stop_reason is None or self._is_garbled or self.stop_reason.error == MEMORY_LIMIT_ERROR
 
     @property
     def rank(self) -> int | None:
@@ -231,7 +239,7 @@ class WorkerHandle:
     def make_way(self, why: str) -> None:
         """End a worker that has no lease. A kept one may first close its files."""
         if self.kept_for:
-            self.ask_to_exit(StopReason(STOPPED.error, f"was stopped, as {why}."))
+            self.ask_to_exit(stopped_as(why))
         else:
             self.kill()
 
@@ -315,6 +323,8 @@ class WorkerHandle:
 
     def _read_stream(self) -> bool:
         """Whether there was anything to read."""
+        if self._is_garbled:
+            return False
         try:
             data = self._stream.recv(256 * 1024)
         except BlockingIOError:
@@ -325,10 +335,36 @@ class WorkerHandle:
             self._loop.ignore(self._stream.fileno())
             return False
         self._read_output()  # What it printed before these messages must arrive before them.
-        self._on_messages(self, self._reader.feed(data))
+        try:
+            messages = self._reader.feed(data)
+        except pair.GarbledStream as error:
+            self._deliver(error.earlier)
+            self._stop_listening(
+                f"its worker sent its node bytes that are no message ({error}). "
+                "Look for code that writes to a file descriptor that it did not open, or has closed"
+            )
+        else:
+            self._deliver(messages)
         return True
 
+    def _deliver(self, messages: list[m.AnyMessage]) -> None:
+        try:
+            self._on_messages(self, messages)
+        except Exception as error:  # User code can send anything, and must not end its neighbours' work.
+            log.exception("a message from worker %d could not be handled", self.pid)
+            problem = f"{type(error).__name__}: {error}"
+            self._stop_listening(f"its node could not handle a message from its worker ({problem})")
+
+    def _stop_listening(self, why: str) -> None:
+        self._is_garbled = True
+        self._loop.ignore(self._stream.fileno())
+        self.stop_reason = self.stop_reason or stopped_as(why)
+        if self._state is not WorkerState.DEAD:
+            self.kill()
+
     def send(self, message: m.Message) -> None:
+        if self._is_garbled:
+            return
         waiting = bool(self._unsent)
         self._unsent += pair.stream_frame([message])
         if not waiting:

@@ -25,6 +25,7 @@ from nbcluster.node.worker_handle import (
     WorkerKey,
     WorkerState,
     describe_exit,
+    stopped_as,
 )
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT, show_duration
@@ -157,7 +158,12 @@ class WorkerPool:
                 self.serve_waiting_leases()
 
     def relay(self, message: m.Relay) -> None:
-        if worker := self._workers_by_id.get(message.process):
+        worker = self._workers_by_id.get(message.process)
+        if worker is None:
+            return
+        if isinstance(message.message, m.Stop):
+            worker.kill(stopped_as(message.message.reason))
+        else:
             worker.send(message.message)
 
     # From one head to the next.

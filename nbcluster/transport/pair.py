@@ -19,7 +19,9 @@ from nbcluster import system
 from nbcluster.protocol import messages as m
 
 DATAGRAM_LIMIT = 32 * 1024
-_LENGTH = struct.Struct("<I")
+_STREAM_MARK = b"\xfe\xc1nb"
+"""It starts each frame on the stream, so that stray bytes are never taken for a length and waited for."""
+_STREAM_HEADER = struct.Struct(f"<{len(_STREAM_MARK)}sI")
 _decode_assignment = msgspec.msgpack.Decoder(m.Assignment).decode
 _FD_SPACE = socket.CMSG_SPACE(4)
 
@@ -47,7 +49,15 @@ def receive_assignment(sock: socket.socket, flags: int = 0) -> m.Assignment | No
 
 def stream_frame(messages: Sequence[m.Message]) -> bytes:
     payload = m.encode(messages)
-    return _LENGTH.pack(len(payload)) + payload
+    return _STREAM_HEADER.pack(_STREAM_MARK, len(payload)) + payload
+
+
+class GarbledStream(ConnectionError):
+    """Nothing more can be read from it. `earlier` has the whole messages that came before the fault."""
+
+    def __init__(self, found: str, earlier: list[m.AnyMessage]) -> None:
+        super().__init__(found)
+        self.earlier = earlier
 
 
 class StreamReader:
@@ -59,11 +69,19 @@ class StreamReader:
         buffer += data
         messages: list[m.AnyMessage] = []
         start, size = 0, len(buffer)
-        while size - start >= 4:
-            end = start + 4 + _LENGTH.unpack_from(buffer, start)[0]
+        while start < size:
+            if not buffer.startswith(_STREAM_MARK[: size - start], start):
+                raise GarbledStream(repr(bytes(buffer[start : start + 40])), messages)
+            body = start + _STREAM_HEADER.size
+            if body > size:
+                break
+            end = body + _STREAM_HEADER.unpack_from(buffer, start)[1]
             if end > size:
                 break
-            messages += m.decode_batch(buffer[start + 4 : end])
+            try:
+                messages += m.decode_batch(buffer[body:end])
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                raise GarbledStream(str(error), messages) from None
             start = end
         del buffer[:start]
         return messages

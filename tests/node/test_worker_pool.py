@@ -445,3 +445,12 @@ def test_a_change_of_state_that_is_not_in_the_table_is_refused(node):
     worker = node.worker_of(node.open())
     with pytest.raises(IllegalTransition, match=r"WorkerState\.BUSY cannot change to WorkerState\.BUSY"):
         worker.begin_lease("second", worker.key, "", "")
+
+
+def test_the_head_can_have_a_worker_stopped_with_a_reason(node, gate):
+    lease = node.open()
+    task, worker = node.run_until_paused(lease, gate), node.worker_of(lease)
+    node.pool.relay(m.Relay(worker.id, m.Stop("its message was refused")))
+    assert worker.state is WorkerState.KILLED
+    reason = "was stopped, as its message was refused."
+    assert node.expect(m.Exited, lease=lease) == m.Exited(worker.id, lease, "WorkerLostError", reason, [task])
