@@ -160,6 +160,41 @@ def descendants(pid: int) -> list[int]:
     return found[1:]
 
 
+def process_group(group: int) -> set[int]:
+    """Its members. Empty if they cannot be listed, as when no descriptor is left."""
+    members = set()
+    with contextlib.suppress(OSError):
+        for pid in _all_processes():
+            with contextlib.suppress(OSError):
+                if os.getpgid(pid) == group:
+                    members.add(pid)
+    return members
+
+
+def _all_processes() -> list[int]:
+    if LINUX:
+        return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+    import psutil
+
+    return [pid for pid in psutil.pids() if pid]  # To `getpgid`, 0 means the caller.
+
+
+def command_line(pid: int) -> list[str]:
+    """Empty once it has ended."""
+    if LINUX:
+        try:
+            with open(f"/proc/{pid}/cmdline", errors="replace") as file:
+                return file.read().split("\0")[:-1]
+        except OSError:
+            return []
+    import psutil
+
+    try:
+        return psutil.Process(pid).cmdline()
+    except (psutil.Error, OSError):
+        return []
+
+
 def adopt_orphans() -> None:
     """Become the parent of descendants whose parent ends, so that `setsid` hides none of them."""
     if LINUX:

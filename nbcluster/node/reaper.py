@@ -4,16 +4,15 @@ The node adopts orphans, so every process that user code started stays below it.
 of the calling process's descendants, and are therefore only for a node's own process.
 """
 
-import contextlib
 import os
-import signal
 import time
 from collections.abc import Iterator
 
 from nbcluster import system
+from nbcluster.node.trackers import TRACKER_GRACE, is_tracker, kill
 from nbcluster.node.worker_pool import WorkerPool
 
-_SHUTDOWN_TIMEOUT = 3.0
+_SHUTDOWN_TIMEOUT = TRACKER_GRACE + 1.0
 
 
 def reap(worker_pool: WorkerPool) -> None:
@@ -30,10 +29,12 @@ def reap(worker_pool: WorkerPool) -> None:
 
 def kill_all(worker_pool: WorkerPool) -> None:
     """End every process below the node, and wait until they have gone."""
-    deadline = time.monotonic() + _SHUTDOWN_TIMEOUT
-    while (pids := system.descendants(os.getpid())) and time.monotonic() < deadline:
+    began = time.monotonic()
+    while (pids := system.descendants(os.getpid())) and time.monotonic() < began + _SHUTDOWN_TIMEOUT:
+        spares_trackers = time.monotonic() < began + TRACKER_GRACE
         for pid in pids:
-            _kill(pid)
+            if not (spares_trackers and is_tracker(pid)):
+                kill(pid)
         time.sleep(0.005)
         for pid, status in _dead_children():
             if pid in worker_pool.workers:
@@ -57,10 +58,9 @@ def _kill_orphans(worker_pool: WorkerPool) -> None:
     owned = {pid for worker in workers for pid in worker.process_tree()}
     for pid in set(system.descendants(os.getpid())) - owned:
         # A live worker may have started this process since its tree was read, so look again.
-        if not any(pid in worker.process_tree() for worker in workers):
-            _kill(pid)
-
-
-def _kill(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, signal.SIGKILL)
+        if any(pid in worker.process_tree() for worker in workers):
+            continue
+        if is_tracker(pid):
+            worker_pool.trackers.wait_for([pid])
+        else:
+            kill(pid)

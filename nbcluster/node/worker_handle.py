@@ -16,6 +16,7 @@ from typing import NamedTuple
 from nbcluster import system
 from nbcluster.node.output_reader import OutputReader
 from nbcluster.node.stacks import StackFile
+from nbcluster.node.trackers import Trackers, kill_group_but_trackers
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.protocol.request import RUN_ID
@@ -149,7 +150,11 @@ class WorkerHandle:
         self, environment: dict[str, str], arguments: tuple[str, ...], send: Callable[[m.Message], None]
     ) -> None:
         """Any step can fail for lack of descriptors, and must then give back those that were taken."""
-        with contextlib.ExitStack() as our_ends, contextlib.ExitStack() as their_ends:
+        with (
+            contextlib.ExitStack() as our_ends,
+            contextlib.ExitStack() as their_ends,
+            contextlib.ExitStack() as lifeline,
+        ):
 
             def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
                 read_end, write_end = os.pipe()
@@ -161,7 +166,7 @@ class WorkerHandle:
             err, their_err = pipe(reader=our_ends, writer=their_ends)
             self.output = OutputReader(out, err, send)
             # Nothing is written to the lifeline. The system kills the worker when the node's end closes.
-            their_lifeline, _ = pipe(reader=their_ends, writer=our_ends)
+            their_lifeline, _ = pipe(reader=their_ends, writer=lifeline)
             self._assignments, self._their_assignments = system.datagram_pair()
             our_ends.enter_context(self._assignments)
             our_ends.enter_context(self._their_assignments)  # `take_back` reads from it.
@@ -187,7 +192,7 @@ class WorkerHandle:
             self.pid = self._process.pid
             stacks.worker_started()
             system.kill_group_on_close(their_lifeline, self.pid)
-            self._channels = our_ends.pop_all()
+            self._channels, self._lifeline = our_ends.pop_all(), lifeline.pop_all()
 
     # Its state.
 
@@ -259,17 +264,14 @@ class WorkerHandle:
         if self._state is not WorkerState.KILLED:
             self._change_state(WorkerState.KILLED)
         self.stop_reason = self.stop_reason or reason
-        self._kill_process_group()
+        kill_group_but_trackers(self.pid)
 
-    def _kill_process_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-
-    def finalize(self, status: int) -> list[str]:
+    def finalize(self, status: int, trackers: Trackers) -> list[str]:
         """After `waitpid`: read its last messages, and return the tasks that it never started."""
         self._change_state(WorkerState.DEAD)
         self._process.returncode = status  # Otherwise `subprocess` would wait for this pid again.
-        self._kill_process_group()
+        # Closing the lifeline kills all that is left of its process group.
+        trackers.wait_for(kill_group_but_trackers(self.pid), then=self._lifeline.close)
         while self._read_stream():
             pass
         self._read_output()

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from nbcluster import system
 from nbcluster.node.gpus import Devices
 from nbcluster.node.lease import LeaseState, NodeLease
+from nbcluster.node.trackers import Trackers
 from nbcluster.node.worker_handle import (
     STOPPED,
     StopReason,
@@ -58,6 +59,7 @@ class WorkerPool:
         self.workers: dict[int, WorkerHandle] = {}
         """Every worker that has not been reaped, by its pid."""
         self.leases: dict[str, NodeLease] = {}
+        self.trackers = Trackers()
         self._loop, self._spec, self._devices, self._send = loop, spec, devices, send
         self._idle_timeout = idle_timeout
         self._has_gpus = any(not gpu.simulated for gpu in spec.gpus)
@@ -381,7 +383,7 @@ class WorkerPool:
         """Take a worker's status from `waitpid`, and return the tasks that it never started."""
         worker = self.workers.pop(pid)
         del self._workers_by_id[worker.id]
-        return worker.finalize(status)
+        return worker.finalize(status, self.trackers)
 
     def worker_ended(self, pid: int, status: int) -> None:
         """Remove a dead worker, and tell the head which tasks were lost with it."""
@@ -413,6 +415,7 @@ class WorkerPool:
                 lease.worker.kill(reason)
         for worker in self.workers.values():
             worker.tick(now)
+        self.trackers.tick(now)
         self._stop_idle_workers(now)
         self._keep_spare(now)
 

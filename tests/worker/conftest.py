@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from nbcluster.node.trackers import Trackers
 from nbcluster.node.worker_handle import WorkerHandle
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
@@ -56,7 +57,7 @@ class Worker(FakeHead):
 
     def end(self):
         self.handle.kill()
-        self.handle.finalize(os.waitpid(self.handle.pid, 0)[1])
+        self.handle.finalize(os.waitpid(self.handle.pid, 0)[1], Trackers())
         self.loop.close()
 
 
