@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from nbcluster.api.state import actors, context, groups, nodes, resources, tasks, why, workers
     from nbcluster.cells.stand_ins import Gathered, RemoteVariable
     from nbcluster.client.refs import Ref
+    from nbcluster.client.streams import Stream
     from nbcluster.jupyter.panel import panel
 
 __version__ = "0.1.0"
@@ -73,6 +74,7 @@ __all__ = [
     "Ref",
     "RemoteVariable",
     "SerializationError",
+    "Stream",
     "TimeLimitError",
     "UnschedulableError",
     "WorkerLostError",
@@ -118,6 +120,7 @@ _MODULES = {
     "api.stacks": ("stack",),
     "cells.stand_ins": ("Gathered", "RemoteVariable"),
     "client.refs": ("Ref",),
+    "client.streams": ("Stream",),
     "jupyter.panel": ("panel",),
 }
 _FROM_RAY = {

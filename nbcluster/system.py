@@ -263,9 +263,17 @@ def _boot_session() -> str:
 def machine_id() -> str:
     """Equal for two processes only if they see the same process ids and the same network."""
     try:
+        namespaces = [str(os.stat(f"/proc/self/ns/{kind}").st_ino) for kind in ("pid", "net")]
+    except OSError:
+        namespaces = []
+    return ":".join([boot_id(), *namespaces])
+
+
+def boot_id() -> str:
+    """It changes when the machine starts again."""
+    try:
         with open("/proc/sys/kernel/random/boot_id") as file:
-            boot = file.read().strip()
-        return ":".join([boot, *(str(os.stat(f"/proc/self/ns/{kind}").st_ino) for kind in ("pid", "net"))])
+            return file.read().strip()
     except OSError:
         return _boot_session() or socket.gethostname()  # A Mac's name changes with its network.
 

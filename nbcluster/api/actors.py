@@ -27,30 +27,33 @@ _NOT_FORWARDED = ("__reduce__", "__reduce_ex__", "__deepcopy__")
 class ActorMethod:
     """It does not refer to its handle: a cycle would keep the actor alive until the next collection."""
 
-    def __init__(self, actor: Ref[Any], label: str, method: str, doc: str) -> None:
-        self._actor, self._method = actor, method
+    def __init__(self, actor: Ref[Any], label: str, method: str, doc: str, streams: bool = False) -> None:
+        self._actor, self._method, self._streams = actor, method, streams
         self._name = f"{label}.{method}"
         self._defined: tuple[Origin, Ref[Any]] | None = None
         self.__doc__ = doc
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Ref[Any]:
-        """Queue a call on the actor, and return a Ref to its result at once."""
+        """Queue a call on the actor, and return a Ref to its result, or a generator's `Stream`, at once."""
         client, defined = client_of(self._actor), self._defined
         if client.ended:
             raise ActorDiedError(f"{self._name} cannot be called: its cluster has been shut down or lost.")
         origin = client.frontend.origin(client.id)
         if defined is None or defined[0] != origin:
             task_spec = calls.define(
-                client, "call", self._name, Request(), origin, None, actor=self._actor, method=self._method
-            )
+                client, "call", self._name, Request(), origin, None, actor=self._actor, method=self._method,
+                streams=self._streams,
+            )  # fmt: skip
             defined = self._defined = origin, task_spec
-        return client.submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs), users=True)
+        submit = client.submit_stream if self._streams else client.submit
+        return submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs), users=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self._name} runs in an actor. Use .{self._method}.remote(...).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorMethod, (self._actor, self._name.rpartition(".")[0], self._method, self.__doc__)
+        label = self._name.rpartition(".")[0]
+        return ActorMethod, (self._actor, label, self._method, self.__doc__, self._streams)
 
     def __repr__(self) -> str:
         return f"<actor method {self._name}>"
@@ -68,6 +71,7 @@ class ActorHandle:
         described = json.loads(interface)
         self._label: str = described["label"]
         self._methods: dict[str, str] = described["methods"]
+        self._generators: list[str] = described.get("generators", [])
 
     def __getattr__(self, name: str) -> ActorMethod:
         # IPython probes for many underscore names to find out how to display an object.
@@ -81,7 +85,8 @@ class ActorHandle:
                 else f"Its methods are: {', '.join(self._methods) or 'none'}."
             )
             raise AttributeError(f"Actor {self._label} has no method {name!r}. {hint}")
-        method = vars(self)[name] = ActorMethod(self._actor, self._label, name, self._methods[name])
+        streams = name in self._generators
+        method = vars(self)[name] = ActorMethod(self._actor, self._label, name, self._methods[name], streams)
         return method
 
     def __dir__(self) -> list[str]:
@@ -131,7 +136,9 @@ class ActorClass(Generic[T]):
             parse_request(self._options, ACTOR_OPTIONS, asynchronous=asynchronous),
         )
         label = request.name or self._class.__name__
-        interface = json.dumps({"label": label, "methods": _describe_methods(self._class)})
+        methods = _describe_methods(self._class)
+        generators = [name for name in methods if calls.is_generator(getattr(self._class, name))]
+        interface = json.dumps({"label": label, "methods": methods, "generators": generators})
         actor = start(client, "actor", label, request, interface, self._class, args, kwargs)
         if request.name:
             # The head has decided who gets the name, even if two processes asked at once.

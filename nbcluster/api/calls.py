@@ -1,5 +1,6 @@
 """What tasks, actors and cells share on their way out: a task spec, and pickled arguments."""
 
+import inspect
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,7 @@ def define(
     constant: bool = False,
     actor: Ref[Any] | None = None,
     method: str = "",
+    streams: bool = False,
 ) -> Ref[Any]:
     # A copy, since packing adds the segment to its Refs, and the same pickle may serve again.
     copy = Pickled(function.data, function.buffers, list(function.refs)) if function else None
@@ -41,7 +43,7 @@ def define(
     return client.define(
         lambda id: m.TaskSpec(
             id, kind, name, request, value, constant, actor.id if actor else "", method, *origin,
-            runtime_env.id if runtime_env else "", held, folder,
+            runtime_env.id if runtime_env else "", held, folder, streams,
         )
     )  # fmt: skip
 
@@ -87,3 +89,11 @@ def name_of(function: Any) -> str:
     while not hasattr(function, "__name__") and hasattr(function, "func"):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))[:200]
+
+
+def is_generator(function: Any) -> bool:
+    """Whether calling it is sure to give one, plain or async. A decorator's wrapper may give anything."""
+    return any(
+        inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each)
+        for each in (function, type(function).__call__)
+    )

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbcluster.client.client import MAX_QUEUED
+from nbcluster.client.client import BACKUP_LIMIT, MAX_QUEUED
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import amounts
 from nbcluster.protocol.request import Parser, parse_options, parse_switch
@@ -39,6 +39,7 @@ _OPTIONS: dict[str, Parser] = {
     "cluster": lambda option, value: amounts.parse_text(option, str(value)),
     "fetch_limit": amounts.parse_size,
     "files_limit": amounts.parse_size,
+    "backup_limit": lambda option, value: 0 if value == 0 else amounts.parse_size(option, value),
     "mirror": parse_switch,
     "keep_alive": amounts.parse_duration,
     "max_queued": partial(amounts.parse_count, least=1),
@@ -52,6 +53,7 @@ class Config:
     cluster: str = ""
     fetch_limit: int = 10**9
     files_limit: int = 2 * 10**9
+    backup_limit: int = BACKUP_LIMIT
     mirror: bool = True
     keep_alive: float = 1800.0
     max_queued: int = MAX_QUEUED

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from nbcluster.api import calls, session
-from nbcluster.api.functions import RemoteFunction, cancel_all, outcomes
+from nbcluster.api.functions import RemoteFunction, outcomes
 from nbcluster.client import shipping
 from nbcluster.client.client import Client
+from nbcluster.client.refs import cancel_all
 from nbcluster.errors import ClusterError, UnschedulableError, with_results
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import listed

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from nbcluster.api import session
-from nbcluster.api.functions import RemoteFunction
+from nbcluster.api.functions import RemoteFunction, for_futures
 from nbcluster.client.refs import Ref, client_of, value_of, when_settled
 from nbcluster.errors import ClusterLostError, SerializationError
 from nbcluster.protocol import messages as m
@@ -115,8 +115,7 @@ class Executor(concurrent.futures.Executor):
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if self._last is None or self._last[0] is not fn:
-                remote = fn if isinstance(fn, RemoteFunction) else RemoteFunction(fn, {})
-                self._last = fn, remote.options(**self._options) if self._options else remote
+                self._last = fn, for_futures(fn, self._options)
             try:
                 ref = self._last[1].remote(*args, **kwargs)
             except SerializationError as error:

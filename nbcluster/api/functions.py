@@ -3,17 +3,17 @@
 import functools
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from nbcluster.api import calls, session
+from nbcluster.api import calls, lazy_map, session
 from nbcluster.client.client import EXPLAIN_AFTER, Client
 from nbcluster.client.frontend import Origin
-from nbcluster.client.refs import Ref, value_of
+from nbcluster.client.refs import Ref, cancel_all, client_of, value_of
 from nbcluster.errors import SerializationError, with_results
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import show_size
+from nbcluster.protocol.amounts import parse_count, show_size
 from nbcluster.protocol.request import parse_request
 from nbcluster.values import pickling
 from nbcluster.values.capture import Capture
@@ -43,12 +43,14 @@ class RemoteFunction(Generic[R]):
         self._request = parse_request(options, retries=RETRIES)
         self._name = self._request.name or calls.name_of(function)
         self._code = code or _Code()
+        self._streams = calls.is_generator(function)
         self._defined: tuple[Origin, Ref[Any] | None, Pickled | None, Ref[Any]] | None = None
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Ref[R]:
         """Start the function in the cluster, and return a Ref to its result at once.
 
         It sees its arguments and globals as they are now. A Ref given as an argument arrives as its value.
+        For a generator function, the Ref is a `Stream` of its items.
         """
         client = session.client()
         constant = self._code.constant
@@ -58,20 +60,20 @@ class RemoteFunction(Generic[R]):
         origin, runtime_env, defined = client.frontend.origin(client.id), client.runtime_env(), self._defined
         if not (defined and defined[1] is runtime_env and defined[2] is pickled and defined[0] == origin):
             task_spec = calls.define(
-                client, "task", self._name, self._request, origin, runtime_env, pickled, True
-            )
+                client, "task", self._name, self._request, origin, runtime_env, pickled, True,
+                streams=self._streams,
+            )  # fmt: skip
             defined = self._defined = (origin, runtime_env, pickled, task_spec)
+        submit: Callable[..., Ref[Any]] = client.submit_stream if self._streams else client.submit
         if pickled:
             try:
-                return client.submit(
-                    defined[3], self._name, *calls.arguments(self._name, args, kwargs), users=True
-                )
+                return submit(defined[3], self._name, *calls.arguments(self._name, args, kwargs), users=True)
             except SerializationError:
                 calls.arguments(self._name, args, kwargs, self._function)  # Names the parameter.
                 raise
         began = time.perf_counter()
         call, deps = calls.arguments(self._name, args, kwargs, self._function)
-        ref = client.submit(defined[3], self._name, call, deps, users=True)
+        ref = submit(defined[3], self._name, call, deps, users=True)
         if time.perf_counter() - began > _SLOW_CAPTURE and call.size > 1e6 and not self._code.warned:
             self._warn_if_slow()
         return ref
@@ -127,14 +129,11 @@ class RemoteFunction(Generic[R]):
         if not iterables:
             raise TypeError("map needs the items to work on, as in fit.map([1, 2, 3]).")
         client, capture = session.client(), Capture.of(self._function)
-        origin, runtime_env = client.frontend.origin(client.id), client.runtime_env()
-        task_spec = calls.define(
-            client, "task", self._name, self._request, origin, runtime_env, self._pickle(), capture.constant
-        )
+        submit = self._submitter(client, capture)
         refs: list[Ref[R]] = []
         try:
             for args in zip(*iterables, strict=False):
-                refs.append(client.submit(task_spec, self._name, *calls.arguments(self._name, args, {})))
+                refs.append(submit(args))
             if len(refs) > 1:
                 self._warn_of_generator(capture, stacklevel=4)
             _wait_showing_progress(client, refs, self._name if progress and not client.in_worker else "")
@@ -145,6 +144,39 @@ class RemoteFunction(Generic[R]):
         if errors and not return_exceptions:
             raise with_results(errors[0], results)
         return results
+
+    def imap(
+        self,
+        *iterables: Iterable[Any],
+        ordered: bool = True,
+        ahead: int | None = None,
+        return_exceptions: bool = False,
+    ) -> Generator[R, None, None]:
+        """Like `map`, but yield each result as it comes, and take items only as results are taken.
+
+            for score in fit.imap(itertools.count(), ordered=False):
+                ...
+
+        At most `ahead` tasks are submitted and unread: by default four for each CPU, and at least 16. The
+        first error is raised in its place. That, or leaving the loop, cancels the rest.
+        """
+        if not iterables:
+            raise TypeError("imap needs the items to work on, as in fit.imap([1, 2, 3]).")
+        client, capture = session.client(), Capture.of(self._function)
+        if ahead is None:
+            ahead = max(16, int(4 * client.ask(m.GetResources()).total.get("cpus", 0)))
+        ahead = parse_count("ahead", ahead, least=1)
+        self._warn_of_generator(capture, stacklevel=4)
+        submit, items = self._submitter(client, capture), zip(*iterables, strict=False)
+        return lazy_map.results(client, submit, items, ahead, ordered, return_exceptions)
+
+    def _submitter(self, client: Client, capture: Capture) -> Callable[[tuple[Any, ...]], Ref[R]]:
+        """For many calls that all see the function's globals as they are now."""
+        origin, runtime_env = client.frontend.origin(client.id), client.runtime_env()
+        task_spec = calls.define(
+            client, "task", self._name, self._request, origin, runtime_env, self._pickle(), capture.constant
+        )
+        return lambda args: client.submit(task_spec, self._name, *calls.arguments(self._name, args, {}))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         name = calls.name_of(self._function)
@@ -176,18 +208,21 @@ def merge_options(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def cancel_all(client: Client, refs: list[Ref[Any]]) -> None:
-    for ref in reversed(refs):
-        if value_of(ref) is None:
-            client.send(m.Cancel(ref.id))
+def for_futures(function: Callable[..., R], options: dict[str, Any]) -> RemoteFunction[R]:
+    """A future has one result, so a generator gives no stream."""
+    remote = (function if isinstance(function, RemoteFunction) else RemoteFunction(function, {})).options(
+        **options
+    )
+    remote._streams = False
+    return remote
 
 
 def outcomes(refs: list[Ref[Any]]) -> tuple[list[Any], list[Exception]]:
-    """Each Ref's value or error, and the errors alone."""
+    """Each settled Ref's value or error, and the errors alone."""
     results, errors = [], []
-    for ref in refs:
+    for load in client_of(refs[0]).loaders(refs) if refs else ():
         try:
-            results.append(ref.result())
+            results.append(load())
         except Exception as error:
             results.append(error)
             errors.append(error)

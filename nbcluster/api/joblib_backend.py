@@ -12,9 +12,8 @@ from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from nbcluster.api import session
 from nbcluster.api.executor import Executor
-from nbcluster.api.functions import cancel_all
 from nbcluster.api.results import put
-from nbcluster.client.refs import Ref, client_of
+from nbcluster.client.refs import Ref, cancel_all, client_of
 from nbcluster.errors import SerializationError
 
 _LARGE = 100_000

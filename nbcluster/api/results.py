@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 from nbcluster.api import session
 from nbcluster.client.completion import as_they_settle
 from nbcluster.client.refs import Ref, client_of
+from nbcluster.client.streams import Stream
 from nbcluster.errors import ClusterLostError
 from nbcluster.protocol.amounts import a_kind, parse_count, parse_duration, plural
 from nbcluster.values import pickling
@@ -25,12 +26,12 @@ def put(value: T) -> Ref[T]:
 
 
 def _checked(function: str, refs: Any) -> list[Ref[Any]]:
-    if isinstance(refs, dict | str) or not isinstance(refs, Iterable):
+    if isinstance(refs, dict | str | Ref) or not isinstance(refs, Iterable):
         wanted = "a Ref or a list of Refs" if function == "get" else "a list of Refs"
         raise TypeError(f"{function} takes {wanted}, not {a_kind(refs)}.")
     checked = list(refs)
     for ref in checked:
-        if type(ref) is not Ref:
+        if type(ref) is not Ref and type(ref) is not Stream:
             raise TypeError(
                 f"{function} takes Refs, which .remote() and nbc.put() return, not {a_kind(ref)}."
             )
@@ -61,8 +62,17 @@ def get(refs: Any, timeout: float | None = None) -> Any:
     """
     if type(refs) is Ref:
         return client_of(refs).get([refs], seconds(timeout))[0]
+    if type(refs) is Stream:
+        return refs.result(seconds(timeout))
     checked = _checked("get", refs)
+    if Stream in map(type, checked):
+        return _get_in_turn(checked, seconds(timeout))
     return client_of(checked[0]).get(checked, seconds(timeout)) if checked else []
+
+
+def _get_in_turn(refs: list[Ref[Any]], timeout: float | None) -> list[Any]:
+    began = time.monotonic()
+    return [ref.result(timeout and max(0, began + timeout - time.monotonic())) for ref in refs]
 
 
 def wait(

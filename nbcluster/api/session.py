@@ -7,8 +7,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,8 @@ class Session:
     """Called at shutdown, last first."""
     head: ClusterFile | tuple[str, Parent] | None = None
     """How a pool finds the head: a standing cluster's file, or a private head's address and process."""
+    is_parents: bool = False
+    """This process is a forked child that has joined its parent's cluster."""
 
 
 frontend = Frontend()
@@ -61,6 +64,7 @@ def client() -> Client:
 
 def current() -> Session:
     with _lock:
+        _rejoin()
         if active and active.client.ended:
             frontend.notice(
                 f"{active.client.lost} {'Connecting' if active.cluster_file else 'Starting'} again."
@@ -79,6 +83,7 @@ def _configured() -> str | None:
 
 def why_absent() -> str:
     """Empty unless `client()` would have to start a private cluster. Looking is no reason to start one."""
+    _rejoin()
     session = active
     if session is None:
         return "" if _configured() else "No cluster is running."
@@ -100,7 +105,9 @@ def adopt(session: Session) -> None:
     global active
     active = session
     refs.current[:] = [session.client]
+    refs.rejoin.clear()
     session.client.max_queued = session.config.max_queued
+    session.client.backup_limit = session.config.backup_limit
     if peers := peers_of(session.client):
         peers.files_limit, peers.fetch_limit = session.config.files_limit, session.config.fetch_limit
         peers.mirrors = session.config.mirror
@@ -149,7 +156,7 @@ def init(
 def start(options: Mapping[str, Any], spell: Callable[[str], str] = as_keyword) -> None:
     settings = parse_options(options, config.INIT_OPTIONS, spell)
     with _lock:
-        if active and active.client.ended:
+        if active and (active.client.ended or (settings and active.is_parents)):
             _end()
         if active is None:
             _start(settings) if settings else current()
@@ -226,6 +233,8 @@ def connect(cluster: str | os.PathLike[str]) -> None:
     with _lock:
         if active and active.client.lost:
             _again(active) if active.cluster_file == path else _end()
+        elif active and active.is_parents and active.cluster_file != path:
+            _end()
         if active is None:
             _connect(path)
         elif active.cluster_file != path:
@@ -253,9 +262,9 @@ def shutdown(*, discard: bool = False) -> None:
     In a notebook, variables that live only in the cluster are fetched first, and in any program so are
     files. If one cannot be, nothing is shut down unless `discard=True`.
     """
-    if active and active.client.in_worker:
+    if active and active.client.in_worker and not active.is_parents:
         raise ClusterError("Work that runs in a cluster cannot shut it down. Do that from the notebook.")
-    if active and not active.client.lost:
+    if active and not (active.client.lost or active.is_parents):
         if not discard and (peers := peers_of(active.client)):
             peers.collect_all()
         frontend.before_shutdown(discard)
@@ -267,6 +276,7 @@ def _end() -> None:
     with _lock:
         session, active = active, None
         refs.current.clear()
+        refs.rejoin.clear()
         for ending in reversed(session.endings) if session else ():
             ending()
 
@@ -284,15 +294,45 @@ def _at_exit() -> None:
     _end()
 
 
+def _before_fork() -> None:
+    """The child's messages take another way, and must not overtake those that made its Refs."""
+    if active and not active.client.lost:
+        with suppress(TimeoutError, ClusterError):
+            active.client.ask(m.Ping(), timeout=2)
+
+
 def _forked() -> None:
-    """A forked child starts afresh: its parent's connection has no thread here."""
+    """Its parent's connection has no thread here. Most children never need one of their own."""
     global active, _lock
     _lock = threading.RLock()
-    if active:
-        active.client.disown()
+    if parent := active:
+        if not parent.client.ended:
+            refs.rejoin[:] = [partial(_join_parents, parent)]
+        parent.client.disown()
         active = None
         refs.current.clear()
 
 
+def _rejoin() -> None:
+    for rejoin in refs.rejoin.copy():
+        rejoin()
+
+
+def _join_parents(parent: Session) -> None:
+    """If that cluster has ended since the fork, the child is a program like any other."""
+    from nbcluster.client.forked import ForkedConnection
+
+    with _lock:
+        if not refs.rejoin:
+            return  # Another thread has done it.
+        try:
+            connection = ForkedConnection(parent.client, CONNECT_TIMEOUT)
+        except (OSError, ClusterError) as error:
+            parent.client.lost = f"This forked process cannot reach its parent's cluster. {error}"
+            refs.rejoin.clear()
+        else:
+            adopt(replace(parent, client=connection, endings=[connection.close], is_parents=True))
+
+
 atexit.register(_at_exit)
-os.register_at_fork(after_in_child=_forked)
+os.register_at_fork(before=_before_fork, after_in_child=_forked)

@@ -8,14 +8,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from nbcluster.client import shipping
 from nbcluster.client.frontend import Frontend
+from nbcluster.client.garbage import Sweeper
 from nbcluster.client.prompts import Prompts
 from nbcluster.client.refs import Holds, Ref, Slot
+from nbcluster.client.streams import Stream
 from nbcluster.client.unread import UnreadFailures
-from nbcluster.errors import ClusterLostError
+from nbcluster.errors import ClusterLostError, ObjectLostError
 from nbcluster.process_state import folders
 from nbcluster.process_state.caveats import Caveats
 from nbcluster.process_state.encoding import State
@@ -24,6 +27,7 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.peers import Origin
 from nbcluster.protocol.steering import QUESTION
 from nbcluster.protocol.views import Story
+from nbcluster.transport.keys import Keys
 from nbcluster.transport.replies import Replies
 from nbcluster.values import pickling
 from nbcluster.values.pickling import Pickled
@@ -31,6 +35,7 @@ from nbcluster.values.runtime_env import RuntimeEnv
 
 T = TypeVar("T")
 MAX_QUEUED = 2_000_000
+BACKUP_LIMIT = 10 * 10**9
 EXPLAIN_AFTER = 2.0
 LOG_RECORD = "log_record"
 """The kind of output that is for one of this process's logging handlers."""
@@ -69,11 +74,11 @@ class Client:
         self.id = process
         self.pid = os.getpid()
         self.frontend = frontend
-        self.max_queued = MAX_QUEUED
+        self.max_queued, self.backup_limit = MAX_QUEUED, BACKUP_LIMIT
         self.lost = ""
         """Why the cluster cannot be reached; empty while it can."""
         self.ended = False
-        self.holds = Holds(self.send, UnreadFailures(lambda text: _show(self.frontend.notice, text)).failed)
+        self.holds = Holds(self, UnreadFailures(lambda text: _show(self.frontend.notice, text)).failed)
         self.replies = Replies(process, self.send)
         self.prompts = Prompts(process, self.replies, lambda: self.frontend)
         self._numbers = itertools.count(1)
@@ -81,6 +86,9 @@ class Client:
         """How often this environment's packages have changed since the process joined the cluster."""
         self._awaiter: object = None
         """The one `await` that says why it waits, as thousands may wait together."""
+        self.awaits: dict[object, tuple[str, object]] = {}
+        """For each asyncio task that awaits a Ref, that Ref's id and the task's timer."""
+        self._sweeper = Sweeper(lambda ids: self.frontend.clear_tracebacks(ids))
         self._sent_runtime_env: tuple[State, Ref[Any], tuple[int, int], Ref[Any]] | None = None
         self._caveats = Caveats(lambda text: _show(self.frontend.notice, text))
 
@@ -97,6 +105,10 @@ class Client:
 
     def origin(self) -> Origin:
         """The folder and the installation that work submitted now should see."""
+        raise NotImplementedError
+
+    def way_to_head(self) -> tuple[str, Keys | None]:
+        """The address and the keys by which a forked child can connect."""
         raise NotImplementedError
 
     def next_number(self) -> int:
@@ -139,14 +151,19 @@ class Client:
         """Surrounds each wait for `count` of these Refs. A worker lends its CPUs meanwhile."""
         yield
 
+    def report_awaits(self) -> None:
+        """Called now and then from an `await`. A worker says if all its work waits for Refs."""
+
     def receive(self, messages: Sequence[m.Message]) -> None:
         printed = False
         for message in messages:
+            if printed and isinstance(message, m.Settled | m.Item):
+                _show(self.frontend.flush)
+                printed = False
             if isinstance(message, m.Settled):
-                if printed:
-                    _show(self.frontend.flush)
-                    printed = False
                 self.holds.settle(message.id, message.value)
+            elif isinstance(message, m.Item):
+                self.holds.add_item(message)
             elif isinstance(message, m.Output) and message.kind == LOG_RECORD:
                 _show(self.frontend.log, message)
             elif isinstance(message, m.Output) and message.kind == QUESTION:
@@ -162,6 +179,8 @@ class Client:
                 _show(self.frontend.notice, message.text)
             elif isinstance(message, m.KeptWorkerEnded):
                 _show(self.frontend.kept_worker_ended, message)
+            elif isinstance(message, m.InTheWay):
+                self._sweeper.sweep_soon(message.ids)
             elif isinstance(message, m.Stop):
                 raise ClusterLostError(message.reason)
         if printed:
@@ -177,6 +196,7 @@ class Client:
         """In a forked child, where the channel's thread does not exist."""
         self.lost = "A forked process cannot use its parent's connection to the cluster."
         self.ended = True
+        self.replies.set_lost(self.lost)
 
     def new_ref(self, name: str, value: m.Value | None = None) -> Ref[Any]:
         if self.lost:
@@ -199,6 +219,18 @@ class Client:
         ref._slot.unread = users
         self.send(m.Submit(ref._slot.id, task_spec._slot.id, value, deps))
         return ref
+
+    def submit_stream(
+        self, task_spec: Ref[Any], name: str, args: Pickled, deps: tuple[str, ...] = (), users: bool = False
+    ) -> Stream[Any]:
+        """Likewise, for a generator."""
+        if self.lost:
+            raise ClusterLostError(self.lost)
+        value = shipping.pack(self, args)
+        stream: Stream[Any] = Stream(self, self.holds.make_stream(f"{self.id}-{next(self._numbers)}", name))
+        stream._slot.unread = users
+        self.send(m.Submit(stream.id, task_spec.id, value, deps))
+        return stream
 
     def _wait_for_room(self) -> None:
         began = time.monotonic()
@@ -301,7 +333,7 @@ class Client:
     async def settled(self, ref: Ref[Any]) -> None:
         import asyncio
 
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
+        loop, event, task = asyncio.get_running_loop(), asyncio.Event(), asyncio.current_task()
 
         def callback(slot: Slot) -> None:
             with suppress(RuntimeError):  # The loop has closed.
@@ -317,11 +349,17 @@ class Client:
                     if self._awaiter is event:
                         self.prompts.answer()
                         explain(ref.id)
+                        if task in self.awaits:
+                            self.report_awaits()
                     timer = loop.call_later(1, event.set)
-                    await event.wait()
+                    self.awaits[task] = ref.id, timer
+                    try:
+                        await event.wait()
+                    finally:
+                        timer.cancel()
                     event.clear()
-                    timer.cancel()
         finally:
+            self.awaits.pop(task, None)
             if self._awaiter is event:
                 self._awaiter = None
             self.holds.unsubscribe([ref._slot], callback)
@@ -340,14 +378,44 @@ class Client:
                     continue
             left = None if deadline is None else deadline - time.monotonic()
             if not self.wait(unsettled, len(unsettled), left, stop_at_error=len(needed) > 1):
-                story = self.glance(unsettled[0].id)
-                raise TimeoutError(
-                    f"No result after {timeout:g} s. {self.frontend.tell(story) if story else ''}".strip()
-                )
-        return [self.load(ref._slot.value, ref._slot.name) for ref in refs]  # type: ignore[arg-type]
+                raise self.timeout_error(f"No result after {timeout:g} s.", unsettled[0].id)
+        return [load() for load in self.loaders(refs, deadline)]
 
-    def load(self, value: m.Value, name: str) -> Any:
-        pickled = shipping.unpack(self, value)
+    def timeout_error(self, text: str, subject: str) -> TimeoutError:
+        story = self.glance(subject)
+        return TimeoutError(f"{text} {self.frontend.tell(story) if story else ''}".strip())
+
+    def loaders(self, refs: Sequence[Ref[Any]], deadline: float | None = None) -> Iterator[Callable[[], Any]]:
+        """For each settled Ref, a function that returns its value or raises its error."""
+        values: list[Any] = [ref._slot.value for ref in refs]
+        for ref, value in zip(refs, shipping.with_data(self, values), strict=True):
+            yield partial(self._load_slot, ref._slot, value, deadline)
+
+    def _load_slot(self, slot: Slot, value: m.Value, deadline: float | None) -> Any:
+        while True:
+            try:
+                pickled = shipping.unpack(self, value)
+            except ObjectLostError:
+                lost, value = value, self._latest_value(slot, deadline)
+                if value.segment == lost.segment:
+                    raise
+            else:
+                return self.load(value, slot.name, pickled)
+
+    def _latest_value(self, slot: Slot, deadline: float | None) -> m.Value:
+        """Wait for it, if it is being computed again."""
+        again = self.holds.ask_again(slot)
+        self.ask(m.Ping())
+        if again.value is None:
+            self._wait([again], 1, None if deadline is None else deadline - time.monotonic(), True, False)
+        if again.value is None:
+            raise self.timeout_error("The time ran out while a lost value was computed again.", slot.id)
+        slot.value = again.value
+        return again.value
+
+    def load(self, value: m.Value, name: str, pickled: Pickled | None = None) -> Any:
+        """`pickled` is the value unpacked, if that has been done."""
+        pickled = pickled or shipping.unpack(self, value)
         if value.error:
             from nbcluster.client.outcomes import error_of
 

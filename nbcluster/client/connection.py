@@ -51,7 +51,8 @@ class Connection(Client):
         self._looked_for = ""
         self._check = check
         self._outbox: deque[m.Message] = deque()
-        self._awake = self._closing = self._warned = False
+        self._awake = self._closing = self._warned = self._told_to_restart = False
+        self._way_to_head = address, keys
         self._network_down_at = _WARN_AFTER
         self._uplink = Uplink(address, keys, "client", self.id)
         self._uplink.connect(timeout, check)
@@ -73,6 +74,9 @@ class Connection(Client):
 
     def origin(self) -> Origin:
         return self.peers.origin()
+
+    def way_to_head(self) -> tuple[str, Keys | None]:
+        return self._way_to_head
 
     def answer(self, message: m.Forward) -> None:
         self.peers.answer(message)
@@ -136,17 +140,20 @@ class Connection(Client):
             uplink.close()
 
     def _heartbeat(self) -> None:
-        """A dead head is reported within 30 s. A dead network is waited for, as long as the head waits."""
+        """A silent head is reported within 30 s. A dead network or a restart is waited for, for the grace."""
         uplink = self._uplink
         self._check()
         uplink.heartbeat()
-        if uplink.silent < _WARN_AFTER:
+        if uplink.awaits_restart:
+            self._await_restart()
+            return
+        if uplink.silent < _WARN_AFTER and not (self._told_to_restart and uplink.silent > 1):
             self._network_down_at = _WARN_AFTER
             if self._warned:
                 self.frontend.notice("The head answers again. Nothing was lost.")
             if self.lost:
                 self.set_lost("")
-            self._warned = False
+            self._warned = self._told_to_restart = False
             return
         if not self._warned:
             self._warned = True
@@ -158,7 +165,7 @@ class Connection(Client):
                 self.set_lost(
                     "The head's process is there, but does not answer. Restart with nbc.shutdown()."
                 )
-        elif uplink.given_up:
+        elif uplink.given_up or (self._told_to_restart and uplink.silent > uplink.grace):
             raise ClusterLostError(f"its head at {uplink.address} was silent for {uplink.silent} s")
         elif self.lost:
             return
@@ -166,11 +173,20 @@ class Connection(Client):
             self._network_down_at = uplink.silent
         elif uplink.silent >= self._network_down_at + HEAD_SILENCE - _WARN_AFTER:
             # Not at once: a network that has just come back takes a probe before ZeroMQ has reconnected.
-            self.set_lost(
-                f"The head at {uplink.address} does not answer. If only a tunnel broke, open it again within "
-                f"{uplink.grace - uplink.silent:.0f} s and nothing is lost. If the head has ended, start it "
-                "again and use nbc.connect()."
-            )
+            self.set_lost(f"The head at {uplink.address} does not answer. {self._remedy()}")
+
+    def _await_restart(self) -> None:
+        self._network_down_at = self._uplink.silent
+        if not self._told_to_restart:
+            self._warned = self._told_to_restart = True
+            self.frontend.notice(f"No head is at {self._uplink.address}, so work waits. {self._remedy()}")
+
+    def _remedy(self) -> str:
+        left = max(0, self._uplink.grace - self._uplink.silent)
+        return (
+            f"If it has ended, start it again with the same `nbcluster head` command, and if a tunnel broke, "
+            f"open it again. Within {left:.0f} s, nothing is lost."
+        )
 
     def close(self) -> None:
         if os.getpid() == self.pid and not self._closing:

@@ -5,8 +5,9 @@ import linecache
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from nbcluster.client import garbage
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.steering import Console
@@ -85,6 +86,22 @@ class Frontend:
     def referrers(self, actor_id: str) -> list[str]:
         """What the user can type to reach each handle to an actor."""
         return []
+
+    def variables(self) -> list[Any]:
+        """The values of the program's own globals."""
+        return list(vars(sys.modules["__main__"]).values())
+
+    def clear_tracebacks(self, ids: set[str]) -> None:
+        """Work waits for these actors and groups. Free those that only the last error holds."""
+        error = getattr(sys, "last_value", None)
+        if error is None or not (held := garbage.held_by_error(error, ids)):
+            return
+        if held := held - garbage.held_by(self.variables(), held):
+            garbage.clear_error(error, held)
+            self.notice(
+                f"Only the traceback of the last {type(error).__name__} held what this work waits for. It "
+                "has let go, so a debugger no longer has the variables of those frames."
+            )
 
     def tell(self, story: Story) -> str:
         sentences = [story.text]

@@ -8,7 +8,12 @@ from nbcluster.protocol import messages as m
 from nbcluster.values import exceptions
 from nbcluster.values.pickling import Pickled
 
-_TYPES = {m.CANCELLED: CancelledError, m.ACTOR_NOT_MADE: errors.ActorDiedError}
+_TYPES = {
+    m.CANCELLED: CancelledError,
+    m.ACTOR_NOT_MADE: errors.ActorDiedError,
+    m.ACTOR_ENDED: errors.ActorDiedError,
+    m.INPUT_LOST: errors.ObjectLostError,
+}
 """The values of `Value.error` that are not the name of a class in `nbcluster.errors`."""
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -37,6 +38,19 @@ class Slot:
         self.callbacks: list[Callable[[Slot], None]] | None = None
 
 
+class StreamSlot(Slot):
+    """It has a value while an item is waiting, and for good once the generator has ended."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, id: str, name: str) -> None:
+        super().__init__(id, name, None)
+        self.items: deque[Ref[Any]] = deque()
+
+
+_HAS_ITEM = m.Value()
+
+
 class Ref(Generic[T]):
     """A value in the cluster, which may not be ready yet.
 
@@ -47,11 +61,17 @@ class Ref(Generic[T]):
     The value is kept while anything holds a Ref to it. Dropping a Ref does not cancel its task.
     """
 
-    __slots__ = ("__weakref__", "_client", "_slot")
+    __slots__ = ("__weakref__", "_holds", "_slot")
 
     def __init__(self, client: Client, slot: Slot) -> None:
-        self._client = client
+        self._holds = client.holds
         self._slot = slot
+
+    @property
+    def _client(self) -> Client:
+        if rejoin:
+            rejoin[0]()
+        return self._holds.client
 
     @property
     def id(self) -> str:
@@ -107,7 +127,7 @@ class Ref(Generic[T]):
     def __del__(self) -> None:
         # Finalizers run inside whatever lock is held, so this may only append.
         try:  # noqa: SIM105 (this runs for every task)
-            self._client.holds.dropped.put(self._slot)
+            self._holds.dropped.put(self._slot)
         except AttributeError:  # An interrupt cut `__init__` short.
             pass
 
@@ -136,11 +156,21 @@ def when_settled(ref: Ref[Any], callback: Callable[[], None]) -> None:
     ref._client.holds.subscribe([ref._slot], lambda _: callback())
 
 
+def cancel_all(client: Client, refs: list[Ref[Any]]) -> None:
+    for ref in reversed(refs):
+        if ref._slot.value is None:
+            client.send(m.Cancel(ref.id))
+
+
 current: list[Client] = []
 """This process's client, if it has one. Refs that are unpickled belong to it."""
+rejoin: list[Callable[[], None]] = []
+"""In a forked child that has yet to use its parent's cluster, what connects it."""
 
 
 def restore(object_id: str, name: str) -> Ref[Any]:
+    if rejoin:
+        rejoin[0]()
     if not current:
         raise ClusterLostError(
             f"This Ref ({name}) belongs to a cluster that this process is not connected to."
@@ -148,24 +178,62 @@ def restore(object_id: str, name: str) -> Ref[Any]:
     return Ref(current[0], current[0].holds.acquire(object_id, name))
 
 
+def _give(slot: Slot, value: m.Value) -> None:
+    slot.value = value
+    callbacks, slot.callbacks = slot.callbacks, None
+    for callback in callbacks or ():
+        callback(slot)
+
+
 class Holds:
-    def __init__(self, send: Callable[[m.Message], None], unread: Callable[[str, m.Value], None]) -> None:
+    def __init__(self, client: Client, unread: Callable[[str, m.Value], None]) -> None:
         """`unread` gets the name and the error of work that has failed unseen."""
+        self.client = client
         self.dropped: queue.SimpleQueue[Slot] = queue.SimpleQueue()
         self.unsettled: dict[str, Slot] = {}
         """This process's own submissions, held or not."""
         self._watched: dict[str, Slot] = {}
         self._slots: dict[str, Slot] = {}
         self._lock = threading.RLock()
-        self._send, self._unread = send, unread
+        self._send, self._unread = client.send, unread
         self._final: m.Value | None = None
         """What everything settles as, once the cluster has gone."""
+        self._inherited: list[Holds] = []
 
     def make(self, object_id: str, name: str, value: m.Value | None = None) -> Slot:
         slot = self._slots[object_id] = Slot(object_id, name, value)
         if value is None:
             self.unsettled[object_id] = slot
         return slot
+
+    def make_stream(self, object_id: str, name: str) -> StreamSlot:
+        slot = self._slots[object_id] = self.unsettled[object_id] = StreamSlot(object_id, name)
+        return slot
+
+    def add_item(self, message: m.Item) -> None:
+        with self._lock:
+            slot = self.unsettled.get(message.stream)
+            name = f"{slot.name if slot else ''}[{message.id.rpartition('.')[2]}]"
+            item: Ref[Any] = Ref(self.client, self.make(message.id, name, message.value))
+            if isinstance(slot, StreamSlot):
+                slot.items.append(item)
+                _give(slot, _HAS_ITEM)
+
+    def take_item(self, slot: StreamSlot) -> tuple[Ref[Any] | None, m.Value | None]:
+        """The next item, or else how the generator ended, or neither."""
+        with self._lock:
+            if slot.value is _HAS_ITEM and len(slot.items) <= 1:
+                slot.value = None
+            return (slot.items.popleft(), None) if slot.items else (None, slot.value)
+
+    def inherit(self, parents: Holds) -> None:
+        """In a forked child. The Refs that it was born with are this table's now, and its parent's hold."""
+        for slot in parents._slots.values():
+            slot.callbacks, slot.unread = None, False
+        self._slots, self.dropped = parents._slots, parents.dropped
+        for earlier in (*parents._inherited, parents):
+            earlier.client = self.client
+            self._inherited.append(earlier)
 
     def count_unread(self) -> int:
         """How many of the user's own calls are unfinished, with nothing having asked for their outcome."""
@@ -220,6 +288,13 @@ class Holds:
             self._send(m.Watch(unknown[start : start + 50_000]))
         return bool(unknown)
 
+    def ask_again(self, slot: Slot) -> Slot:
+        """A slot for what the head has now, as a value that was lost may be computed again."""
+        with self._lock:
+            again = self._watched.setdefault(slot.id, Slot(slot.id, slot.name, None))
+        self._send(m.Watch([slot.id]))
+        return again
+
     def unsubscribe(self, slots: Iterable[Slot], callback: Callable[[Slot], None]) -> None:
         with self._lock:
             for slot in slots:
@@ -230,10 +305,7 @@ class Holds:
         with self._lock:
             slot = self.unsettled.pop(object_id, None) or self._watched.pop(object_id, None)
             if slot:
-                slot.value = value
-                callbacks, slot.callbacks = slot.callbacks, None
-                for callback in callbacks or ():
-                    callback(slot)
+                _give(slot, value)
                 if value.error and slot.unread and not slot.count:
                     self._unread(slot.name, value)
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from nbcluster import system
 from nbcluster.client.refs import Ref
-from nbcluster.errors import ClusterError, ClusterLostError, SerializationError
+from nbcluster.errors import ClusterError, ClusterLostError, ObjectLostError, SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.store import store_server, transfer
 from nbcluster.values import layout
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 MOST_REFS = 1_000_000
 _STORE_PATIENCE = 15.0
+_ASKED_AT_ONCE = 500
 
 
 def pack(client: Client, pickled: Pickled) -> m.Value:
@@ -85,7 +89,22 @@ def _upload(client: Client, segment: str, parts: list[Any]) -> None:
         raise ClusterError(f"The head cannot store this value: {error}.") from None
 
 
+def with_data(client: Client, values: Sequence[m.Value]) -> Iterator[m.Value]:
+    """The values, with the data that the head has withheld. It is fetched as needed, for many at a time."""
+    withheld = deque(value.withheld for value in values if value.withheld)
+    fetched: deque[bytes] = deque()
+    for value in values:
+        if value.withheld:
+            fetched = fetched or deque(client.ask(m.Fetch(list(islice(withheld, _ASKED_AT_ONCE)))))
+            withheld.popleft()
+            if data := fetched.popleft():
+                value = replace(value, data=data, withheld="")
+        yield value
+
+
 def unpack(client: Client, value: m.Value, progress: transfer.Progress | None = None) -> Pickled:
+    if value.withheld and (value := next(with_data(client, [value]))).withheld:
+        raise ObjectLostError("The cluster no longer has this value. Run what made it once more.")
     segment = value.segment
     if not segment:
         return layout.from_inline(value.data)

@@ -16,7 +16,7 @@ class UnreadFailures:
 
     def failed(self, name: str, value: m.Value) -> None:
         """Work that was stopped on purpose has not failed. Of many with one name, the first is told."""
-        if value.error in (m.CANCELLED, "ActorDiedError", "ClusterLostError"):
+        if value.error in (m.CANCELLED, m.ACTOR_ENDED, "ClusterLostError"):
             return
         now = time.monotonic()
         self._told = {each: at for each, at in self._told.items() if now < at + _QUIET_FOR}

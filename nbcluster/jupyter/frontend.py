@@ -133,6 +133,9 @@ class NotebookFrontend(Frontend):
     def referrers(self, actor_id: str) -> list[str]:
         return referrers.find(self.shell.user_ns, actor_id)
 
+    def variables(self) -> list[Any]:
+        return list(self.shell.user_ns.values())
+
     def kept_worker_ended(self, message: m.KeptWorkerEnded) -> None:
         self.on_kept_worker_ended(message)
 

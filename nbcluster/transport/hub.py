@@ -105,8 +105,8 @@ class Hub:
         process = peer.hello.process
         if kind == link.BYE:
             self._forget(peer)
-            reason = frame[1:1000].decode(errors="replace")
-            return process, Left(reason or "it disconnected", on_purpose=not reason)
+            why = frame[1:1000].decode(errors="replace")
+            return process, Left(why or "it disconnected", on_purpose=not reason)
         peer.silent = peer.unreachable = 0
         try:
             messages = peer.link.receive(frame)
@@ -191,7 +191,9 @@ class Hub:
     def drop(self, process: str, reason: str, may_return: bool = False) -> Left:
         if peer := self._peers.get(process):
             log.warning("dropped %s %s: %s", peer.hello.role, process, reason)
-            self._transmit(peer.is_secure, peer.token, link.BYE + f"the head dropped it, as {reason}".encode())
+            self._transmit(
+                peer.is_secure, peer.token, link.BYE + f"the head dropped it, as {reason}".encode()
+            )
             self._forget(peer)
         return Left(reason, may_return)
 

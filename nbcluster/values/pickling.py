@@ -16,6 +16,7 @@ from nbcluster.errors import ClusterError, SerializationError
 from nbcluster.values import (
     annotations,
     arrays,
+    arrow,
     classes,
     closed_files,
     decorated,
@@ -179,7 +180,7 @@ def _reducers_for(kind: type) -> list[_Reducer]:
         return [_plain(enums.reduce_member)]
     if adapter := arrays.adapter_for(kind):
         return [_plain(adapter.reduce)]
-    for family in (decorated, typing_forms, torch_modules, library_ties, closed_files):
+    for family in (decorated, typing_forms, torch_modules, library_ties, closed_files, arrow):
         if reducer := family.reducer_for(kind):
             return [_plain(reducer)]
     reducers: list[_Reducer] = [Pickler._sentinel] if sentinels.may_be_one(kind) else []

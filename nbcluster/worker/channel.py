@@ -17,6 +17,7 @@ from nbcluster.client.refs import Ref
 from nbcluster.protocol import messages as m
 from nbcluster.protocol import peers as p
 from nbcluster.protocol import steering
+from nbcluster.store import store_server
 from nbcluster.transport import pair
 from nbcluster.transport.replies import Replies
 from nbcluster.worker import stacks
@@ -44,6 +45,7 @@ class WorkerFrontend(Frontend):
         self.console_tag = ContextVar("nbcluster_console", default="")
         """Where this thread prints instead, as the user is debugging it from there."""
         self.is_post_mortem = ContextVar("nbcluster_post_mortem", default=False)
+        self.drop_failures: Callable[[set[str]], None] = lambda ids: None
 
     def current(self) -> tuple[m.TaskSpec, m.Run]:
         work = self.in_context.get() or self.latest
@@ -57,6 +59,9 @@ class WorkerFrontend(Frontend):
     def origin(self, client_id: str) -> Origin:
         task_spec, run = self.current()
         return Origin(task_spec.tag, task_spec.origin, run.id)
+
+    def clear_tracebacks(self, ids: set[str]) -> None:
+        self.drop_failures(ids)
 
 
 class WorkerClient(Client):
@@ -74,6 +79,10 @@ class WorkerClient(Client):
         """For what its node answers, also when there is no head."""
         self.sequential = True
         """The worker runs one task at a time, so nothing in it can go on while its main thread waits."""
+        self.calls_on_loop: Callable[[], int] = lambda: int(self._is_only_work())
+        """How many calls the running event loop has. 0 if the worker has work that is not on it."""
+        self.on_taken: dict[str, Callable[[int], None]] = {}
+        """By task, what hears how far the reader of its stream has got."""
         self.on_cool: Callable[[], None] = lambda: None
         self.on_interrupt: Callable[[str], None] = lambda task: None
         self.steering: dict[type, Callable[[Any], object]] = {}
@@ -93,6 +102,10 @@ class WorkerClient(Client):
     def origin(self) -> p.Origin:
         assert self.clients_origin
         return self.clients_origin
+
+    def way_to_head(self) -> store_server.WayToHead:
+        assert self.node_store
+        return store_server.find_head(self.node_store.path)
 
     def answer(self, message: m.Forward) -> None:
         query = steering.decode(message.query)
@@ -157,6 +170,9 @@ class WorkerClient(Client):
                             if message.how in ("ask", "abort"):
                                 self.on_interrupt(message.id)
                             self._interrupts.request(message.id, aborts=message.how == "abort")
+                        elif isinstance(message, m.Taken):
+                            if hear := self.on_taken.get(message.id):
+                                hear(message.count)
                         elif isinstance(message, m.Cool):
                             self.on_cool()
                         elif isinstance(message, m.Answer):
@@ -172,13 +188,26 @@ class WorkerClient(Client):
         # The node has gone. The lifeline kills this process group too, even while a task holds the GIL.
         os.killpg(0, signal.SIGKILL)
 
+    def _is_only_work(self) -> bool:
+        return self.sequential and threading.current_thread() is threading.main_thread()
+
+    def report_awaits(self) -> None:
+        """It holds until any wait begins or ends, as the head then hears of that one instead."""
+        from nbcluster.client import awaiting
+
+        awaits = self.awaits.copy()
+        ids = list({object_id for object_id, _ in awaits.values()})
+        calls = self.calls_on_loop() if len(ids) <= _MOST_BLOCKED_IDS else 0
+        if calls and awaiting.is_stuck(awaits, {timer for _, timer in awaits.values()}):
+            self.send(m.Blocked(ids, 1, True, calls))
+
     @contextmanager
     def lending(self, ids: Sequence[str], count: int, forever: bool) -> Iterator[None]:
         """Tell the head what this worker waits for, so that it can lend its CPUs and find deadlocks."""
         if not ids:
             yield
             return
-        stuck = forever and self.sequential and threading.current_thread() is threading.main_thread()
+        stuck = forever and self._is_only_work()
         reported = list(ids[:_MOST_BLOCKED_IDS])
         key = object()
         try:

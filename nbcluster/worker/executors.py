@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from nbcluster.protocol import messages as m
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.interrupts import Interrupts
+from nbcluster.worker.producing import Producer
 
 
 class CallRunner(Protocol):
@@ -22,6 +23,8 @@ class CallRunner(Protocol):
     def run(self, task_spec: m.TaskSpec, run: m.Run) -> None: ...
 
     def load(self, task_spec: m.TaskSpec, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]: ...
+
+    def producer(self, task_spec: m.TaskSpec, run: m.Run) -> Producer: ...
 
     def finish(
         self, task_spec: m.TaskSpec, run: m.Run, began: float, result: Any, error: BaseException | None
@@ -62,6 +65,7 @@ class AsyncExecutor(_Executor):
         super().__init__(runner, count)
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()
+        runner.client.calls_on_loop = lambda: len(self._tasks) * (asyncio.get_running_loop() is self._loop)
         threading.Thread(target=self._loop.run_forever, name="nbcluster-loop", daemon=True).start()
 
     def run(self, task_spec: m.TaskSpec, run: m.Run) -> None:
@@ -85,6 +89,8 @@ class AsyncExecutor(_Executor):
                 raise asyncio.CancelledError
             function, args, kwargs = runner.load(task_spec, run)
             result = function(*args, **kwargs)
+            if task_spec.streams:
+                result = runner.producer(task_spec, run).run_async(result)
             if inspect.iscoroutine(result):
                 result = await result
         except BaseException as caught:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
+from nbcluster.client import garbage
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol import steering
@@ -86,6 +87,7 @@ class PostMortems:
         """The failure whose variables are in the namespace for a debugger, and what was there before."""
         client.steering[steering.StopDebugging] = self._stop_debugging
         client.slow_steering[steering.Debug] = self._debug
+        client.work.drop_failures = self._drop_holders
 
     # Keeping them, and letting them go.
 
@@ -118,6 +120,17 @@ class PostMortems:
         if len(self.failures) >= _MOST and spare:
             older = (number for number in spare if self.failures[number].work[0].tag != tag)
             del self.failures[next(older, spare[-1])]
+
+    def _drop_holders(self, ids: set[str]) -> None:
+        """Work waits for these actors and groups."""
+        self._drop(
+            [
+                number
+                for number, each in self.failures.copy().items()
+                if garbage.held_by_error(each.error, ids)
+                or garbage.held_by([*(each.variables or {}).values()], ids)
+            ]
+        )
 
     def make_way(self) -> None:
         """Other work is about to run here."""

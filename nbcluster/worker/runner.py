@@ -20,9 +20,8 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.peers import Origin
 from nbcluster.values import classes, devices, pickling
 from nbcluster.values.importer import Importer
-from nbcluster.values.pickling import ATOMS
 from nbcluster.values.runtime_env import RuntimeEnv
-from nbcluster.worker import named_paths
+from nbcluster.worker import inputs, named_paths, packing
 from nbcluster.worker.asking import Asking
 from nbcluster.worker.channel import WorkerClient
 from nbcluster.worker.files import Files
@@ -30,6 +29,7 @@ from nbcluster.worker.gpu import Gpus
 from nbcluster.worker.interrupts import Interrupts
 from nbcluster.worker.packages import Packages
 from nbcluster.worker.post_mortem import PostMortems
+from nbcluster.worker.producing import Producer
 from nbcluster.worker.state import WorkerState
 from nbcluster.worker.stopping import Stopping
 from nbcluster.worker.streams import OutputPipe
@@ -45,17 +45,11 @@ _NONE = m.Value(pickle.dumps(None))
 _decode_task_spec = msgspec.msgpack.Decoder(m.TaskSpec).decode
 
 
-def _is_small_atom(value: Any) -> bool:
-    """A class with a metaclass of its own is never an atom, and hashing it could run the user's code."""
-    kind = type(value)
-    return type(kind) is type and kind in ATOMS and sys.getsizeof(value) < m.INLINE_LIMIT // 2
-
-
 def _recipe(task_spec: m.TaskSpec, run: m.Run) -> tuple[bytes, tuple[str, ...]]:
     """A task that may be retried may be repeated. This holds none of its inputs, which may be large."""
     if task_spec.kind != "task" or not task_spec.request.retries:
         return b"", ()
-    whole = {dep: value for dep, value in run.deps if value and not value.refs}
+    whole = {dep: value for dep, value in run.deps if value and not (value.refs or value.withheld)}
     deps = tuple((dep, whole.get(dep)) for dep, _ in run.deps)
     recipe = m.encode((task_spec, msgspec.structs.replace(run, deps=deps)))
     needs = {*run.args.refs, *(task_spec.function.refs if task_spec.function else ())} - whole.keys()
@@ -168,7 +162,9 @@ class Runner:
                 function, args, kwargs = self.load(task_spec, run)
                 began = time.perf_counter()
                 result = function(*args, **kwargs)
-                if type(result) is types.CoroutineType:
+                if task_spec.streams:
+                    result = self._produce(task_spec, run, result)
+                elif type(result) is types.CoroutineType:
                     result = self.run_coroutine(result)
             finally:
                 if main:
@@ -177,6 +173,22 @@ class Runner:
             self.finish(task_spec, run, began, None, error)
         else:
             self.finish(task_spec, run, began, result, None)
+
+    def producer(self, task_spec: m.TaskSpec, run: m.Run) -> Producer:
+        return Producer(self.client, self.interrupts, task_spec, run, lambda: self._hand_over(task_spec))
+
+    def _produce(self, task_spec: m.TaskSpec, run: m.Run, generator: Any) -> Any:
+        producer = self.producer(task_spec, run)
+        if type(generator) is types.AsyncGeneratorType:
+            return self.run_coroutine(producer.run_async(generator))
+        return producer.run(generator)
+
+    def _hand_over(self, task_spec: m.TaskSpec) -> None:
+        """What the work has printed and written goes ahead of a value, which may speak of it."""
+        self.output_pipe.drain()
+        self._flush_c(None)
+        if self.files.origin:
+            self.files.leave(task_spec.tag, may_map=task_spec.kind == "cell" and bool(self.namespace))
 
     def event_loop(self) -> Any:
         """The main thread's. It runs only while work awaits something."""
@@ -222,16 +234,10 @@ class Runner:
         finally:
             classes.refresh.reset(refreshing)
         if holes:
-            values = {
-                dep: refs.restore(dep, "an input") if value is None else value for dep, value in run.deps
-            }
-            if large := [ref for ref in values.values() if isinstance(ref, refs.Ref)]:
-                client.wait(large, len(large), None, lend=False)
-            for place, dep in holes.items():
-                given = values[dep]
-                value = refs.value_of(given) if isinstance(given, refs.Ref) else given
-                assert value
-                (args if isinstance(place, int) else kwargs)[place] = client.load(value, "an input")
+            goes_back = task_spec.kind == "task" and run.id == client.work.current()[1].id
+            values = inputs.load(client, run, list(holes.values()), goes_back)
+            for place, value in zip(holes, values, strict=True):
+                (args if isinstance(place, int) else kwargs)[place] = value
         if task_spec.kind != "cell":
             if self.namespace is None:
                 self.prepare_named((function, args, kwargs), {})
@@ -331,15 +337,16 @@ class Runner:
             self.function = None
         if error is None and task_spec.kind in ("actor", "workspace"):
             self._actor, value = result, _NONE
-        elif error is None and _is_small_atom(result):
+        elif error is None and packing.is_small_atom(result):
             value = m.Value(pickle.dumps(result, 5))
         elif error is None:
             try:
                 note = ""
                 if type(result) is Noted:
                     result, note = result.value, result.note
-                pickled = pickling.dumps(result, f"The result of {task_spec.name}", "result")
-                value = shipping.pack(self.client, pickled)
+                value, pickled = packing.pack(
+                    self.client, result, f"The result of {task_spec.name}", "result"
+                )
                 value.note = note
             except BaseException as failure:
                 error = gpu_failure or failure
@@ -349,10 +356,7 @@ class Runner:
             except BaseException:  # Describing an exception runs its own methods, which may raise.
                 text = f"{task_spec.name} raised a {type(error).__name__} that cannot be described."
                 value = m.failure("ClusterError", text)
-        self.output_pipe.drain()
-        self._flush_c(None)
-        if self.files.origin:
-            self.files.leave(task_spec.tag, may_map=task_spec.kind == "cell" and bool(self.namespace))
+        self._hand_over(task_spec)
         if self.gpus.has_failed and self._actor is None:  # An actor's owner decides what is to be saved.
             self.spend("was stopped, as its GPU had failed.")
         self.client.send(m.Done(run.lease, run.id, value, seconds))
@@ -374,6 +378,8 @@ class Runner:
     def _failure(self, task_spec: m.TaskSpec, run: m.Run, error: BaseException) -> tuple[m.Value, Any]:
         from nbcluster.values import exceptions
 
+        if isinstance(error, inputs.InputLost):
+            return error.outcome, None
         if run.id in self.interrupts.wanted and not isinstance(error, Exception):
             return m.failure(m.CANCELLED, f"{task_spec.name} was interrupted."), None
         if not isinstance(error, Exception):

@@ -23,6 +23,7 @@ from nbcluster.jupyter.variables.events import WorkspaceRan
 from nbcluster.jupyter.variables.locations import InWorkspace, Location, Stored
 from nbcluster.jupyter.variables.namespace import Variables
 from nbcluster.jupyter.variables.versions import UNBOUND, State, Version, version_of
+from nbcluster.protocol import messages as m
 from nbcluster.values import pickling
 
 
@@ -107,6 +108,8 @@ class Arrival:
         ref = result.payload
         if not isinstance(ref, Ref):
             ref = self._client.put(pickling.dumps(ref), "a cell's result")
+        elif limit := self._client.backup_limit:
+            self._client.send(m.BackUp(ref.id, limit, quoted(list(filter(is_variable, result.about)))))
         return Stored(
             result, ref, {number: self._lent[number] for number in result.borrowed}, self.outcome.node
         )

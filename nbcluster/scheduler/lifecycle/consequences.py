@@ -5,7 +5,17 @@ circle, and keeps a long chain of failures off the stack.
 """
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler.lifecycle import actors, clients, groups, nodes, objects, queues, recipes, streams, tasks
+from nbcluster.scheduler.lifecycle import (
+    actors,
+    clients,
+    groups,
+    nodes,
+    objects,
+    queues,
+    recipes,
+    streams,
+    tasks,
+)
 from nbcluster.scheduler.state.records import Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import ENDED, NEEDS_INPUTS

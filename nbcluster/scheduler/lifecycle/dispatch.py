@@ -135,7 +135,9 @@ def _find_room(
     return room or min(last_resorts.items(), key=lambda each: _displaced(request, *each), default=None)
 
 
-def _place(state: SchedulerState, sched_class: SchedulingClass, task: Task, turns: Round, opened: list[Lease]) -> bool:
+def _place(
+    state: SchedulerState, sched_class: SchedulingClass, task: Task, turns: Round, opened: list[Lease]
+) -> bool:
     if sched_class.kind == "group":
         return _place_group(state, sched_class, task, turns)
     room = _find_room(state, sched_class, task, turns)

@@ -7,7 +7,17 @@ from msgspec.structs import replace
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import NodeState
-from nbcluster.scheduler.lifecycle import clients, copies, groups, objects, pools, queues, recovery, tasks, workers
+from nbcluster.scheduler.lifecycle import (
+    clients,
+    copies,
+    groups,
+    objects,
+    pools,
+    queues,
+    recovery,
+    tasks,
+    workers,
+)
 from nbcluster.scheduler.policies import placement
 from nbcluster.scheduler.state.records import Node, Process, Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState

@@ -96,9 +96,7 @@ def failure_to_recompute(loss: str, outcome: m.Value) -> m.Value:
     if outcome.error == "ObjectLostError":
         return outcome  # An input's, which says where the chain broke.
     why = headline(outcome.note) if outcome.error else "its generator gave fewer items this time."
-    return m.failure(
-        "ObjectLostError", f"This value is gone: {loss}. It could not be computed again: {why}"
-    )
+    return m.failure("ObjectLostError", f"This value is gone: {loss}. It could not be computed again: {why}")
 
 
 def settle(state: SchedulerState, task: Task, value: m.Value) -> None:

@@ -5,11 +5,11 @@ things, never an actor or a group. For a large input it has that input's recipe,
 use only if someone still holds it when the time comes.
 """
 
+from nbcluster.protocol import messages as m
 from nbcluster.scheduler.lifecycle import objects
 from nbcluster.scheduler.lifecycle.small_values import UNCOUNTED
 from nbcluster.scheduler.state.records import ObjectEntry, Pin, Recipe, Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.protocol import messages as m
 
 BUDGET = 64 * 10**6
 """Bytes of recipes and of what they hold. Past it, the oldest are forgotten."""

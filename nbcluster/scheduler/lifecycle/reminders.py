@@ -42,7 +42,13 @@ def tick(state: SchedulerState) -> None:
     for lease in (lease for node in nodes for lease in node.leases):
         task_spec = lease.actor.definition.task_spec if lease.actor else None
         reserves = lease.grant.amounts or lease.grant.gpus or lease.node.spec.max_workers
-        if lease.actor and task_spec and task_spec.kind == "actor" and not task_spec.request.name and reserves:
+        if (
+            lease.actor
+            and task_spec
+            and task_spec.kind == "actor"
+            and not task_spec.request.name
+            and reserves
+        ):
             ids.add(lease.actor.id)
     for process in state.processes.values() if ids else ():
         if held := ids & process.holds:

@@ -1,0 +1,42 @@
+"""The values of the Refs that work was given as arguments."""
+
+from typing import Any
+
+from nbcluster.client import refs, shipping
+from nbcluster.client.client import Client
+from nbcluster.errors import ObjectLostError
+from nbcluster.protocol import messages as m
+
+_BRIEF = 1.0
+"""A wait longer than this is for a value that is being computed again, which may need this worker's CPUs."""
+
+
+class InputLost(ObjectLostError):
+    """The task has not begun, so the head can send it again when the value has been computed again."""
+
+    def __init__(self, text: str, segment: str) -> None:
+        super().__init__(text)
+        self.outcome = m.Value(segment=segment, error=m.INPUT_LOST, note=text)
+
+
+def load(client: Client, run: m.Run, wanted: list[str], goes_back: bool) -> list[Any]:
+    """If one has been lost, work that `goes_back` gives up its worker. Any other waits for it here."""
+    values = dict(run.deps)
+    if left_out := [refs.restore(dep, "an input") for dep, value in run.deps if value is None]:
+        client.wait(left_out, len(left_out), _BRIEF, lend=False)
+        client.wait(left_out, len(left_out), None)
+        values |= {ref.id: refs.value_of(ref) for ref in left_out}
+    loaded = []
+    given = shipping.with_data(client, [values[dep] or m.Value() for dep in wanted])
+    for dep, value in zip(wanted, given, strict=True):
+        try:
+            if value.error == m.INPUT_LOST:
+                raise ObjectLostError(value.note)
+            pickled = shipping.unpack(client, value)
+        except ObjectLostError as error:
+            if goes_back:
+                raise InputLost(str(error), value.segment) from None
+            loaded.append(refs.restore(dep, "an input").result())
+        else:
+            loaded.append(client.load(value, "an input", pickled))
+    return loaded
