@@ -106,7 +106,7 @@ class Hub:
         if kind == link.BYE:
             self._forget(peer)
             why = frame[1:1000].decode(errors="replace")
-            return process, Left(why or "it disconnected", on_purpose=not reason)
+            return process, Left(why or "it disconnected", on_purpose=not why)
         peer.silent = peer.unreachable = 0
         try:
             messages = peer.link.receive(frame)
