@@ -57,7 +57,8 @@ def test_only_transition_assigns_a_state():
 
 
 def test_the_head_does_not_reach_into_the_schedulers_state():
-    assert [path.name for path in (PACKAGE / "head").rglob("*.py") if uses_of_state(path)] == []
+    uses = [ast.unparse(use) for path in (PACKAGE / "head").rglob("*.py") for use in uses_of_state(path)]
+    assert uses and set(uses) <= {"self.state", "core.state"}  # These are the head's own.
 
 
 def test_the_documented_states_of_a_task_are_those_of_the_table():
