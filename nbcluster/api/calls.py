@@ -33,7 +33,7 @@ def define(
 ) -> Ref[Any]:
     # A copy, since packing adds the segment to its Refs, and the same pickle may serve again.
     copy = Pickled(function.data, function.buffers, list(function.refs)) if function else None
-    value = shipping.pack(client, copy) if copy else None
+    value = shipping.pack(client, copy, is_code=True) if copy else None
     held = (*(value.refs if value else ()), *(ref.id for ref in (runtime_env, actor) if ref))
     if request.files:
         request = replace(request, files=client.choose_files(request.files))

@@ -96,6 +96,11 @@ class Client:
     def in_worker(self) -> bool:
         return self.node_store is not None
 
+    @property
+    def is_embedded(self) -> bool:
+        """Whether the head is this machine's own, and ends along with the notebook."""
+        return self.way_to_head()[1] is None
+
     def send(self, message: m.Message) -> None:
         raise NotImplementedError
 
@@ -143,7 +148,12 @@ class Client:
         imported = list(sys.modules)
         pickled = pickling.dumps(RuntimeEnv(sources, state, " ".join(imported), m.encode(self.origin())))
         counts = len(imported), self.installations
-        sent = self._sent_runtime_env = state, sources, counts, self.put(pickled, "process state")
+        sent = self._sent_runtime_env = (
+            state,
+            sources,
+            counts,
+            self.put(pickled, "process state", is_code=True),
+        )
         return sent[3]
 
     @contextmanager
@@ -243,8 +253,8 @@ class Client:
                 if time.monotonic() - began > EXPLAIN_AFTER:
                     say(f"Submitting waits, as {self.max_queued:,} tasks (max_queued) are unfinished.")
 
-    def put(self, pickled: Pickled, name: str) -> Ref[Any]:
-        value = shipping.pack(self, pickled)
+    def put(self, pickled: Pickled, name: str, is_code: bool = False) -> Ref[Any]:
+        value = shipping.pack(self, pickled, is_code)
         ref = self.new_ref(name, value)
         self.send(m.Put(ref.id, value))
         return ref

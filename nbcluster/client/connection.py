@@ -101,7 +101,8 @@ class Connection(Client):
             if with_data:
                 settings.read(thoroughly=True)
             if sent is None or sent[0] is not found:
-                sent = self._sent_sources = found, self.put(pickling.dumps(found), "local modules")
+                ref = self.put(pickling.dumps(found), "local modules", is_code=True)
+                sent = self._sent_sources = found, ref
                 began = time.thread_time()
             self._looked_at, self._look_cost, self._looked_for = (
                 time.perf_counter(),

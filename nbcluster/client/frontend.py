@@ -96,7 +96,7 @@ class Frontend:
         error = getattr(sys, "last_value", None)
         if error is None or not (held := garbage.held_by_error(error, ids)):
             return
-        if held := held - garbage.held_by(self.variables(), held):
+        if held := held - garbage.held_by(self.variables(), held, besides=error):
             garbage.clear_error(error, held)
             self.notice(
                 f"Only the traceback of the last {type(error).__name__} held what this work waits for. It "

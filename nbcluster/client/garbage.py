@@ -39,9 +39,9 @@ class Sweeper:
             self._free_at = time.monotonic() + _REST_PER_SECOND_OF_WORK * (time.thread_time() - began)
 
 
-def held_by(roots: Iterable[Any], ids: set[str]) -> set[str]:
+def held_by(roots: Iterable[Any], ids: set[str], besides: BaseException | None = None) -> set[str]:
     """Those of the ids whose Refs these objects lead to, other than through globals, classes or frames."""
-    todo, seen, found = deque(roots), set(), set()
+    todo, seen, found = deque(roots), set(map(id, _chain(besides))), set()
     while todo:
         value = todo.popleft()
         kind = type(value)
@@ -55,7 +55,7 @@ def held_by(roots: Iterable[Any], ids: set[str]) -> set[str]:
     return found & ids
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
     todo: list[BaseException | None] = [error]
     seen = set()
     while todo:

@@ -24,11 +24,16 @@ if TYPE_CHECKING:
 MOST_REFS = 1_000_000
 _STORE_PATIENCE = 15.0
 _ASKED_AT_ONCE = 500
+_LARGEST_CODE = 16 * 10**6
+"""Anything larger is mostly data, such as a global array."""
 
 
-def pack(client: Client, pickled: Pickled) -> m.Value:
-    """Nothing of the original is read after this returns. Keep `pickled` until the value is sent."""
-    segment = _store(client, pickled) if pickled.size > m.INLINE_LIMIT else ""
+def pack(client: Client, pickled: Pickled, is_code: bool = False) -> m.Value:
+    """Nothing of the original is read after this returns. Keep `pickled` until the value is sent.
+
+    Code is kept by the head where nodes come and go, as all work that uses it would be lost along with it.
+    """
+    segment = _store(client, pickled, is_code) if pickled.size > m.INLINE_LIMIT else ""
     data = b"" if segment else layout.inline(pickled)
     if not pickled.refs:
         return m.Value(data)
@@ -46,13 +51,17 @@ def _announce(client: Client, size: int, store: str) -> Ref[Any]:
     return ref
 
 
-def _store(client: Client, pickled: Pickled) -> str:
+def _nearby_stores(client: Client) -> list[m.Source]:
+    return [client.node_store] if client.node_store else client.ask(m.ListStores(system.machine_id()))
+
+
+def _store(client: Client, pickled: Pickled, is_code: bool) -> str:
     parts = layout.pieces(pickled)
     size = sum(map(len, parts))
-    stores = [client.node_store] if client.node_store else client.ask(m.ListStores(system.machine_id()))
+    is_for_head = is_code and size <= _LARGEST_CODE and not client.is_embedded
     fd = None
     try:
-        for store in stores:
+        for store in [] if is_for_head else _nearby_stores(client):
             ref = _announce(client, size, store.name)
             try:
                 fd = layout.write_segment(parts) if fd is None else fd

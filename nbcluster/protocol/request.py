@@ -142,7 +142,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     env: Annotated[tuple[tuple[str, str], ...], Option(_env)] = ()
     files: Annotated[tuple[str, ...] | None, Option(_files)] = None
     packages: Annotated[tuple[str, ...], Option(_packages)] = ()
-    time_limit: Annotated[float, Option(amounts.parse_duration)] = 0.0
+    time_limit: Annotated[float, Option(amounts.parse_duration)] = 0
+    """A default is left out of a message if it is the same object, which 0.0 is not once it was pickled."""
     retries: Annotated[int, Option(amounts.parse_count)] = 0
     priority: Annotated[int, Option(partial(amounts.parse_count, least=None))] = 0
     name: Annotated[str, Option(amounts.parse_text)] = ""

@@ -37,7 +37,7 @@ class Relay:
 
 @pytest.mark.parametrize("waiter", [directly, gathering, in_wait])
 def test_a_task_that_awaits_work_which_needs_its_gpus(waiter):
-    with pytest.raises(nbc.DeadlockError, match="needs 2 GPUs"):
+    with pytest.raises(nbc.DeadlockError, match="needs 1 CPU and 2 GPUs"):
         nbc.remote(waiter, gpus=1).remote().result(30)
 
 

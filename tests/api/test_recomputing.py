@@ -46,6 +46,9 @@ def test_what_can_be_repeated_is_and_the_rest_says_why_not(lab, new_gate, capfd)
     items = list(arrays.remote())
     nbc.wait([chain, from_once, called], num_returns=3)
     lab.node("reader", "--label", "zone=b")
+    lab.node("spare", "--label", "zone=a", "--cpus", "1")
+    in_the_way = Keeper.options(node="spare", cpus=1).remote()
+    in_the_way.first.remote([0]).result()
     reader = Keeper.options(node="reader").remote()
     busy = nbc.remote(hold.pause, node="reader").remote()
     queued = nbc.remote(lambda array: array[0], node="reader", retries=0).remote(chain)
@@ -57,7 +60,7 @@ def test_what_can_be_repeated_is_and_the_rest_says_why_not(lab, new_gate, capfd)
     call = reader.first.remote(chain)
     with pytest.raises(TimeoutError, match="computed again"):
         chain.result(0.1)
-    lab.node("spare", "--label", "zone=a")
+    nbc.kill(in_the_way)
 
     assert [chain.result()[0], queued.result(), call.result(), busy.result()] == [3, 3, 3, None]
     assert [item.result()[0] for item in items] == [0, 1, 2]

@@ -23,7 +23,9 @@ def number_of(data):
 @pytest.fixture
 def spilled(running_lab):
     nbc.connect(running_lab.file)
-    return lambda: len(list(running_lab.temporary.glob("nbcluster-spill-*/*")))
+    make.remote(0).result()  # The head keeps code there too.
+    code = set(running_lab.temporary.glob("nbcluster-spill-*/*"))
+    return lambda: len(set(running_lab.temporary.glob("nbcluster-spill-*/*")) - code)
 
 
 def test_unread_results_spill_and_are_pulled_when_read(spilled):

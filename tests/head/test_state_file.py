@@ -7,6 +7,8 @@ import pytest
 
 from nbcluster.head import snapshot, state_file
 from nbcluster.head.core import HeadState, Tick
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.request import Request
 from nbcluster.transport.hub import Connections
 
 
@@ -39,3 +41,8 @@ def test_a_file_that_is_cut_anywhere_gives_the_whole_records_before_that(path):
 def test_a_snapshot_loads_nothing_but_a_heads_own_records():
     with pytest.raises(pickle.UnpicklingError, match="no part of a head"):
         snapshot.loads(pickle.dumps(io.StringIO))
+
+
+def test_a_request_makes_the_same_message_after_a_snapshot():
+    for request in (Request(), Request(time_limit=1.5, bundles=(Request(),))):
+        assert m.encode(snapshot.loads(snapshot.dumps(request))) == m.encode(request)

@@ -51,5 +51,7 @@ def test_a_traceback_stays_whole_while_a_variable_holds_the_actor_too(kernel):
     kernel.run(f"kept = {BOTH}\nkept.ping.remote().result()\ndef fail(model):\n    1 / 0")
     kernel.attempt("fail(kept)")
     kernel.run("waiting = Model.remote().ping.remote()\nnbc.wait([waiting], timeout=2)")
-    assert kernel.value("import sys; 'model' in sys.last_traceback.tb_next.tb_next.tb_frame.f_locals") == "True"
+    assert (
+        kernel.value("import sys; 'model' in sys.last_traceback.tb_next.tb_next.tb_frame.f_locals") == "True"
+    )
     assert kernel.run("del kept\nwaiting.result()", timeout=30).value == "1"
