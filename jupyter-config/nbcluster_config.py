@@ -13,6 +13,9 @@ c.NBCluster.version = 1
 ## The most of the notebook's folder that is sent to a node without --files.
 # c.NBCluster.files_limit = "2GB"
 
+## The most of this notebook's cell results that are copied to a second machine, in case the first is lost.
+# c.NBCluster.backup_limit = "10GB"
+
 ## How long an idle worker keeps a cell's results that cannot be pickled.
 # c.NBCluster.keep_alive = "30m"
 

@@ -12,7 +12,7 @@ from tests.support.needs import need
 
 PUBLIC = """
     ActorDiedError ActorHandle AuthenticationError ClusterError ClusterLostError DeadlockError Executor
-    Gathered MemoryLimitError ObjectLostError PlacementGroup Ref RemoteVariable SerializationError
+    Gathered MemoryLimitError ObjectLostError PlacementGroup Ref RemoteVariable SerializationError Stream
     TimeLimitError UnschedulableError WorkerLostError actors add_nodes add_state as_completed connect
     context get get_actor groups init kill nodes on_each_node panel placement_group put remote remove_nodes
     resources shutdown stack tasks wait wait_for_nodes why workers

@@ -412,10 +412,19 @@ class Client:
             else:
                 return self.load(value, slot.name, pickled)
 
+    def refresh(self, ref: Ref[Any], timeout: float) -> m.Value | None:
+        """For a value whose copies are lost: what the head has now, or None while it is computed again."""
+        return self._ask_again(ref._slot, timeout).value
+
+    def _ask_again(self, slot: Slot, timeout: float | None) -> Slot:
+        again = self.holds.ask_again(slot)
+        self.ask(m.Ping(), timeout)
+        slot.value = again.value or slot.value
+        return again
+
     def _latest_value(self, slot: Slot, deadline: float | None) -> m.Value:
         """Wait for it, if it is being computed again."""
-        again = self.holds.ask_again(slot)
-        self.ask(m.Ping())
+        again = self._ask_again(slot, None)
         if again.value is None:
             self._wait([again], 1, None if deadline is None else deadline - time.monotonic(), True, False)
         if again.value is None:

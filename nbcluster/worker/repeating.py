@@ -2,6 +2,8 @@
 
 import sys
 import types
+from collections import deque
+from collections.abc import AsyncIterator
 
 import msgspec
 from msgspec.structs import replace
@@ -9,6 +11,11 @@ from msgspec.structs import replace
 from nbcluster.protocol import messages as m
 from nbcluster.values import exceptions
 from nbcluster.worker import process
+
+
+async def _exhaust(items: AsyncIterator[object]) -> None:
+    async for _ in items:
+        pass
 
 
 def run_again(recipe: bytes) -> bool:
@@ -22,6 +29,10 @@ def run_again(recipe: bytes) -> bool:
         result = function(*args, **kwargs)
         if type(result) is types.CoroutineType:
             runner.run_coroutine(result)
+        elif type(result) is types.AsyncGeneratorType:
+            runner.run_coroutine(_exhaust(result))
+        elif task_spec.streams:
+            deque(result, maxlen=0)
     except Exception as error:
         print(exceptions.describe(error).splitlines()[-1], file=sys.stderr)
         if tb := exceptions.own_frames(error.__traceback__):

@@ -137,7 +137,7 @@ def test_losing_a_node_retries_its_task_moves_its_group_and_names_what_is_gone(g
     group = nbc.placement_group([{"cpus": 1}])
     member = call.options(group=group).remote(lambda: gate.pause(nbc.context().node))
     (name,) = gate.reached()
-    only_there, copied = (call.options(node=name).remote(np.ones, 500_000) for _ in range(2))
+    only_there, copied = (call.options(node=name, retries=0).remote(np.ones, 500_000) for _ in range(2))
     nbc.on_each_node(len, copied)
     nbc.wait([only_there])
     psutil.Process(next(node.pid for node in nbc.nodes() if node.name == name)).send_signal(signal.SIGTERM)

@@ -1,5 +1,7 @@
 """Results that ride in messages stay within the budgets of the head and of their caller."""
 
+import contextlib
+
 import pytest
 
 import nbcluster as nbc
@@ -23,9 +25,16 @@ def number_of(data):
 @pytest.fixture
 def spilled(running_lab):
     nbc.connect(running_lab.file)
-    make.remote(0).result()  # The head keeps code there too.
-    code = set(running_lab.temporary.glob("nbcluster-spill-*/*"))
-    return lambda: len(set(running_lab.temporary.glob("nbcluster-spill-*/*")) - code)
+
+    def count():
+        """Code and settings are there too, in files of other sizes."""
+        found = 0
+        for file in running_lab.temporary.glob("nbcluster-spill-*/*"):
+            with contextlib.suppress(FileNotFoundError):
+                found += 0 < file.stat().st_size - SIZE < 100
+        return found
+
+    return count
 
 
 def test_unread_results_spill_and_are_pulled_when_read(spilled):

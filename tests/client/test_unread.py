@@ -1,10 +1,13 @@
 """Which failures are told of when their Ref was dropped unread."""
 
+import ctypes
+
 import pytest
 
 import nbcluster as nbc
 from nbcluster.client import refs
 from nbcluster.client.unread import UnreadFailures
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
@@ -17,6 +20,9 @@ class Model:
 
     def predict(self):
         return 1
+
+    def crash(self):
+        ctypes.string_at(0)
 
 
 def notices_about(call):
@@ -38,3 +44,9 @@ def test_a_call_on_a_killed_actor_is_not_told_of_whatever_its_message_says(name)
     assert model.predict.remote().result() == 1
     nbc.kill(model)
     assert notices_about(model.predict.remote()) == []
+
+
+def test_a_segfault_in_a_call_whose_ref_was_dropped_is_printed(capfd):
+    model = Model.remote(broken=False)
+    model.crash.remote()
+    until(lambda: "SIGSEGV" in capfd.readouterr().err)

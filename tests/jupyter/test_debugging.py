@@ -96,10 +96,11 @@ def test_stop_ends_the_session_and_keeps_the_frames(kernel):
     assert "(3, 0)" in debug(kernel, "p total, by", "q")
 
 
-def test_frames_give_way_to_other_work_and_the_task_can_be_run_again(kernel):
-    kernel.run(TASK)
+@pytest.mark.parametrize(("giving", "value"), [("return", "4.0"), ("yield", "[4.0]")])
+def test_frames_give_way_to_other_work_and_the_task_can_be_run_again(kernel, giving, value):
+    kernel.run(TASK.replace("return", giving))
     kernel.attempt("nbc.get(divide.options(gpus=2, retries=1).remote([8], 0))")
-    assert kernel.value("nbc.get(divide.options(gpus=2).remote([8], 2))") == "4.0"
+    assert kernel.value("nbc.get(divide.options(gpus=2).remote([8], 2))") == value
     cell = kernel.start("%debug")
     assert kernel.answer("y", "p total, by", "q")[0] == "Run divide again under the debugger? [y/N] "
     text = printed(kernel.finish(cell))

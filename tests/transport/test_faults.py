@@ -59,6 +59,7 @@ def a_node_is_lost(lab, ready, how):
     lab.head(on=office)
     node = lab.node("a", "--cpus", "2", on=first)
     kernel = busy_notebook(lab, office)
+    kernel.run("once = nbc.remote(lambda: bytes(3_000_000), retries=0).remote(); nbc.wait([once])")
     kernel.run("group = nbc.placement_group([{'cpus': 1}]); group.wait(60)")
     kernel.run("mortal = nbc.remote(Counter).remote(); mortal.add.remote().result()")
     lab.node("b", "--cpus", "2", on=second)
@@ -67,7 +68,7 @@ def a_node_is_lost(lab, ready, how):
     {"killed": node.kill, "frozen": node.suspend, "cut off": lambda: first.block("")}[how]()
     began = time.monotonic()
     watch = kernel.run(
-        "reader = nbc.remote(len).options(node='b').remote(big)\n"
+        "reader = nbc.remote(len).options(node='b').remote(once)\n"
         "while all(node.alive for node in nbc.nodes()): time.sleep(0.1)"
     )
     assert time.monotonic() - began < 15
@@ -76,7 +77,7 @@ def a_node_is_lost(lab, ready, how):
     assert kernel.get("counter.add.remote().result()") == ["b", 1]
     assert kernel.attempt("mortal.add.remote().result()").error.startswith("ActorDiedError")
     kernel.wait("[group.nodes for group in nbc.groups()] == [['b']]")
-    for ref in ("big", "reader"):
+    for ref in ("once", "reader"):
         error = kernel.attempt(f"{ref}.result()").error
         assert error.startswith("ObjectLostError") and "node a" in error
 
@@ -92,6 +93,7 @@ def a_node_is_lost(lab, ready, how):
     (lab.folder / "gate-b").touch()
     assert kernel.get("task.result()") == "b"
     assert "passed a" not in kernel.cell.stdout
+    assert kernel.get("len(big.result())") == 3_000_000
 
 
 def a_node_is_killed(lab, ready):
@@ -106,9 +108,24 @@ def a_node_is_cut_off_and_returns(lab, ready):
     a_node_is_lost(lab, ready, "cut off")
 
 
-def the_head_dies_and_is_started_again(lab, ready):
+def the_head_is_away_for_half_a_minute(lab, ready):
     office, server, machine = map(lab.network.host, ("office", "server", "a"))
-    head, node = lab.head(on=server), lab.node("a", on=machine)
+    head, _ = lab.head(on=server), lab.node("a", on=machine)
+    kernel = busy_notebook(lab, office)
+    ready()
+
+    waiting = kernel.start("task.result()")
+    end([head])
+    (lab.folder / "gate-a").touch()
+    time.sleep(30)
+    lab.head(on=server)
+    assert kernel.finish(waiting).value == "'a'"
+    nothing_was_lost(kernel, "a")
+
+
+def the_head_stays_away_past_the_grace(lab, ready):
+    office, server, machine = map(lab.network.host, ("office", "server", "a"))
+    head, node = lab.head("--grace", "5s", on=server), lab.node("a", on=machine)
     kernel = busy_notebook(lab, office)
     workers, keys = node.children(), lab.keys
     ready()
@@ -117,7 +134,7 @@ def the_head_dies_and_is_started_again(lab, ready):
     end([head])
     began = time.monotonic()
     assert kernel.finish(waiting).error.startswith("ClusterLostError")
-    assert time.monotonic() - began < 30
+    assert time.monotonic() - began < 35
     until(lambda: not any(map(is_running, workers)))
 
     lab.head(on=server)
@@ -197,10 +214,11 @@ def a_tunnel_closes_for_half_a_minute(lab, ready):
 
     end([tunnel])
     (lab.folder / "gate-a").touch()
-    error = kernel.attempt("task.result()").error
-    assert error.startswith("ClusterLostError") and "open it again" in error
+    waiting = kernel.start("task.result()")
+    time.sleep(30)
     open_tunnel(lab, config, laptop)
-    until(lambda: not kernel.attempt("nbc.nodes()").error)
+    assert kernel.finish(waiting).value == "'a'"
+    assert "open it again" in waiting.stderr + kernel.cell.stderr
     nothing_was_lost(kernel, "a")
 
 
@@ -228,7 +246,8 @@ STORIES = [
     a_private_clusters_notebook_holds_the_gil_for_a_minute,
     a_tunnel_closes_for_half_a_minute,
     a_notebook_stays_away_past_the_grace,
-    the_head_dies_and_is_started_again,
+    the_head_is_away_for_half_a_minute,
+    the_head_stays_away_past_the_grace,
     the_head_freezes_and_thaws,
     a_node_is_killed,
     a_node_freezes_and_thaws,

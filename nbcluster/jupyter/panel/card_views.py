@@ -133,7 +133,9 @@ def _group(client: Client, group_id: str) -> Look:
 
 
 def ref(handle: Ref[Any]) -> CardView:
-    return CardView(handle.id, "Ref", name_of(handle), _RefWatch(handle).look, client_of(handle))
+    return CardView(
+        handle.id, type(handle).__name__, name_of(handle), _RefWatch(handle).look, client_of(handle)
+    )
 
 
 class _RefWatch:
@@ -149,16 +151,21 @@ class _RefWatch:
         value = value_of(held) if (held := self._handle()) else None
         if look.state == Status.FAILED and value and value.error == m.RAISED:
             return Look(look.state, failure=value.note, final=True)
-        if look.state == Status.DONE and value and value.segment:
+        if look.state == Status.DONE and held and value and value.segment:
             self._done = look
-            return self._stored(look, value.segment)
+            return self._stored(look, held, value.segment)
         return replace(look, final=look.state not in _UNFINISHED)
 
-    def _stored(self, done: Look, segment: str) -> Look:
+    def _stored(self, done: Look, handle: Ref[Any], segment: str) -> Look:
         if self._client.ended:
             return Look(Status.LOST, "Its value lived in a cluster that has ended.", final=True)
-        loss = self._client.ask(m.Locate(segment), _PATIENCE).lost
-        return Look(Status.LOST, loss, final=True) if loss else done
+        if not (loss := self._client.ask(m.Locate(segment), _PATIENCE).lost):
+            return done
+        latest = self._client.refresh(handle, _PATIENCE)
+        if latest and (latest.error or latest.segment == segment):
+            return Look(Status.LOST, latest.note or loss, final=True)
+        self._done = None
+        return Look(*_why(self._client, self._id))
 
 
 def variable(stand_in: RemoteVariable) -> CardView:

@@ -327,18 +327,31 @@ def test_a_variables_card_tells_a_lost_value_from_a_fetched_one(page):
 
 
 @pytest.mark.slow
-def test_cards_and_logs_tell_of_a_lost_node():
+def test_cards_and_logs_tell_of_a_lost_node(tmp_path, gate):
+    (config := tmp_path / "config.py").write_text("c.NBCluster.backup_limit = 0")
     with new_lab() as lab:
         lab.head()
         node = lab.node("a")
-        page = FrontEnd(lab.notebook(connect="lab"))
-        ref = page.show("ref = nbc.remote(bytes).remote(10**6); nbc.wait([ref]); ref")
+        page = FrontEnd(lab.notebook(connect="lab", env={"NBCLUSTER_CONFIG": str(config)}))
+        ref = page.show("ref = nbc.remote(bytes, retries=0).remote(10**6); nbc.wait([ref]); ref")
+        page.kernel.run(
+            f"def make():\n    if nbc.context().attempt: exec({gate.as_code!r})\n    return bytes(10**6)"
+        )
+        again = page.show("again = nbc.remote(make).remote(); nbc.wait([again]); again")
         page.kernel.run("%%remote --out small\nlarge, small = bytes(10**6), 1")
         variable = page.show("globals()['lar' + 'ge']")
         actor = page.show("@nbc.remote\nclass Server: ...\nserver = Server.remote(); server")
         page.wait(ref, "Done")
+        page.wait(again, "Done")
         page.wait(actor, "Alive")
+        lab.node("b")
         node.kill()
+        page.wait(again, "Running")
+        assert "again" in page.text(again) and "1 run again for lost values" in page.text(
+            page.show("%cluster")
+        )
+        gate.open()
+        page.wait(again, "Done")
         for card in (ref, variable):
             page.wait(card, "Lost")
             assert "The only copy of this value" in page.text(card)
