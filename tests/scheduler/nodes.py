@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
-from nbcluster.scheduler.scheduler import PeerLeft
+from tests.scheduler import stores
 from tests.scheduler.processes import Frame, Process
 
 
@@ -28,7 +28,8 @@ class Node:
         self.leases, self.workers, self.task_specs = {}, {}, {}
         self.idle = []
         self.alive = True
-        world.peers[self.id] = self
+        self.store = stores.Store(world, self.send)
+        world.connect(self, "node")
         self.send(m.Join(spec))
 
     def send(self, message):
@@ -43,9 +44,14 @@ class Node:
             for worker, _ in self.workers.values():
                 worker.frames.clear()
 
-        if self.world.peers.pop(self.id, None):
-            self.world.to_head(self.id, PeerLeft(reason, may_return))
+        if self.id in self.world.peers:
+            self.world.disconnect(self.id, reason, may_return)
             self.world.after(lingering, end) if lingering else end()
+
+    def freeze(self, seconds):
+        """It goes on with what it is sent, but nothing is heard from it. After that long it is lost."""
+        self.world.connections[self.id].is_mute = True
+        self.world.after(seconds, lambda: self.leave("it was silent"))
 
     def receive(self, message):
         lease = self.leases.get(getattr(message, "lease", ""))
@@ -75,9 +81,9 @@ class Node:
             case m.Forget() if not self.task_specs.pop(message.id, None):
                 for worker in [worker for worker in self.idle if self.workers[worker.id][1] == message.id]:
                     self._exited(worker)
-            case m.Replicate():
-                self.world.seen["a value moved off a draining node"] += 1
-                self.world.after(0.05, lambda: self.send(m.Copied(message.segment)))
+                self.store.receive(message)
+            case m.Replicate() | m.Read():
+                self.store.receive(message)
             case m.Stop():
                 self.leave(message.reason)
 
@@ -90,6 +96,7 @@ class Node:
             worker = Process(
                 self.world, name, lambda it: self.send(m.Relay(name, it)), self.submitted, self.judge
             )
+            worker.store, worker.node_name = self.store, self.spec.name
             self.workers[name] = worker, order.client
         lease = self.leases[order.lease] = NodeLease(order, worker)
 
@@ -113,7 +120,9 @@ class Node:
         used = Counter()
         for lease in self.leases.values():
             request = lease.order.request
-            floats = lease.order.kind == "task" and not request.group and not request.reserve_nothing
+            floats = (
+                lease.order.kind in ("task", "cell") and not request.group and not request.reserve_nothing
+            )
             cpus = UNIT * floats if request.cpus is None else request.cpus
             used.update(
                 cpus=cpus * (not lease.has_lent), memory=request.memory, workers=not request.reserve_nothing
@@ -133,27 +142,54 @@ class Node:
         if run.id in lease.interrupted:
             self.send(m.Done(run.lease, run.id, m.failure(m.CANCELLED, "interrupted")))
             return
-        frame = lease.running[run.id] = Frame(lease.worker, run.id)
-        stamp = f"{self.id} {run.lease}".encode()
-        if task := self.submitted.get(run.id):
-            task.starts += 1
-            if self.id in self.world.state.nodes:
-                task.latest_start = stamp
-            once = task_spec.kind == "task" and not task_spec.request.retries
-            assert not once or task.starts == 1, f"{run.id} ran twice without a retry"
-            if task_spec.kind == "call":
-                assert lease.last_call.get(task.caller, -1) < task.number, "calls ran out of order"
-                lease.last_call[task.caller] = task.number
-        assert all(value and not value.error for _, value in run.deps), "it started without an input"
+        frame = lease.running[run.id] = Frame(lease.worker, run.id, resume=run.resume)
         frame.acquire(*(ref for ref in run.args.refs if ref != run.args.segment))
-        began = self.world.now
+        task, began = self.submitted.get(run.id.partition(".again")[0]), self.world.now
+        stamp = f"{run.id} {self.id} {run.lease}".encode()
+        if task and task_spec.actor:
+            assert lease.last_call.get(task.caller, -1) < task.number, "calls ran out of order"
+            lease.last_call[task.caller] = task.number
+
+        def program(frame):
+            if failure := (yield from self._load_inputs(frame, run, task_spec)):
+                return failure
+            if task:
+                self._count_start(task, task_spec, stamp)
+            value = (yield from task.program(frame) if task else iter([0.1])) or m.Value()
+            value.data = stamp + value.data
+            if task and value.segment:
+                task.was_large = True
+            return value
 
         def ended(value):
-            value = value or m.Value()
-            value.data = stamp
             self._finish(lease, frame, value, self.world.now - began)
 
-        lease.worker.start(frame, task.program if task else lambda _: iter([0.1]), ended)
+        lease.worker.start(frame, program, ended)
+
+    def _load_inputs(self, frame, run, task_spec):
+        """Returns the outcome of work that cannot begin."""
+        for dep, value in run.deps:
+            if value.error and value.error != m.INPUT_LOST:
+                assert value.error == "ObjectLostError", "it started without an input"
+                return m.Value(error=m.RAISED, note=value.note)
+            if not value.error and (yield from stores.load(frame, dep, value)):
+                continue
+            if task_spec.kind == "task":
+                self.world.seen["a task went back for a lost input"] += 1
+                return m.Value(segment=value.segment, error=m.INPUT_LOST, note="It is gone.")
+            self.world.seen["work waited in its worker for a lost input"] += 1
+            if not (yield from stores.get(frame, dep)):
+                return m.Value(error=m.RAISED, note="ObjectLostError: It is gone.")
+        return None
+
+    def _count_start(self, task, task_spec, stamp):
+        task.starts += 1
+        if self.id in self.world.state.nodes:
+            task.latest_start = stamp
+        kind = f"streaming {task_spec.kind}" if task_spec.streams else task_spec.kind
+        assert task.starts <= 1 + task.repeats, f"a {kind} ran {task.starts} times, too often: {stamp}"
+        if self.world.connections[self.id].is_mute and not task.repeats:
+            self.world.seen[f"ran unheard, and must not run again: {kind}"] += 1
 
     def _finish(self, lease, frame, value, seconds):
         del lease.running[frame.task]

@@ -5,10 +5,13 @@ from msgspec.structs import replace
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
 from nbcluster.protocol.request import STRATEGIES, Request
+from tests.scheduler import stores, streams
 from tests.scheduler.processes import Wait
 
 ANCHOR = "anchor"
 GB = 10**9
+COUNTED = 2000
+"""The size of a small value that counts against budgets."""
 CPUS_ONLY = [Request(), Request(), Request(cpus=UNIT), Request(cpus=2 * UNIT), Request(cpus=UNIT // 2)]
 FEASIBLE = [
     *CPUS_ONLY,
@@ -60,8 +63,25 @@ class Users:
         yield self.rng.choice([0.001, 0.05, 0.3, 1.5])
         if self.world.chance(0.07):
             return m.Value(error=m.RAISED, note="ValueError: no")
-        node = self.world.state.processes.get(frame.process.id)
-        return frame.value(store=node.node.name if node and self.world.chance(0.3) else None)
+        return self._value(frame)
+
+    def large(self, frame):
+        yield self.rng.choice([0.001, 0.05])
+        return frame.value(store=True)
+
+    def _value(self, frame):
+        if self.world.chance(0.35):
+            return frame.value(store=True)
+        return frame.value(size=self.rng.choice([0, COUNTED]))
+
+    def reader(self, actors):
+        def program(frame):
+            stream = self._stream(frame, [], actors, CPUS_ONLY, [3, 10])
+            while (item := (yield from streams.take(frame, stream))) and self.world.chance(0.95):
+                yield from stores.get(frame, item)
+                yield self.rng.choice([0, 0.2])
+
+        return program
 
     def parent(self, depth, inputs=(), actors=()):
         def program(frame):
@@ -75,7 +95,9 @@ class Users:
                 )
             if self.world.chance(0.75):
                 yield Wait(children, self.rng.choice([None, None, 1]), self.rng.choice([None, None, 0.5]))
-            return frame.value(self._some(children))
+                for child in [each for each in self._some(children, 1) if each in frame.process.outcomes]:
+                    yield from stores.get(frame, child)
+            return frame.value(self._some(children), self.rng.choice([None, None, True]))
 
         return program
 
@@ -98,10 +120,42 @@ class Users:
             return frame.submit("task", *self._request(), self.leaf, deps, count=self.rng.choice([1, 1, 3]))
         inputs, actors = self._some(known, 1), self._some(actors, 1)
         program = self.rng.choice(
-            [self.parent(depth, inputs, actors)] * 3 + [self.group_maker, self.actor_maker]
+            [self.parent(depth, inputs, actors)] * 3
+            + [self.group_maker, self.actor_maker, self.reader(actors)]
         )
         request = self._request(CPUS_ONLY if self.tame else FEASIBLE)
         return frame.submit("task", *request, program, deps, [*inputs, *actors])
+
+    def _chain(self, frame, known):
+        """Large values, each made from the last, of which only some stay held."""
+        made = self._some(known, 1)
+        for _ in range(self.rng.randint(2, 4)):
+            name, request = self._request()
+            made += frame.submit(
+                "task",
+                name,
+                replace(request, retries=self.rng.choice([0, 1, 3, 3, 3])),
+                self.large,
+                made[-1:],
+            )
+        dropped = [each for each in made[:-1] if each not in known and self.world.chance(0.7)]
+        frame.drop(*dropped)
+        return [each for each in made if each not in known and each not in dropped]
+
+    def _stream(self, frame, known, actors, requests=FEASIBLE, counts=(0, 3, 10, streams.ENDLESS)):
+        program = streams.Generator(self.rng.choice(counts), self._value, self.rng.choice([0.001, 0.1]))
+        deps = self._some(known, 1)
+        if actors and self.world.chance(0.3):
+            return frame.submit("call", "call", Request(), program, deps, actor=self.rng.choice(actors))[0]
+        return frame.submit("task", *self._request(requests), program, deps)[0]
+
+    def _cells(self, frame, known, workspaces):
+        if self.world.chance(0.5):
+            return frame.submit("cell", *self._request(), self.leaf, self._some(known, 1))
+        if not workspaces:
+            request = Request(cpus=UNIT // 2, restarts=self.rng.choice([0, 2]))
+            workspaces += frame.submit("workspace", "feasible", request, self.leaf)
+        return frame.submit("cell", "call", Request(), self.leaf, actor=workspaces[0], count=3)
 
     def _group(self, frame):
         bundles = tuple(self.rng.choices(BUNDLES, k=self.rng.randint(1, 3)))
@@ -132,19 +186,43 @@ class Users:
 
     def notebook(self, frame):
         rng, send = self.rng, frame.process.send
-        refs, actors, groups, made = [], [], [], []
-        for _ in range(rng.randint(8, 30)):
+        refs, actors, groups, made, workspaces, open_streams = [], [], [], [], [], []
+        for _ in range(rng.randint(10, 40)):
             yield rng.choice([0, 0, 0.01, 0.3, 0.8])
             act = rng.choice(
                 ["task"] * 6 + ["call"] * 3 + ["actor", "group", "member", "look"] * 2
                 + ["burst", "put", "cancel", "cancel", "drop", "end", "wait", "find", "share", "on_join"]
+                + ["chain", "stream", "cell", "back up", "get"] * 2 + ["read"] * 3
             )  # fmt: skip
             if act == "task":
                 refs += self._task(frame, 0, refs, actors)
+            elif act == "chain":
+                refs += self._chain(frame, refs)
+            elif act == "stream":
+                open_streams.append(self._stream(frame, refs, actors))
+            elif act == "read" and open_streams:
+                stream = rng.choice(open_streams)
+                for _ in range(rng.randint(1, 6)):
+                    if not (item := (yield from streams.take(frame, stream, 0.3))):
+                        break
+                    refs.append(item)
+                if self.world.chance(0.2):
+                    open_streams.remove(stream)
+                    frame.drop(stream)
+            elif act == "cell":
+                refs += self._cells(frame, refs, workspaces)
+            elif act == "back up":
+                for each in self._some([each for each in refs if each in frame.process.outcomes], 6):
+                    send(m.BackUp(each, 3 * stores.SEGMENT_SIZE, "a variable"))
+            elif act == "get":
+                for each in self._some(refs, 3):
+                    yield from stores.get(frame, each, 0.3)
             elif act == "burst":
                 refs += frame.submit("task", *self._request(), self.quick, count=25)
             elif act == "put":
-                refs.append(frame.put(frame.value(self._some(refs), rng.choice([None, ANCHOR, m.HEAD]))))
+                refs.append(
+                    frame.put(frame.value(self._some(refs), rng.choice([None, ANCHOR, m.HEAD]), COUNTED))
+                )
             elif act == "actor":
                 actors += self._actor(frame, refs, groups)
                 made.append(actors[-1])
@@ -163,7 +241,7 @@ class Users:
             elif act == "cancel" and refs:
                 send(
                     m.Cancel(
-                        rng.choice(refs[-8:]),
+                        rng.choice(refs[-8:] + open_streams[-1:]),
                         rng.choice(["cancel", "interrupt", "ask", "abort", "kill", "unless running"]),
                     )
                 )
@@ -185,9 +263,12 @@ class Users:
                 send(m.OnJoin(task_spec, m.Value(), (), (ANCHOR,)))
             elif act == "look":
                 yield from frame.ask(rng.choice(_LOOKS))
-                for thing in self._some(refs + made, 3):
+                for thing in self._some(refs + made + open_streams, 3):
                     yield from frame.ask(m.Why(thing))
         yield Wait(refs, timeout=6.0)
-        for thing in made:
+        frame.drop(*open_streams)
+        for thing in made + workspaces:
             send(m.End(thing, "was ended."))
         yield Wait(refs + sorted(frame.process.unsettled - set(refs)))
+        for each in refs:
+            yield from stores.get(frame, each)
