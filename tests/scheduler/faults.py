@@ -1,5 +1,7 @@
 """What goes wrong in a simulation."""
 
+from msgspec.structs import replace
+
 from nbcluster.protocol import messages as m
 from tests.scheduler.users import GB
 
@@ -7,9 +9,11 @@ from tests.scheduler.users import GB
 class Faults:
     def __init__(self, simulation):
         self._simulation, self._world, self._rng = simulation, simulation.world, simulation.rng
-        self.nodes_crash = self._world.chance(0.7)
+        self.nodes_crash = simulation.preempted or self._world.chance(0.7)
+        self.killed_clients = set()
         self._kinds = ["worker"] * 4 + ["drain", "busy GPU", "client", "full store", "full disk"]
         self._kinds += ["node", "node", "freeze", "freeze"] * self.nodes_crash
+        self._kinds += ["preemption"] * 12 * simulation.preempted
         if self._world.chance(0.5):
             self._kinds += ["head", "head", "snapshot", "snapshot"]
             self._world.head.save()
@@ -28,6 +32,9 @@ class Faults:
                 world.after(rng.uniform(1, 4), lambda: simulation.add(node.spec))
         elif fault == "freeze" and may_fail:
             node.freeze(rng.uniform(0.5, 3))
+        elif fault == "preemption" and node.spec.labels and not world.connections[node.id].is_mute:
+            node.freeze(rng.choice([0, 0.3, 1.5]))
+            simulation.add(replace(node.spec, name=(name := world.name("spot")), machine=name))
         elif fault == "drain" and may_fail:
             deadline = rng.choice([0, 0, 2]) * self.nodes_crash
             simulation.pool.send(m.Drain(node.spec.name, "it was removed", deadline))
@@ -35,7 +42,8 @@ class Faults:
             node.send(m.Usage(gpus=(m.GpuUsage(0, 14 * GB, 14 * GB, 90),)))
             world.after(rng.uniform(0, 3), lambda: node.send(m.Usage(gpus=(m.GpuUsage(0, 0, 0, 0),))))
         elif fault == "client" and world.chance(0.4):
-            rng.choice(simulation.clients).leave()
+            (client := rng.choice(simulation.clients)).leave()
+            self.killed_clients.add(client.id)
         elif fault in ("full store", "full disk"):
             store = node.store if fault == "full store" else world.head.disk
             store.is_full = True

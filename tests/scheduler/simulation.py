@@ -11,11 +11,13 @@ from unittest import mock
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import UNIT
+from nbcluster.protocol.ids import maker_of
 from nbcluster.scheduler.lifecycle import recipes, small_values
 from nbcluster.scheduler.views.why import Explainer
 from tests.scheduler.faults import Faults
 from tests.scheduler.nodes import Node
 from tests.scheduler.processes import Client, Frame
+from tests.scheduler.stores import SEGMENT_SIZE
 from tests.scheduler.users import ANCHOR, COUNTED, GB, Users
 from tests.scheduler.world import World
 
@@ -47,12 +49,14 @@ class Simulation:
         self.submitted, self.nodes = {}, []
         self.tame = seed % 2 == 0
         """Work that waits holds only CPUs, so there is never a deadlock to report."""
+        self.preempted = seed % 5 >= 3
+        """Most work is on nodes that are lost and replaced all the time."""
         self.faults = Faults(self)
-        self.users = Users(world, self.tame)
+        self.users = Users(world, self.tame, self.preempted)
         limit = 0 if self.tame else self.rng.choice([0, 0, 5])
         # It never fails, so whatever fits on it must never be called impossible.
         self.anchor = self.add(spec(ANCHOR, 4, 2, resources=(("licence", 2 * UNIT),), max_workers=limit))
-        for number in range(nodes or self.rng.randint(0, 3)):
+        for number in range(nodes or self.rng.randint(2 * self.preempted, 3)):
             self.add(
                 spec(
                     f"n{number}",
@@ -151,10 +155,14 @@ class Simulation:
         """
         left = [name for name in tables.split() if getattr(state, name)]
         assert not left, f"left behind: {left}"
-        assert not self.world.head.disk.files, "files are left on the head's disk"
+        # A client that ends while there is no head may never announce what it has stored.
+        unheard = self.faults.killed_clients if self.world.seen["fault: head"] else set()
+        files = self.world.head.disk.files
+        assert all(len(files[name]) == SEGMENT_SIZE and maker_of(name) in unheard for name in files), files
         assert not any(each.pushed or each.owner.backed_up for each in state.processes.values())
         for node in state.nodes.values():
-            assert not node.segments and not self.world.peers[node.id].store.segments, "segments are left"
+            stored = self.world.peers[node.id].store.segments
+            assert not node.segments and set(map(maker_of, stored)) <= unheard, "segments are left"
             assert (
                 node.capacity.free == node.capacity.total
                 and node.capacity.gpu_free == node.capacity.gpu_total

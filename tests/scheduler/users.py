@@ -36,18 +36,24 @@ DOUBTFUL = [
 ]
 BUNDLES = [Request(cpus=UNIT), Request(cpus=2 * UNIT), Request(cpus=UNIT, gpus=UNIT), Request(gpus=UNIT // 2)]
 
+_ACTS = ["task"] * 6 + ["call", "read"] * 3 + ["actor", "group", "member", "look", "cancel"] * 2
+_ACTS += ["chain", "stream", "cell", "back up", "get"] * 2
+_ACTS += ["burst", "put", "drop", "end", "wait", "find", "share", "on_join"]
+_ACTS_AT_RISK = _ACTS + ["chain", "read", "call"] * 10 + ["stream", "actor", "cell", "get", "back up"] * 4
 _LOOKS = (m.GetSnapshot(), m.ListTasks(), m.ListActors(), m.ListGroups(), m.ListNodes(), m.Why())
 
 
 class Users:
-    def __init__(self, world, tame):
-        self.world, self.rng, self.tame = world, world.rng, tame
+    def __init__(self, world, tame, preempted):
+        self.world, self.rng, self.tame, self.preempted = world, world.rng, tame, preempted
         self.shared = []
         """Results that one notebook has shown to the others."""
 
     def _request(self, choices=FEASIBLE):
         doubtful = choices is FEASIBLE and self.world.chance(0.12)
         request = self.rng.choice(DOUBTFUL if doubtful else choices)
+        if self.preempted and self.world.chance(0.7):
+            doubtful, request = True, Request(labels=(("zone", "b"),))
         options = {"retries": self.rng.choice([0, 2, 2]), "priority": self.rng.choice([0, 0, 0, 0, 1, -1])}
         return "doubtful" if doubtful else "feasible", replace(request, **options)
 
@@ -66,7 +72,7 @@ class Users:
         return self._value(frame)
 
     def large(self, frame):
-        yield self.rng.choice([0.001, 0.05])
+        yield self.rng.choice([0.001, 0.05, 0.3])
         return frame.value(store=True)
 
     def _value(self, frame):
@@ -153,8 +159,9 @@ class Users:
         if self.world.chance(0.5):
             return frame.submit("cell", *self._request(), self.leaf, self._some(known, 1))
         if not workspaces:
-            request = Request(cpus=UNIT // 2, restarts=self.rng.choice([0, 2]))
-            workspaces += frame.submit("workspace", "feasible", request, self.leaf)
+            name, request = self._request(CPUS_ONLY)
+            request = replace(request, retries=0, restarts=self.rng.choice([0, 2]))
+            workspaces += frame.submit("workspace", name, request, self.leaf)
         return frame.submit("cell", "call", Request(), self.leaf, actor=workspaces[0], count=3)
 
     def _group(self, frame):
@@ -189,11 +196,7 @@ class Users:
         refs, actors, groups, made, workspaces, open_streams = [], [], [], [], [], []
         for _ in range(rng.randint(10, 40)):
             yield rng.choice([0, 0, 0.01, 0.3, 0.8])
-            act = rng.choice(
-                ["task"] * 6 + ["call"] * 3 + ["actor", "group", "member", "look"] * 2
-                + ["burst", "put", "cancel", "cancel", "drop", "end", "wait", "find", "share", "on_join"]
-                + ["chain", "stream", "cell", "back up", "get"] * 2 + ["read"] * 3
-            )  # fmt: skip
+            act = rng.choice(_ACTS_AT_RISK if self.preempted else _ACTS)
             if act == "task":
                 refs += self._task(frame, 0, refs, actors)
             elif act == "chain":
