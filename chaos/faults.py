@@ -1,106 +1,112 @@
-"""The storm's cluster, and what can be done to it. Only processes that were started here get signals."""
+"""What can be done to the storm's cluster. Only processes that were started here get signals."""
 
 import contextlib
 import itertools
 import os
 import shutil
 import signal
-import subprocess
 import time
 
 import psutil
 
+from chaos import links
+from chaos.victim import GRACE, NODES
 from nbcluster.transport.hub import NODE_SILENCE
-from tests.support.lab import NBCLUSTER
 from tests.support.waiting import is_running
 
-NODES = ("a", "b", "c")
-_OFFER = ["--cpus", 2, "--gpu-ids", "", "--simulate-gpus", 1, "--store-memory", "5MB"]
+_PAST_PATIENCE = NODE_SILENCE + 3
+_PAST_GRACE = GRACE + 25
+"""ZeroMQ takes up to 17 s to give a connection up, and only then does the grace begin."""
+_RESPITE = 2
+"""Seconds, beyond its length, from one outage of the head to the next. Together they could be too long."""
 
 
-def _is_in_service(node):
-    return "has joined" in node.printed() and "expected_to_end" not in vars(node)
+def _signal(process, number):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
 
 
-class Victim:
-    def __init__(self, lab, own_mounts):
-        self.lab, self.head = lab, lab.head()
-        self.nodes, self.started = {}, set()
-        self._spill_dirs = {}
-        self._numbers = itertools.count()
+class Faults:
+    """Each fault takes dice, and returns whether there was anything to do it to."""
+
+    def __init__(self, victim):
+        self._victim = victim
         self._repairs = []
-        self._disk = lab.folder / "disk"
-        self._disk.mkdir()
-        self.faults = {
-            self.kill_a_worker: 30,
-            self.freeze_a_worker: 12,
-            self.kill_a_node: 6,
-            self.stop_a_node: 2,
-            self.freeze_a_node: 8,
-            self.freeze_a_node_until_it_is_dropped: 2,
-            self.freeze_the_head: 3,
+        self._numbers = itertools.count()
+        self._next_outage = self._head_killed_at = 0.0
+        self.notebook_was_given_up = False
+        self.weights = {
+            self.kill_a_worker: 24,
+            self.freeze_a_worker: 14,
+            self.kill_a_node: 2,
+            self.stop_a_node: 1.5,
+            self.freeze_a_node: 10,
+            self.freeze_a_node_and_kill_it: 1.5,
+            self.freeze_a_node_until_it_is_dropped: 0.5,
+            self.freeze_the_head: 4,
+            self.kill_the_head: 8,
         }
-        if own_mounts:
-            subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "spill", self._disk], check=True)
-            lab.stack.callback(subprocess.run, ["umount", "--lazy", self._disk], check=True)
-            self.faults[self.fill_the_spill_disk] = 8
-        lab.stack.callback(self.repair, everything=True, restart=False)
-        for name in NODES:
-            self._start(name)
-
-    def _start(self, name):
-        folder = self._spill_dirs[name] = self._disk / f"{name}{next(self._numbers)}"
-        flags = ["--name", name, *_OFFER, "--spill-dir", folder]
-        self.nodes[name] = self.lab.start(*NBCLUSTER, "node", "lab", *flags)
-
-    def workers(self):
-        found = []
-        for node in self.nodes.values():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found += filter(is_running, node.children())
-        self.started.update(found)
-        return found
-
-    def _signal(self, process, number):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
+        if victim.has_namespaces:
+            self.weights |= {
+                self.fill_the_spill_disk: 3,
+                self.cut_a_node_off: 8,
+                self.cut_a_node_off_until_it_is_dropped: 0.5,
+                self.cut_two_nodes_apart: 4,
+                self.reset_connections: 8,
+                self.cut_the_notebook_off: 5,
+                self.cut_the_notebook_off_for_long: 0.4,
+                self.cut_the_notebook_off_until_it_is_dropped: 0.15,
+            }
 
     def _later(self, seconds, repair):
         self._repairs.append((time.monotonic() + seconds, repair))
-
-    def _freeze(self, process, seconds):
-        if not is_running(process) or process.status() == psutil.STATUS_STOPPED:
-            return False
-        self._signal(process, signal.SIGSTOP)
-        self._later(seconds, lambda: self._signal(process, signal.SIGCONT))
         return True
 
-    def _a_node(self, dice):
-        return self.nodes[dice.choice(NODES)]
+    def repair(self):
+        """Undo the faults whose time is up."""
+        now = time.monotonic()
+        for entry in [entry for entry in self._repairs if entry[0] <= now]:
+            self._repairs.remove(entry)
+            entry[1]()
+        self._victim.replace_ended_nodes()
+        if self._head_killed_at and self._head_is_back():
+            self._next_outage, self._head_killed_at = now + _RESPITE, 0.0
 
-    def _end_a_node(self, dice, number):
-        name = dice.choice(NODES)
-        node = self.nodes[name]
-        if not _is_in_service(node):
-            return False
-        self.workers()
-        self._signal(node, number)
-        node.expected_to_end = True
-        return True
+    def _head_is_back(self):
+        return self._victim.head not in self._victim.ended and self._victim.head_listens
 
-    # Each fault returns whether there was anything to do it to.
+    @property
+    def are_over(self):
+        victim = self._victim
+        nodes_serve = all(map(victim.is_in_service, victim.nodes.values()))
+        return not self._repairs and nodes_serve and self._head_is_back()
+
+    def _freeze(self, process, seconds, then=signal.SIGCONT):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if is_running(process) and process.status() != psutil.STATUS_STOPPED:
+                _signal(process, signal.SIGSTOP)
+                return self._later(seconds, lambda: _signal(process, then))
+        return False
 
     def kill_a_worker(self, dice):
-        workers = self.workers()
-        if workers:
-            self._signal(dice.choice(workers), dice.choice([signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM]))
+        if workers := self._victim.workers():
+            _signal(dice.choice(workers), dice.choice([signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM]))
         return bool(workers)
 
     def freeze_a_worker(self, dice):
-        workers = self.workers()
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return bool(workers) and self._freeze(dice.choice(workers), dice.choice([0.2, 1, 7]))
-        return False
+        workers = self._victim.workers()
+        return bool(workers) and self._freeze(dice.choice(workers), dice.choice([0.1, 0.2, 0.5, 1, 1, 7]))
+
+    def _a_node(self, dice):
+        return self._victim.nodes[dice.choice(NODES)]
+
+    def _end_a_node(self, dice, number):
+        node = self._a_node(dice)
+        if not self._victim.is_in_service(node):
+            return False
+        self._victim.ended.add(node)
+        _signal(node, number)
+        return True
 
     def kill_a_node(self, dice):
         return self._end_a_node(dice, signal.SIGKILL)
@@ -109,52 +115,75 @@ class Victim:
         return self._end_a_node(dice, signal.SIGTERM)
 
     def freeze_a_node(self, dice):
-        return self._freeze(self._a_node(dice), 3 * dice.random())
+        return self._freeze(self._a_node(dice), 3 * dice.random() ** 2)
+
+    def freeze_a_node_and_kill_it(self, dice):
+        """Its workers go on meanwhile, and the head never hears what they did."""
+        node = self._a_node(dice)
+        if self._victim.is_in_service(node) and self._freeze(node, 2 * dice.random(), signal.SIGKILL):
+            self._victim.ended.add(node)
+            return True
+        return False
 
     def freeze_a_node_until_it_is_dropped(self, dice):
-        return self._freeze(self._a_node(dice), NODE_SILENCE + 3)
-
-    def freeze_the_head(self, dice):
-        return self._freeze(self.head, 2 * dice.random())
+        return self._freeze(self._a_node(dice), _PAST_PATIENCE)
 
     def fill_the_spill_disk(self, dice):
-        ballast = self._disk / f"ballast{next(self._numbers)}"
-        free = shutil.disk_usage(self._disk).free
+        ballast = self._victim.disk / f"ballast{next(self._numbers)}"
+        if not (free := shutil.disk_usage(self._victim.disk).free):
+            return False
         with ballast.open("wb") as file, contextlib.suppress(OSError):
             os.posix_fallocate(file.fileno(), 0, free)
-        self._later(1 + 3 * dice.random(), ballast.unlink)
-        return free > 0
+        return self._later(0.5 + 2 * dice.random(), ballast.unlink)
 
-    def repair(self, everything=False, restart=True):
-        """Undo the faults whose time is up, and replace the nodes that were ended."""
+    def _cut(self, dice, place, seconds):
+        return self._later(seconds, dice.choice(links.WAYS)(self._victim.hosts[place]))
+
+    def cut_a_node_off(self, dice):
+        return self._cut(dice, dice.choice("bc"), 0.1 + 3 * dice.random() ** 2)
+
+    def cut_a_node_off_until_it_is_dropped(self, dice):
+        return self._cut(dice, dice.choice("bc"), _PAST_PATIENCE)
+
+    def cut_two_nodes_apart(self, dice):
+        return self._later(5 * dice.random(), links.separate(*map(self._victim.hosts.get, "bc")))
+
+    def reset_connections(self, dice):
+        host = self._victim.hosts[dice.choice(["notebook", "head", "b", "c"])]
+        return self._later(0.05 + dice.random() / 5, links.reset(host))
+
+    def _begin_outage(self, seconds):
         now = time.monotonic()
-        for entry in [entry for entry in self._repairs if everything or entry[0] <= now]:
-            self._repairs.remove(entry)
-            entry[1]()
-        for name, node in list(self.nodes.items()) if restart else ():
-            if node.poll() is not None:
-                # The head refuses the name until it has noticed that the node before has gone.
-                too_soon = (
-                    "is in the cluster already" in node.printed() and "has joined" not in node.printed()
-                )
-                assert too_soon or "expected_to_end" in vars(node), f"Node {name} ended:\n{node.printed()}"
-                shutil.rmtree(self._spill_dirs[name], ignore_errors=True)
-                self._start(name)
-        if restart:
-            assert self.head.poll() is None, f"The head ended:\n{self.head.printed()}"
+        if self._head_killed_at or now < self._next_outage:
+            return False
+        self._next_outage = now + seconds + min(seconds, 10) + _RESPITE
+        return True
 
-    @property
-    def whole(self):
-        return not self._repairs and all(map(_is_in_service, self.nodes.values()))
+    def freeze_the_head(self, dice):
+        seconds = 2 * dice.random() ** 2
+        return self._begin_outage(seconds) and self._freeze(self._victim.head, seconds)
 
-    def stored(self):
-        """Every segment that a node still keeps, in memory or on disk, as the system sees it."""
-        found = [path for folder in self._spill_dirs.values() for path in folder.glob("*/*")]
-        for name, node in self.nodes.items():
-            for fd in os.scandir(f"/proc/{node.pid}/fd"):
-                with contextlib.suppress(OSError):
-                    found += [f"{name}: {fd.name}"] * ("memfd:" in os.readlink(fd.path))
-        return list(map(str, found))
+    def kill_the_head(self, dice):
+        """Also one that is still starting, unless the cluster has been without a head for long."""
+        victim, now = self._victim, time.monotonic()
+        is_starting = now < self._head_killed_at + 2 and victim.head not in victim.ended
+        if not (is_starting or self._begin_outage(0)):
+            return False
+        self._head_killed_at = self._head_killed_at or now
+        victim.ended.add(victim.head)
+        victim.head.kill()
+        return self._later(dice.choices([0, 0.5, 4, _PAST_PATIENCE], [30, 10, 2, 1])[0], victim.restart_head)
 
-    def tracebacks(self):
-        return [text for it in (self.head, *self.nodes.values()) if "Traceback" in (text := it.printed())]
+    def cut_the_notebook_off(self, dice):
+        seconds = 0.1 + 3 * dice.random() ** 2
+        return self._begin_outage(seconds) and self._cut(dice, "notebook", seconds)
+
+    def cut_the_notebook_off_for_long(self, dice):
+        """For longer than a node may be silent, but within the grace, so nothing may be lost."""
+        return self._begin_outage(_PAST_PATIENCE) and self._cut(dice, "notebook", _PAST_PATIENCE)
+
+    def cut_the_notebook_off_until_it_is_dropped(self, dice):
+        if not self._begin_outage(_PAST_GRACE):
+            return False
+        self.notebook_was_given_up = True
+        return self._later(_PAST_GRACE, links.cut(self._victim.hosts["notebook"]))
