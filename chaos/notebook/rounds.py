@@ -50,8 +50,7 @@ def audit(was_given_up=False):
 
 def claim_everything():
     """Whatever only garbage or the last traceback holds must make way for this."""
-    bundles = [dict(node.total) for node in nbc.nodes() if node.alive]
-    whole = [{name: bundle[name] for name in ("cpus", "gpus", "seat")} for bundle in bundles]
+    whole = [{"cpus": it.cpus, "gpus": len(it.gpus), **it.resources} for it in nbc.nodes() if it.alive]
     with nbc.placement_group(whole, strategy="strict_spread", timeout=PATIENCE):
         pass
 
