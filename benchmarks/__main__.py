@@ -14,11 +14,16 @@ import tempfile
 
 import psutil
 
-from benchmarks import files, fine_tuning, gpu, libraries, report, scale, table, variables
+from benchmarks import files, fine_tuning, gpu, libraries, report, runtime, scale, table, variables
 from benchmarks.workloads import WORKERS
 
-PARTS = ("table", "variables", "fine_tuning", "libraries", "gpu", "files", "scale", "panel")
-ROWS = {"table": table.ROWS, "variables": variables.VALUES, "scale": scale.MEASUREMENTS}
+PARTS = ("table", "runtime", "variables", "fine_tuning", "libraries", "gpu", "files", "scale", "panel")
+ROWS = {
+    "table": table.ROWS,
+    "runtime": runtime.MEASUREMENTS,
+    "variables": variables.VALUES,
+    "scale": scale.MEASUREMENTS,
+}
 PEERS = ("ray", "distributed", "ipyparallel")
 
 
@@ -28,7 +33,7 @@ def parse_arguments():
         "--parts",
         nargs="+",
         choices=PARTS,
-        help="default: table, variables, gpu and files, or those of --rows",
+        help="default: table, runtime, variables, gpu and files, or those of --rows",
     )
     parser.add_argument(
         "--rows", nargs="+", choices=list(itertools.chain(*ROWS.values())), help="default: all"
@@ -42,9 +47,10 @@ def parse_arguments():
     if arguments.rows:
         named = {part for part, rows in ROWS.items() if rows.keys() & arguments.rows}
         arguments.parts = {*named, *(arguments.parts or ())}
-    arguments.parts = arguments.parts or ["table", "variables", "gpu", "files"]
+    arguments.parts = arguments.parts or ["table", "runtime", "variables", "gpu", "files"]
     arguments.systems = arguments.systems or list(table.SYSTEMS)
-    if "table" in arguments.parts and arguments.systems != [table.US]:
+    beside_ray = "runtime" in arguments.parts and runtime.BESIDE_RAY & {*(arguments.rows or ROWS["runtime"])}
+    if ("table" in arguments.parts or beside_ray) and arguments.systems != [table.US]:
         if missing := [peer for peer in PEERS if not importlib.util.find_spec(peer)]:
             parser.error(f"{', '.join(missing)} missing: pip install '.[bench]', or use --systems nbcluster")
         links = {name for name, link in psutil.net_if_stats().items() if link.isup}
@@ -69,6 +75,15 @@ def run_table(arguments):
     holds = [table.verdict(table.ROWS[row], figures)[2] for row, figures in medians.items()]
     peers = PEERS if len(arguments.systems) > 1 else ()
     return f"{report.table(medians)}\n\n{report.machine(peers)}", False not in holds
+
+
+def run_runtime(arguments):
+    found, names = [], [name for name in ROWS["runtime"] if name in (arguments.rows or ROWS["runtime"])]
+    for name in names:
+        print(f"Measuring {name}", file=sys.stderr)
+        found += runtime.MEASUREMENTS[name](arguments.systems)
+    machine = report.machine(["ray"] * ("ray" in arguments.systems and bool(runtime.BESIDE_RAY & {*names})))
+    return f"{report.findings(found)}\n\n{machine}", all(each.holds is not False for each in found)
 
 
 def run_variables(arguments):
@@ -123,6 +138,7 @@ def main():
         level_the_field(home)
         runs = (
             run_table,
+            run_runtime,
             run_variables,
             run_fine_tuning,
             run_libraries,

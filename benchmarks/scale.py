@@ -23,12 +23,12 @@ class Finding(NamedTuple):
     holds: bool | None = None
 
 
-def _process(parent, module):
+def process_of(parent, module):
     return next(child for child in psutil.Process(parent).children() if module in " ".join(child.cmdline()))
 
 
 @contextmanager
-def _cluster(**options):
+def cluster(**options):
     nbc.init(cpus=2, **options)
     try:
         yield
@@ -38,10 +38,10 @@ def _cluster(**options):
 
 def _through_a_queue(count):
     """Seconds and bytes of the head's memory a task. None runs until all are queued."""
-    with _cluster():
+    with cluster():
         increment = nbc.remote(lambda number: number + 1)
         nbc.get([increment.remote(number) for number in range(1000)])
-        head = _process(None, "nbcluster.head")
+        head = process_of(None, "nbcluster.head")
         every_cpu = nbc.placement_group([{"cpus": 2}])
         every_cpu.wait()
         before, began = head.memory_info().rss, time.perf_counter()
@@ -93,7 +93,7 @@ def large_value():
         stored = nbc.put(array)
         return nbc.remote(lambda it: int(it.sum())).remote(stored).result(), int(stored.result()[-1])
 
-    with _cluster(store_memory="6GB"):
+    with cluster(store_memory="6GB"):
         seconds = timed(travel, (count * (count - 1) // 2, count - 1))
     yield Finding(what, f"{seconds:.1f} s", "right result", True)
 
@@ -109,8 +109,8 @@ def _growth(what, kernel, work):
     """`work(tenths)` does that part of the job. Two tenths come first, to fill every bounded cache."""
     processes = {
         "kernel": psutil.Process(kernel.pid),
-        "head": _process(kernel.pid, "nbcluster.head"),
-        "node": _process(kernel.pid, "nbcluster.node"),
+        "head": process_of(kernel.pid, "nbcluster.head"),
+        "node": process_of(kernel.pid, "nbcluster.node"),
     }
 
     def footprints():

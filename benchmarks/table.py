@@ -56,16 +56,16 @@ def measure(systems, rows):
     passes.append([row for row in rows if row not in cells.ROWS])
     for chosen, system in itertools.product(filter(None, passes), systems):
         print(f"Measuring {SYSTEMS[system]}: {', '.join(chosen)}", file=sys.stderr)
-        for row, figures in _in_new_process(system, chosen).items():
+        for row, figures in in_new_process("workloads", system, chosen).items():
             samples[row][system] += figures
     return {
         row: {system: statistics.median(figures) for system, figures in samples[row].items()} for row in rows
     }
 
 
-def _in_new_process(system, rows):
+def in_new_process(module, system, rows):
     with tempfile.NamedTemporaryFile("r") as output, tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, "-m", "benchmarks.workloads", system, output.name, *rows]
+        command = [sys.executable, "-m", f"benchmarks.{module}", system, output.name, *rows]
         if subprocess.run(command, stdout=log, stderr=log, timeout=900).returncode:
             log.seek(0)
             sys.exit(f"{log.read()[-5000:]}\nThe benchmark of {SYSTEMS[system]} failed.")

@@ -14,12 +14,17 @@ from benchmarks.sampling import check, repeat, timed
 WORKERS = 2
 CALLS = 4000
 STEPS = 500
+ITEMS = 10_000
 FLOATS = 50_000_000
 IDLE_SECONDS = 6
 
 
 def increment(number):
     return number + 1
+
+
+def count_to(end):
+    yield from range(end)
 
 
 def total(array):
@@ -91,6 +96,16 @@ def actor_round_trip(system):
     return repeat(lambda n: 1000 * timed(lambda: system.get([add(1)]), [n + 1]), 100, 1000)
 
 
+def stream(system):
+    start = system.task(count_to)
+
+    def read(count):
+        return [system.get(ref) for ref in start(count)]
+
+    check(read(200), list(range(200)))
+    return repeat(lambda _: ITEMS / timed(lambda: read(ITEMS), list(range(ITEMS))))
+
+
 def put(system):
     import numpy
 
@@ -128,7 +143,7 @@ def idle():
     }
 
 
-BUSY = {row.__name__: row for row in (round_trip, tasks, chain, actor_round_trip, actor_calls, put)}
+BUSY = {row.__name__: row for row in (round_trip, tasks, chain, actor_round_trip, actor_calls, stream, put)}
 
 
 def measure(name, rows):

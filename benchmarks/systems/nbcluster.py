@@ -8,9 +8,13 @@ import nbcluster as nbc
 get, put, stop = nbc.get, nbc.put, nbc.shutdown
 
 
-def start(workers):
-    # Else it would watch and ship this whole repository as the notebook's local modules, as no peer does.
+def forget_this_repository():
+    """Else it would watch and ship all of it as the notebook's local modules, as no peer does."""
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).parents[2]]
+
+
+def start(workers):
+    forget_this_repository()
     nbc.init(cpus=workers)
 
 
