@@ -61,7 +61,15 @@ class Victim:
     def restart_head(self):
         self.head.kill()
         self.head.wait()
+        self._keep_the_state_file()
         self.start_head()
+
+    def _keep_the_state_file(self):
+        """The next head replaces it, even if it cannot use it."""
+        if "Starting afresh" not in self.head.printed():
+            for path in self.lab.folder.glob("state/nbcluster/heads/*.state"):
+                path.with_suffix(".before").unlink(missing_ok=True)
+                path.with_suffix(".before").hardlink_to(path)
 
     @property
     def head_listens(self):
