@@ -24,7 +24,8 @@ def increment(number):
 
 
 def count_to(end):
-    yield from range(end)
+    for number in range(end):  # noqa: UP028 (Ray calls `send`, which a range lacks)
+        yield number
 
 
 def total(array):
