@@ -8,7 +8,7 @@ import psutil
 
 from nbcluster.head import snapshot, state_file
 from nbcluster.scheduler import invariants
-from tests.support.waiting import is_running
+from tests.support.waiting import is_running, until
 
 SPARE_DESCRIPTORS = 8
 """For what is opened at its first use and then kept, such as a connection to another node's store."""
@@ -62,7 +62,9 @@ def descriptors(processes, before):
 
 
 def head_tables(victim):
-    """A head that has just started has saved all that it knows."""
+    """It restarts the head, as one that has just started has saved all that it knows."""
+    victim.restart_head()
+    until(lambda: victim.head_listens, 60)
     (path,) = Path(victim.lab.env["XDG_STATE_HOME"]).glob("nbcluster/heads/*.state")
     with path.open("rb") as file:
         _header, saved, *_ = state_file.records(file)

@@ -20,6 +20,8 @@ MEAN_GAP = 0.25
 """Seconds between two faults."""
 STALLED_AFTER, STALLED_GAP = 3, 0.7
 """Faults slow down once a cell has run this long, so that one long freeze does not use up a round's."""
+SETTLING = 40
+"""Seconds after which whatever has not been given back counts as a leak."""
 _EXCUSES = (*(error.__name__ for error in LOSSES), "UnschedulableError", "KeyboardInterrupt")
 
 
@@ -75,7 +77,7 @@ class Storm:
         excuses = (*_EXCUSES, *["ClusterLostError"] * self._faults.notebook_was_given_up)
         return bool(error) and (error.startswith(excuses) or "cannot store this value" in error)
 
-    def _tell(self, story):
+    def tell(self, story):
         """Run cells until one fails, which it may only for a reason that a fault explains."""
         told = []
         for code in story:
@@ -119,12 +121,12 @@ class Storm:
             self._may_interrupt = dice.random() < 0.8
             is_remote = dice.random() < 0.4
             story = dice.choice(cells.STORIES)(next(self._numbers))
-            self._tell(story if is_remote else [f"act({dice.randrange(10**6)})"])
-        self._tell(["pass"])  # The last interrupt may be still to land.
+            self.tell(story if is_remote else [f"act({dice.randrange(10**6)})"])
+        self.tell(["pass"])  # The last interrupt may be still to land.
         self._note("repair")
         self._wait_for_every_node()
         self._note("audit")
-        self._audit()
+        self.audit()
         self._faults.notebook_was_given_up = False
 
     def _wait_for_every_node(self):
@@ -141,7 +143,7 @@ class Storm:
     def _node_pids(self):
         return sorted(self.victim.nodes[place].pid for place in NODES)
 
-    def _audit(self):
+    def audit(self):
         self.kernel.run(f"audit({self._faults.notebook_was_given_up})", timeout=2 * PATIENCE)
         self._refs, self._items = self.kernel.get("[outcomes, streamed]")
         self.kernel.run(f"for name in {cells.VARIABLES}: globals().pop(name, None)")
@@ -149,11 +151,11 @@ class Storm:
         self._note("claim")
         self.kernel.run("claim_everything()", timeout=2 * PATIENCE)
         self._until_empty(lambda: self.kernel.get("leftovers()"), "This work or reservation is left")
-        self._until_empty(self._runs.too_many, "This work ran too often", timeout=0)
-        self._until_empty(self.victim.complaints, "A process of the cluster complained", timeout=0)
+        self._until_empty(self._runs.too_many, "This work ran too often", may_settle=False)
+        self._until_empty(self.victim.complaints, "A process of the cluster complained", may_settle=False)
 
-    def _until_empty(self, look, complaint, timeout=40):
-        deadline = time.monotonic() + timeout
+    def _until_empty(self, look, complaint, may_settle=True):
+        deadline = time.monotonic() + SETTLING * may_settle
         while found := look():
             assert time.monotonic() < deadline, "\n".join([f"{complaint}:", *map(str, found)])
             time.sleep(0.1)
@@ -166,16 +168,14 @@ class Storm:
             for code in story(next(self._numbers)):
                 self.kernel.run(code)
         self.kernel.run("for each in ACTS: each(random.Random(5))")
-        self._audit()
+        self.audit()
         self.kernel.run("nbc.shutdown(discard=True)")
         self._until_empty(lambda: leaks.stored_values(victim), "These stored values are left")
         self._until_empty(lambda: leaks.orphans(victim, self.kernel.pid), "These processes are left")
         self._until_empty(lambda: leaks.shared_memory(victim), "These are left in /dev/shm")
         self._until_empty(lambda: leaks.descriptors(self._processes(), self._descriptors), "Descriptors leak")
-        victim.restart_head()
-        until(lambda: victim.head_listens, PATIENCE)
-        self._until_empty(lambda: leaks.head_tables(victim), "These are left in the head", timeout=0)
-        self._until_empty(victim.complaints, "A process of the cluster complained", timeout=0)
+        self._until_empty(lambda: leaks.head_tables(victim), "These are left in the head", may_settle=False)
+        self._until_empty(victim.complaints, "A process of the cluster complained", may_settle=False)
 
     def counts(self):
         return {

@@ -51,8 +51,9 @@ def audit(was_given_up=False):
 def claim_everything():
     """Whatever only garbage or the last traceback holds must make way for this."""
     whole = [{"cpus": it.cpus, "gpus": len(it.gpus), **it.resources} for it in nbc.nodes() if it.alive]
-    with nbc.placement_group(whole, strategy="strict_spread", timeout=PATIENCE):
-        pass
+    group = nbc.placement_group(whole, strategy="strict_spread")
+    group.wait(PATIENCE)
+    group.remove()
 
 
 def leftovers():
