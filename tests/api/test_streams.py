@@ -69,7 +69,7 @@ def test_a_producer_stays_a_window_ahead_and_ends_with_its_stream(kind, new_gate
     assert len(gate.arrivals()) == ITEMS_AHEAD
     assert nbc.get(list(itertools.islice(stream, 200))) == list(range(200))
     assert len(gate.arrivals()) <= 200 + ITEMS_AHEAD
-    del stream
+    stream = None
     until(lambda: gate.arrivals()[-1] == "closed")
 
 
