@@ -32,6 +32,28 @@ class Scene:
         self.world.run_for(0.03)
         return made
 
+    def store(self, request, deps=(), count=1, kind="task", **options):
+        """Finished work with large results, which are on the node that made them."""
+
+        def program(frame):
+            self.starts.append(("store", self.world.now))
+            yield 0.001
+            return frame.value(store=True)
+
+        made = self.notebook.submit(kind, "store", request, program, deps, count=count, **options)
+        assert self.outcome(made[-1], within=60).segment
+        self.world.run_for(0.1)
+        return made
+
+    def ask(self, query):
+        answers = []
+        self.notebook.process.start(Frame(self.notebook.process), lambda it: it.ask(query), answers.append)
+        assert self.world.run_until(lambda: answers, 5)
+        return answers[0]
+
+    def notices(self, part):
+        return [text for _, text in self.world.notices if part in text]
+
     def times(self, name):
         return [time for started, time in self.starts if started == name]
 

@@ -35,6 +35,17 @@ def test_a_large_request_is_not_starved_however_long_the_small_ones_take(scene, 
     assert scene.outcome(large, within=30 * seconds).error == ""
 
 
+@pytest.mark.parametrize("strategy", ["strict_spread", "spread", "pack"])
+def test_a_group_over_several_nodes_is_not_starved(scene, strategy):
+    for name in "abc":
+        scene.add(name, 8, 2)
+    for seconds in range(1, 7):
+        scene.submit("small", GPU, seconds / 3)
+    (large,) = scene.notebook.submit("group", "large", Request(bundles=(TWO_GPUS,) * 3, strategy=strategy))
+    scene.submit("small", GPU, 2, count=600)
+    assert scene.outcome(large, within=20).error == ""
+
+
 def test_a_reservation_keeps_back_only_what_the_starved_request_needs(scene):
     scene.add("a", 8, 3)
     scene.submit("long", Request(gpu_ids=(1,)), 1000)

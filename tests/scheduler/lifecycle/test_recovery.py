@@ -1,0 +1,89 @@
+"""What happens to a lost node's values and calls."""
+
+import pytest
+
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.request import Request
+from nbcluster.scheduler.lifecycle import recipes
+
+REPEATABLE = Request(retries=2)
+
+
+def lose(scene, node):
+    scene.add(scene.world.name("spare"), 2)
+    node.leave("it crashed")
+    scene.world.run_for(2)
+
+
+def why_gone(scene, value):
+    """Empty if it can be read."""
+    outcome = scene.world.state.entries[value].value
+    return outcome.note if outcome.error else scene.world.scheduler.locate(outcome.segment).lost
+
+
+def test_a_chain_is_computed_again_from_the_inputs_that_were_freed(scene):
+    node, link = scene.add("first", 2), ()
+    for _ in range(5):
+        before, link = link, scene.store(REPEATABLE, link)
+        scene.notebook.drop(*before)
+    assert len(node.store.segments) == 1
+    lose(scene, node)
+    assert not why_gone(scene, link[0]) and len(scene.times("store")) == 10
+    assert len(scene.world.state.segments) == 1
+
+
+def test_why_says_that_it_is_computed_again(scene):
+    node = scene.add("first", 2)
+    (value,) = scene.store(REPEATABLE)
+    node.leave("it crashed", may_return=True)
+    scene.world.run_for(1)
+    assert "runs again as its value is gone: node first was lost, as it crashed" in scene.ask(m.Why(value))
+
+
+def test_the_oldest_recipes_are_forgotten_past_the_budget(scene, monkeypatch):
+    monkeypatch.setattr(recipes, "BUDGET", 10_000)
+    node = scene.add("first", 1)
+    oldest, *_, newest = scene.store(REPEATABLE, count=30)
+    lose(scene, node)
+    assert "no longer has its record" in why_gone(scene, oldest) and not why_gone(scene, newest)
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_an_input_that_cannot_be_repeated_is_named(scene, is_held):
+    node = scene.add("first", 1)
+    (source,) = scene.store(Request(retries=0))
+    (value,) = scene.store(REPEATABLE, [source])
+    if not is_held:
+        scene.notebook.drop(source)
+    lose(scene, node)
+    assert ("retries=0" if is_held else "nothing holds any more") in why_gone(scene, value)
+    assert len(scene.times("store")) == 2
+
+
+def test_a_task_of_a_removed_group_is_not_run_again(scene):
+    node = scene.add("first", 2)
+    (group,) = scene.notebook.submit("group", "group", Request(bundles=(Request(cpus=1),)))
+    (value,) = scene.store(Request(retries=2, group=group, cpus=1))
+    scene.notebook.process.send(m.End(group, "it was removed"))
+    scene.world.run_for(0.1)
+    lose(scene, node)
+    assert "has been removed" in why_gone(scene, value)
+
+
+def test_calls_that_a_frozen_node_may_have_run_are_not_sent_to_the_restarted_actor(scene):
+    runs = []
+
+    def call(frame):
+        runs.append(frame.task)
+        yield 0.001
+
+    node = scene.add("first", 1)
+    (actor,) = scene.notebook.submit("actor", "actor", Request(restarts=1), lambda _: iter(()))
+    assert not scene.outcome(actor, within=1).error
+    scene.add("second", 1)
+    node.freeze(2)
+    unheard = scene.notebook.submit("call", "call", Request(), call, actor=actor, count=30)
+    assert {scene.outcome(each, within=5).error for each in unheard} == {"ActorDiedError"}
+    (later,) = scene.notebook.submit("call", "call", Request(), call, actor=actor)
+    assert not scene.outcome(later, within=5).error
+    assert runs == [*unheard, later]
