@@ -139,13 +139,11 @@ class _WaitGraph:
         """What keeps a blocked lease from running again, if anything does."""
         wait = lease.blocked
         assert wait
-        allowed = len(wait.ids) - wait.count
-        for object_id in wait.ids:
-            if found := self.obstacle(object_id):
-                allowed -= 1
-                if allowed < 0:
-                    return found
-        return None
+        found = list(filter(None, map(self.obstacle, wait.ids)))
+        if len(found) <= len(wait.ids) - wait.count:
+            return None
+        # What has not started is the cause, where an actor's calls also wait for each other.
+        return min(found, key=lambda each: each[0] in each[1][0].running)
 
 
 def find(state: SchedulerState) -> Deadlock | None:
