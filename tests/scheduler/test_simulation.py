@@ -1,15 +1,29 @@
 """The seeded simulation, and proof that it notices a scheduler that is wrong."""
 
+import os
+import pickle
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 
+from nbcluster.scheduler.lifecycle import actors, leases, tasks
 from nbcluster.scheduler.policies import placement, worker_limits
 from nbcluster.scheduler.state.resources import Grant, ResourceSet
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from tests.scheduler.simulation import Simulation
 
 pytestmark = pytest.mark.slow
+KINDS = ("task", "streaming task", "actor", "call", "streaming call", "cell", "workspace")
+REPLAY = """
+import pickle, sys
+from tests.scheduler.head import replay
+from tests.scheduler.simulation import budgets
+for seed, records in enumerate(pickle.load(sys.stdin.buffer)):
+    with budgets(seed):
+        print(replay(records).connections.checksum)
+"""
 
 
 def run(seeds):
@@ -20,11 +34,22 @@ def run(seeds):
     return seen
 
 
+@pytest.mark.timeout(600)
 def test_random_work_survives_random_faults():
-    seen = run(range(80))
+    seen = run(range(300))
     features = ["sent ahead", "taken back", "CPUs lent", "a reservation against starvation", "a pool grew"]
-    features += ["a value moved off a draining node", "group: strict_pack", "group: strict_spread"]
+    features += ["a value was copied", "a copy failed", "group: strict_pack", "group: strict_spread"]
     features += [f"fault: {fault}" for fault in ("worker", "node", "drain", "busy GPU", "client")]
+    features += [f"fault: {fault}" for fault in ("freeze", "head", "snapshot", "full store", "full disk")]
+    features += [
+        "a stream paused",
+        "a stream resumed",
+        "an open stream was dropped",
+        "an item was made again",
+    ]
+    features += ["a task went back for a lost input", "a value was read after it was computed again"]
+    features += ["a withheld value was fetched", "a chore was done twice", "ObjectLostError"]
+    features += [f"ran unheard, and must not run again: {kind}" for kind in KINDS]
     features += ["a result", "UnschedulableError", "ActorDiedError", "WorkerLostError", "DeadlockError"]
     assert [feature for feature in features if not seen[feature]] == []
 
@@ -39,8 +64,16 @@ def test_a_seed_replays_exactly():
     assert Simulation(1).run() == Simulation(1).run()
 
 
-def test_more_seeds():
-    assert run(range(80, 300))["a result"] > 1000
+def test_a_head_that_hashes_strings_differently_replays_the_same_messages():
+    heads = []
+    for seed in range(40):
+        simulation = Simulation(seed)
+        simulation.world.head.save()
+        simulation.run()
+        heads.append(simulation.world.head)
+    records, env = pickle.dumps([head.records for head in heads]), {**os.environ, "PYTHONHASHSEED": "1"}
+    other = subprocess.run([sys.executable, "-c", REPLAY], input=records, env=env, capture_output=True)
+    assert list(map(int, other.stdout.split())) == [head.checksum for head in heads], other.stderr
 
 
 @pytest.mark.timeout(600)
@@ -80,3 +113,17 @@ def test_it_fails_if_gpus_are_not_counted(monkeypatch):
     )
     with pytest.raises(AssertionError, match="granted twice"):
         run(range(10))
+
+
+@pytest.mark.parametrize(("module", "kind"), [(actors, "call"), (tasks, "(task|cell)")])
+def test_it_fails_if_a_lost_nodes_work_is_taken_not_to_have_started(monkeypatch, module, kind):
+    lost = module.lost
+    monkeypatch.setattr(module, "lost", lambda *args: lost(*args[:-1], []))
+    with pytest.raises(AssertionError, match=rf"{kind} ran \d times, too often"):
+        run(range(300))
+
+
+def test_it_fails_if_a_retried_stream_does_not_resume(monkeypatch):
+    monkeypatch.setattr(leases.m, "Resume", lambda *_, resume=leases.m.Resume: resume(10**9))
+    with pytest.raises(AssertionError, match="ended without all its items"):
+        run(range(300))

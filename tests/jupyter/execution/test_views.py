@@ -7,7 +7,7 @@ from tests.support.needs import need
 COUNT_BYTES = """
 from nbcluster.client import shipping
 def count(moved, pack=shipping.pack, unpack=shipping.unpack):
-    shipping.pack = lambda client, pickled: moved.append(pickled.size) or pack(client, pickled)
+    shipping.pack = lambda *args, **named: moved.append(args[1].size) or pack(*args, **named)
     shipping.unpack = lambda *args: moved.append((pickled := unpack(*args)).size) or pickled
 count(moved := [])
 """
