@@ -174,7 +174,7 @@ class Storm:
         self._until_empty(lambda: leaks.orphans(victim, self.kernel.pid), "These processes are left")
         self._until_empty(lambda: leaks.shared_memory(victim), "These are left in /dev/shm")
         self._until_empty(lambda: leaks.descriptors(self._processes(), self._descriptors), "Descriptors leak")
-        self._until_empty(lambda: leaks.head_tables(victim), "These are left in the head", may_settle=False)
+        self._until_empty(lambda: leaks.head_tables(victim), "These are left in the head")
         self._until_empty(victim.complaints, "A process of the cluster complained", may_settle=False)
 
     def counts(self):
