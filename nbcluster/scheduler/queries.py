@@ -167,6 +167,7 @@ def read(state: SchedulerState, message: m.Read) -> None:
 
 def _pass_on(state: SchedulerState, name: str, message: m.Ask | m.Read) -> None:
     if node := state.nodes_by_name.get(name):
+        state.forwarded[message.id] = node.id
         state.outbox[node.id].append(message)
     elif isinstance(message, m.Ask) and isinstance(message.query, m.ReadLog) and name in state.last_words:
         answer(state, m.Answer(message.id, m.encode(state.last_words[name])))

@@ -151,7 +151,7 @@ class Simulation:
         tables = """
             entries segments definitions tasks actors names groups groups_by_creator leases sched_classes
             waiting sent_ahead blocked on_join preparations reservation in_memory in_memory_size recipes
-            pins recipes_size copying draining
+            pins recipes_size copying draining forwarded
         """
         left = [name for name in tables.split() if getattr(state, name)]
         assert not left, f"left behind: {left}"

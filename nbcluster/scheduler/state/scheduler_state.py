@@ -54,7 +54,7 @@ class SchedulerState:
     on_join: list[m.OnJoin] = field(default_factory=list)
     preparations: dict[str, Node] = field(default_factory=dict)
     forwarded: dict[str, str] = field(default_factory=dict)
-    """For each unanswered `Forward`, the process that has it."""
+    """For each unanswered question that the head has passed on, the node or process that has it."""
 
     entries: dict[str, ObjectEntry] = field(default_factory=dict)
     segments: dict[str, Segment] = field(default_factory=dict)

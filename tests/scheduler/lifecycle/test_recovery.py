@@ -86,3 +86,13 @@ def test_calls_that_a_frozen_node_may_have_run_are_not_sent_to_the_restarted_act
     calls = scene.notebook.submit("call", "call", Request(), call, actor=actor, count=30)
     assert {scene.outcome(each, within=5).error for each in calls} == {"ActorDiedError", ""}
     assert runs == calls
+
+
+def test_a_reader_hears_of_the_loss_as_soon_as_the_head_does(scene):
+    node = scene.add("first", 1)
+    (value,) = scene.store(REPEATABLE)
+    node.freeze(2)
+    reader = scene.notebook.process
+    reader.send(m.Read(question := reader.new_id(), "first", reader.outcomes[value].segment, 0))
+    assert scene.world.run_until(lambda: question in reader.answers, 2.1)
+    assert reader.answers[question].error == m.PEER_GONE
