@@ -16,13 +16,15 @@ from benchmarks.sampling import check, timed
 from benchmarks.scale import Finding, cluster, process_of
 from benchmarks.table import SYSTEMS, TURNS, US, in_new_process
 from benchmarks.workloads import ITEMS
+from nbcluster.scheduler.lifecycle.small_values import HEAD_BUDGET, PROCESS_BUDGET
 from tests.support.kernel import Kernel
 from tests.support.lab import new_lab
 
 RESULTS, RESULT_SIZE = 100_000, 200_000
-BUDGETS = {"head": 64e6, "caller": 32e6}
+BUDGETS = {"head": 2 * HEAD_BUDGET, "caller": 2 * PROCESS_BUDGET}
+"""For the values that each keeps, and as much again for messages that are under way."""
 BOOKKEEPING = 1000
-"""Bytes a result, which is what a queued task may cost the head."""
+"""Bytes for each Ref, whatever its value."""
 DRAINED, DRAINED_SIZE = 1000, 300_000
 
 
