@@ -41,6 +41,7 @@ LONG_FILES = """
     tests/store/test_other_machines.py
     tests/jupyter/execution/test_generated.py
     tests/node/test_limits.py
+    tests/api/test_recomputing.py
     tests/gpu/test_arrays.py
 """.split()  # noqa: SIM905
 """They start first, so that no core idles at the end. Those that mostly wait are between those that work."""

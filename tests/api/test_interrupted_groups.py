@@ -65,6 +65,7 @@ def steps_to_cover(block):
     return steps[:returning] + steps[entered:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [succeeding, failing])
 def test_an_interrupt_at_any_step_leaves_no_group(block):
     leaks, interrupts = [], []

@@ -9,6 +9,7 @@ import pytest
 import nbcluster as nbc
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
 SIZE = 100_000
 
 

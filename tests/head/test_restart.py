@@ -51,6 +51,7 @@ def test_a_notebook_carries_on_with_all_that_it_had(lab, gate):
     assert kernel.get("[first, *stream.result()]") == list(range(500))
 
 
+@pytest.mark.slow
 def test_every_call_runs_once_across_restarts_and_a_record_that_is_cut_short(lab):
     head, _ = lab.head(), lab.node("a")
     nbc.connect(lab.file)
@@ -79,6 +80,7 @@ def damage(data):
     return data[:400] + bytes(50) + data[450:]
 
 
+@pytest.mark.slow
 def test_a_damaged_file_gives_a_fresh_head_that_says_so(lab, gate):
     head, _ = lab.head(), lab.node("a")
     nbc.connect(lab.file)

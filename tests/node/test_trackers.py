@@ -12,7 +12,7 @@ import pytest
 import nbcluster as nbc
 from tests.support.waiting import is_running, until
 
-pytestmark = pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")]
 IN_A_NEW_SESSION = """
 import time
 from multiprocessing.shared_memory import SharedMemory

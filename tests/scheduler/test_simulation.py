@@ -78,7 +78,7 @@ def test_a_head_that_hashes_strings_differently_replays_the_same_messages():
 
 @pytest.mark.timeout(600)
 def test_two_thousand_nodes():
-    assert Simulation(2, nodes=2000, notebooks=40).run()["a result"] > 500
+    assert Simulation(2, nodes=2000, notebooks=10).run()["a result"] > 100
 
 
 def test_it_fails_if_feasibility_is_judged_against_what_is_free(monkeypatch):

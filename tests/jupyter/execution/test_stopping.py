@@ -108,6 +108,7 @@ def test_every_way_to_cancel_a_cell_brings_back_what_it_has_assigned(kernel, gat
     assert "failed" not in cell.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("show", ["clear_output(wait=True); print(i)", "display(i)", "handle.update(i)"])
 def test_a_flood_of_displays_is_paced_and_ends_with_the_last(kernel, show):
     cell = kernel.start(f"""%%remote
