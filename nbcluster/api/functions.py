@@ -3,7 +3,7 @@
 import functools
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -151,7 +151,7 @@ class RemoteFunction(Generic[R]):
         ordered: bool = True,
         ahead: int | None = None,
         return_exceptions: bool = False,
-    ) -> Generator[R, None, None]:
+    ) -> lazy_map.Results[R]:
         """Like `map`, but yield each result as it comes, and take items only as results are taken.
 
             for score in fit.imap(itertools.count(), ordered=False):
@@ -168,7 +168,7 @@ class RemoteFunction(Generic[R]):
         ahead = parse_count("ahead", ahead, least=1)
         self._warn_of_generator(capture, stacklevel=4)
         submit, items = self._submitter(client, capture), zip(*iterables, strict=False)
-        return lazy_map.results(client, submit, items, ahead, ordered, return_exceptions)
+        return lazy_map.Results(lazy_map.results(client, submit, items, ahead, ordered, return_exceptions))
 
     def _submitter(self, client: Client, capture: Capture) -> Callable[[tuple[Any, ...]], Ref[R]]:
         """For many calls that all see the function's globals as they are now."""

@@ -1,10 +1,36 @@
 """`imap`: tasks that are submitted as their results are taken."""
 
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref, cancel_all, value_of
+
+T = TypeVar("T")
+
+
+class Results(Iterator[T]):
+    """A generator that has raised would go on to look complete. This says that it is not."""
+
+    def __init__(self, generator: Generator[T, None, None]) -> None:
+        self._generator, self._ended_by = generator, ""
+
+    def __next__(self) -> T:
+        if self._ended_by:
+            raise RuntimeError(
+                f"A {self._ended_by} has ended this imap and cancelled its other tasks. Call it again."
+            )
+        try:
+            return next(self._generator)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            self._ended_by = type(error).__name__
+            raise
+
+    def close(self) -> None:
+        """Cancel the tasks whose results have not been taken."""
+        self._generator.close()
 
 
 def results(

@@ -91,7 +91,8 @@ def head(arguments: Namespace) -> None:
         if server.may_restart:
             pools.pop_all()
             log.info(
-                "The cluster goes on if its head is started again within %s. `nbcluster stop` ends one.",
+                "Nodes go on working for %s, and nothing is lost if this head is started again by then. "
+                "To end a cluster at once, use `nbcluster stop` while its head runs.",
                 show_duration(grace),
             )
 

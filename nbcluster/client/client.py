@@ -78,6 +78,8 @@ class Client:
         self.lost = ""
         """Why the cluster cannot be reached; empty while it can."""
         self.ended = False
+        self.absence = ""
+        """What to say of a head that is away and may come back; empty while it answers."""
         self.holds = Holds(self, UnreadFailures(lambda text: _show(self.frontend.notice, text)).failed)
         self.replies = Replies(process, self.send)
         self.prompts = Prompts(process, self.replies, lambda: self.frontend)
@@ -389,11 +391,22 @@ class Client:
             left = None if deadline is None else deadline - time.monotonic()
             if not self.wait(unsettled, len(unsettled), left, stop_at_error=len(needed) > 1):
                 raise self.timeout_error(f"No result after {timeout:g} s.", unsettled[0].id)
+        if self.absence and deadline is not None:
+            self._wait_for_head(refs, deadline)
         return [load() for load in self.loaders(refs, deadline)]
 
+    def _wait_for_head(self, refs: Sequence[Ref[Any]], deadline: float) -> None:
+        """A value that is ready, but is not here, cannot be read without it."""
+        for ref in refs:
+            value = ref._slot.value
+            while value and (value.segment or value.withheld) and self.absence and not self.lost:
+                if time.monotonic() >= deadline:
+                    raise self.timeout_error("The value could not be fetched in time.", ref.id)
+                time.sleep(0.05)
+
     def timeout_error(self, text: str, subject: str) -> TimeoutError:
-        story = self.glance(subject)
-        return TimeoutError(f"{text} {self.frontend.tell(story) if story else ''}".strip())
+        story = None if self.absence else self.glance(subject)
+        return TimeoutError(f"{text} {self.frontend.tell(story) if story else self.absence}".strip())
 
     def loaders(self, refs: Sequence[Ref[Any]], deadline: float | None = None) -> Iterator[Callable[[], Any]]:
         """For each settled Ref, a function that returns its value or raises its error."""

@@ -155,7 +155,9 @@ class Connection(Client):
             if self.lost:
                 self.set_lost("")
             self._warned = self._told_to_restart = False
+            self.absence = ""
             return
+        self.absence = f"The head at {uplink.address} has been silent for {uplink.silent} s."
         if not self._warned:
             self._warned = True
             self.frontend.notice(
@@ -178,9 +180,10 @@ class Connection(Client):
 
     def _await_restart(self) -> None:
         self._network_down_at = self._uplink.silent
+        self.absence = f"No head is at {self._uplink.address}, so work waits. {self._remedy()}"
         if not self._told_to_restart:
             self._warned = self._told_to_restart = True
-            self.frontend.notice(f"No head is at {self._uplink.address}, so work waits. {self._remedy()}")
+            self.frontend.notice(self.absence)
 
     def _remedy(self) -> str:
         left = max(0, self._uplink.grace - self._uplink.silent)

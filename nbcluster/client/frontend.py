@@ -92,7 +92,7 @@ class Frontend:
         return list(vars(sys.modules["__main__"]).values())
 
     def clear_tracebacks(self, ids: set[str]) -> None:
-        """Work waits for these actors and groups. Free those that only the last error holds."""
+        """Work waits for these actors, groups and streams. Free those that only the last error holds."""
         error = getattr(sys, "last_value", None)
         if error is None or not (held := garbage.held_by_error(error, ids)):
             return

@@ -1,4 +1,4 @@
-"""Letting go of the handles that work waits for, where only garbage or an old traceback holds them."""
+"""Letting go of what work waits for, where only garbage or an old traceback holds its handle or stream."""
 
 import contextlib
 import gc
@@ -45,9 +45,9 @@ def held_by(roots: Iterable[Any], ids: set[str], besides: BaseException | None =
     while todo:
         value = todo.popleft()
         kind = type(value)
-        if kind is Ref:
+        if issubclass(kind, Ref):
             found.add(value.id)
-        elif id(value) not in seen and not issubclass(kind, (type, ModuleType, FrameType, Ref)):
+        elif id(value) not in seen and not issubclass(kind, (type, ModuleType, FrameType)):
             seen.add(id(value))
             if not (kind is dict and "__builtins__" in value):
                 room = max(0, _MOST_LOOKED_AT - len(seen) - len(todo))
@@ -84,3 +84,15 @@ def clear_error(error: BaseException, ids: set[str]) -> None:
                 with contextlib.suppress(RuntimeError):  # It is still running.
                     frame.clear()
                     frame.f_locals  # noqa: B018 (before Python 3.13 it is a copy, which this refreshes)
+        _cut_traceback(each, ids)
+
+
+def _cut_traceback(error: BaseException, ids: set[str]) -> None:
+    """An emptied frame still has its function's closure, and the frames after it still have it."""
+    before, tb = None, error.__traceback__
+    while tb and not held_by(gc.get_referents(tb.tb_frame), ids):
+        before, tb = tb, tb.tb_next
+    if before:
+        before.tb_next = None
+    else:
+        error.__traceback__ = None

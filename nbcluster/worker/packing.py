@@ -2,10 +2,12 @@
 
 import pickle
 import sys
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from nbcluster.client import shipping
 from nbcluster.client.client import Client
+from nbcluster.errors import SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.values import pickling
 from nbcluster.values.pickling import ATOMS, Pickled
@@ -21,5 +23,10 @@ def pack(client: Client, value: Any, what: str, root: str) -> tuple[m.Value, Pic
     """Keep the second until the first has been sent, as it holds the Refs inside."""
     if is_small_atom(value):
         return m.Value(pickle.dumps(value, 5)), None
+    if type(value) in (GeneratorType, AsyncGeneratorType):
+        raise SerializationError(
+            f"{what} is a generator, which cannot be pickled. Make a list of it. Or, for a stream, call "
+            ".remote() on a function whose own body has `yield` or `yield from`; a decorator may hide that."
+        )
     pickled = pickling.dumps(value, what, root)
     return shipping.pack(client, pickled), pickled

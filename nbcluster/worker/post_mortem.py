@@ -122,7 +122,7 @@ class PostMortems:
             del self.failures[next(older, spare[-1])]
 
     def _drop_holders(self, ids: set[str]) -> None:
-        """Work waits for these actors and groups."""
+        """Work waits for these actors, groups and streams."""
         self._drop(
             [
                 number

@@ -230,3 +230,23 @@ def test_imap_raises_an_error_in_its_place():
     assert [type(each) for each in inverse.imap([0, 1], return_exceptions=True)] == [ZeroDivisionError, float]
     with pytest.raises(ValueError, match="ahead"):
         inverse.imap([1], ahead=0)
+
+
+def test_an_imap_that_has_raised_does_not_go_on_to_look_complete():
+    results = nbc.remote(lambda x: 1 / x).imap([0, 1])
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError has ended this imap"):
+        list(results)
+
+
+def test_a_function_that_returns_a_generator_is_told_how_to_stream(gate):
+    with pytest.raises(nbc.SerializationError, match="own body has `yield`"):
+        nbc.remote(lambda: count(gate)).remote().result()
+
+
+def test_why_tells_of_a_call_behind_a_paused_stream(gate):
+    actor = nbc.remote(Plain).remote()
+    streams = [actor.count.remote(gate), actor.count.remote(gate)]
+    until(lambda: "concurrency= takes calls meanwhile" in nbc.why())
+    assert all(stream.cancel() for stream in streams)

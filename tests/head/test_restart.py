@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nbcluster as nbc
+from nbcluster.api import session
 from tests.support.waiting import is_running, until
 
 
@@ -49,6 +50,21 @@ def test_a_notebook_carries_on_with_all_that_it_had(lab, gate):
     kernel.run("%%remote --workspace w\nnumber = next(numbers)")
     assert kernel.get("[result, number, len(large.result())]") == [42, 0, 3_000_000]
     assert kernel.get("[first, *stream.result()]") == list(range(500))
+
+
+@pytest.mark.slow
+def test_a_timeout_holds_while_there_is_no_head_and_says_so(lab, gate):
+    head, _ = lab.head(), lab.node("a")
+    nbc.connect(lab.file)
+    large, pending = nbc.put(bytes(3_000_000)), nbc.remote(gate.pause).remote()
+    gate.reached()
+    stop(head)
+    until(lambda: session.client().absence)
+    for ref in (large, pending):
+        with pytest.raises(TimeoutError, match="start it again"):
+            ref.result(timeout=0.1)
+    lab.head()
+    assert len(large.result()) == 3_000_000
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""No work waits for an actor or a group that only garbage or an old traceback holds."""
+"""No work waits for an actor, a group or a stream that only garbage or an old traceback holds."""
 
 import pytest
 
@@ -7,6 +7,9 @@ ACTOR = """
 class Model:
     def ping(self):
         return 1
+
+    def rows(self):
+        yield from range(1000)
 """
 BOTH = "Model.options(gpus=2).remote()"
 
@@ -55,3 +58,32 @@ def test_a_traceback_stays_whole_while_a_variable_holds_the_actor_too(kernel):
         kernel.value("import sys; 'model' in sys.last_traceback.tb_next.tb_next.tb_frame.f_locals") == "True"
     )
     assert kernel.run("del kept\nwaiting.result()", timeout=30).value == "1"
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "[model.ping.remote().result() / 0 for _ in 'a']",
+        "(lambda: fail(model))()",
+        "(lambda m=model: 1 / 0)()",
+    ],
+)
+def test_a_closure_of_a_failed_function(kernel, failure):
+    kernel.run("fail = lambda _: 1 / 0")
+    kernel.run(f"def train():\n    model = {BOTH}\n    model.ping.remote().result()\n    {failure}")
+    assert "ZeroDivisionError" in kernel.attempt("train()").error
+    assert kernel.run(f"{BOTH}.ping.remote().result()", timeout=30).value == "1"
+
+
+@pytest.mark.parametrize(
+    ("stream", "blocked"),
+    [
+        ("(model := Model.remote()).rows.remote()", "model.ping.remote()"),
+        ("Model.remote().rows.remote()", f"{BOTH}.ping.remote()"),
+        ("nbc.remote(lambda: (yield from range(1000)), gpus=1).remote()", f"{BOTH}.ping.remote()"),
+    ],
+)
+def test_the_paused_stream_of_a_failed_function(kernel, stream, blocked):
+    kernel.run(f"def read():\n    global model\n    rows = {stream}\n    next(rows).reslt()")
+    assert "reslt" in kernel.attempt("read()").error
+    assert kernel.run(f"{blocked}.result()", timeout=30).value == "1"

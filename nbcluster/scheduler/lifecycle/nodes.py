@@ -148,6 +148,6 @@ def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) 
         workers.lease_lost(state, lease, "WorkerLostError", fate, list(lease.tasks))
     for process in node.processes.values():
         clients.forget_process(state, process)
-    recovery.recompute_lost(state, node, grace)
+    recovery.recompute_lost(state, node)
     node.processes, node.segments, node.history = {}, {}, {}
     state.outbox.pop(node.id, None)

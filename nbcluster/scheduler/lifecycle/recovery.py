@@ -16,7 +16,7 @@ from nbcluster.scheduler.state.transitions import DONE, ENDED, SENT
 from nbcluster.scheduler.state.wording import label
 
 
-def recompute_lost(state: SchedulerState, node: Node, grace: float) -> None:
+def recompute_lost(state: SchedulerState, node: Node) -> None:
     loss = f"node {node.name} was lost, as {node.leave_reason}"
     todo: list[tuple[str, Recipe]] = []
     for segment_id in node.segments:
@@ -34,7 +34,7 @@ def recompute_lost(state: SchedulerState, node: Node, grace: float) -> None:
             todo.append((segment.result, entry.recipe))
     for owner, count in Counter(recipe.task.definition.owner for _, recipe in todo).items():
         text = f"Tasks run again to replace {plural(count, 'result')} that only node {node.name} had."
-        state.send(owner.id, m.Notice(text))
+        state.send(owner.id, m.Notice(f"{text} Chance, or a file that has changed, can give other values."))
     while todo:
         object_id, recipe = todo.pop()
         if obstacle := _obstacle(state, recipe):
@@ -44,7 +44,7 @@ def recompute_lost(state: SchedulerState, node: Node, grace: float) -> None:
             continue
         if recipe.task.state in ENDED:
             todo += _revive_inputs(state, recipe)
-            _run_again(state, recipe, loss, grace)
+            _run_again(state, recipe, loss)
         if stream := recipe.task.stream:
             stream.lost.add(int(object_id.rpartition(".")[2]))
 
@@ -81,10 +81,10 @@ def _revive_inputs(state: SchedulerState, recipe: Recipe) -> list[tuple[str, Rec
     return freed
 
 
-def _run_again(state: SchedulerState, recipe: Recipe, loss: str, grace: float) -> None:
+def _run_again(state: SchedulerState, recipe: Recipe, loss: str) -> None:
     before = recipe.task
     task_id = f"{before.stream.id}.again{before.attempt + 1}" if before.stream else before.id
-    queues.sched_class_of(state, before.definition, grace)
+    queues.sched_class_of(state, before.definition, queues.RETURN_GRACE)
     task = recipe.task = tasks.create(state, task_id, before.definition, recipe.args, recipe.deps)
     task.attempt, task.stream = before.attempt + 1, before.stream
     task.is_restart, task.loss = True, loss

@@ -1,7 +1,7 @@
 """Freeing what stalled work waits for, where no one can use it any more.
 
-Only a process can tell whether its handle is garbage, so the holders of the actors and groups that are in
-the way are reminded to look. An empty group that no one has a handle to is removed.
+Only a process can tell whether its handle is garbage, so the holders of the actors, groups and paused
+streams that are in the way are reminded to look. An empty group that no one has a handle to is removed.
 """
 
 from itertools import islice
@@ -9,7 +9,7 @@ from itertools import islice
 from nbcluster.protocol import messages as m
 from nbcluster.scheduler.lifecycle import groups
 from nbcluster.scheduler.policies import placement
-from nbcluster.scheduler.state.records import Group, Node, SchedulingClass
+from nbcluster.scheduler.state.records import Actor, Group, Lease, Node, SchedulingClass
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 
 _STALLED_AFTER = 0.5
@@ -18,7 +18,7 @@ _CLASSES_LOOKED_AT = 8
 
 
 def tick(state: SchedulerState) -> None:
-    if not (state.actors or state.groups):
+    if not (state.actors or state.groups or state.blocked):
         return
     firsts = (
         (sched_class, task.id)
@@ -33,26 +33,30 @@ def tick(state: SchedulerState) -> None:
         if not (group.id in state.entries or group.leases or group.tasks):
             groups.remove(state, group, "nothing had a handle to it, and other work needed its resources")
 
+    calls = {lease: call.id for lease in state.blocked if (call := lease.held_up_call)}
+    waiting = [*stalled.values(), *calls.values()]
     before, at, pause = state.last_reminder
-    is_same = before == list(stalled.values())
+    is_same = before == waiting
     if is_same and state.now < at + pause:
         return
-    state.last_reminder = list(stalled.values()), state.now, min(2 * pause, _LONGEST_PAUSE) if is_same else 1
+    state.last_reminder = waiting, state.now, min(2 * pause, _LONGEST_PAUSE) if is_same else 1
+    reserving = [lease for node in nodes for lease in node.leases if _reserves(lease)]
     ids = {group.id for group in in_the_way}
-    for lease in (lease for node in nodes for lease in node.leases):
-        task_spec = lease.actor.definition.task_spec if lease.actor else None
-        reserves = lease.grant.amounts or lease.grant.gpus or lease.node.spec.max_workers
-        if (
-            lease.actor
-            and task_spec
-            and task_spec.kind == "actor"
-            and not task_spec.request.name
-            and reserves
-        ):
-            ids.add(lease.actor.id)
+    ids.update(lease.actor.id for lease in reserving if lease.actor and _ends_with_its_handles(lease.actor))
+    paused = (lease for lease in (*reserving, *calls) if lease.paused)
+    ids.update(task.id for lease in paused for task in lease.running if task.stream)
     for process in state.processes.values() if ids else ():
         if held := ids & process.holds:
             state.send(process.id, m.InTheWay(sorted(held)))
+
+
+def _reserves(lease: Lease) -> bool:
+    return bool(lease.grant.amounts or lease.grant.gpus or lease.node.spec.max_workers)
+
+
+def _ends_with_its_handles(actor: Actor) -> bool:
+    task_spec = actor.definition.task_spec
+    return task_spec.kind == "actor" and not task_spec.request.name
 
 
 def _nodes_for(state: SchedulerState, sched_class: SchedulingClass) -> list[Node]:

@@ -291,6 +291,12 @@ class Lease:
         return task if task and task.stream else None
 
     @property
+    def held_up_call(self) -> Task | None:
+        """The next call of an actor that a paused stream keeps busy."""
+        behind = islice(self.tasks.values(), self.at_once, None)
+        return next(behind, None) if self.actor and self.paused else None
+
+    @property
     def lendable(self) -> Grant:
         """The part of its grant that others may use while it is blocked: the CPUs."""
         return Grant({"cpus": self.grant.cpus} if self.grant.cpus else {}, self.grant.slots)

@@ -108,7 +108,7 @@ class Explainer:
             next((t for t in sched_class.queue if t.state is QUEUED), None) for sched_class in state.waiting
         )
         mine = [task for task in firsts if task and task.definition.owner is self._asker.owner]
-        held_up = (lease.current for lease in state.leases.values() if lease.activity)
+        held_up = (lease.current if lease.activity else lease.held_up_call for lease in state.leases.values())
         mine += (task for task in held_up if task and task.definition.owner is self._asker.owner)
         if not mine:
             return Story(Status.UNKNOWN, "Nothing is waiting for resources.")
@@ -130,6 +130,8 @@ class Explainer:
         return (
             f"{capitalized(label(task.definition))} is paused, {ahead} ahead of its reader. "
             "Read its stream to the end, or drop or cancel it."
+            + " An actor with a higher concurrency= takes calls meanwhile."
+            * bool(lease.held_up_call)
         )
 
     def _task(self, task: Task) -> str:
@@ -354,6 +356,9 @@ class Explainer:
         if actor.id in self._asker.holds:
             self._handles[actor.id] = who
             return ""
+        if call := actor.lease.current if actor.lease else None:
+            way = f"; `%cluster cancel {call.id}` stops that" * (call.definition.owner is self._asker.owner)
+            return f"{who} lives at least until it has answered {label(call.definition)}{way}."
         return f"{who} is kept alive by a handle in other work, or by calls that it has yet to answer."
 
 

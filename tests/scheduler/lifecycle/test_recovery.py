@@ -1,7 +1,5 @@
 """What happens to a lost node's values and calls."""
 
-import pytest
-
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
 from nbcluster.scheduler.lifecycle import recipes
@@ -96,3 +94,13 @@ def test_a_reader_hears_of_the_loss_as_soon_as_the_head_does(scene):
     reader.send(m.Read(question := reader.new_id(), "first", reader.outcomes[value].segment, 0))
     assert scene.world.run_until(lambda: question in reader.answers, 2.1)
     assert reader.answers[question].error == m.PEER_GONE
+
+
+def test_it_waits_for_a_node_to_replace_the_only_one_that_could_compute_it(scene):
+    node = scene.add("first", 1)
+    (value,) = scene.store(REPEATABLE)
+    node.leave("its process ended")
+    scene.world.run_for(10)
+    scene.add("second", 1)
+    scene.world.run_for(1)
+    assert not why_gone(scene, value)
