@@ -66,7 +66,12 @@ def test_what_can_be_repeated_is_and_the_rest_says_why_not(lab, new_gate, capfd)
     assert [chain.result()[0], queued.result(), call.result(), busy.result()] == [3, 3, 3, None]
     assert [item.result()[0] for item in items] == [0, 1, 2]
     assert sorted(gate.arrivals()) == sorted(["first", "second", "third"] * 2 + ["once", "from once"])
-    reasons = {once: "retries=0", called: "call on an actor", stored: "doomed", from_once: "retries=0"}
+    reasons = {
+        once: "retries=0",
+        called: "call on an actor",
+        stored: "doomed",
+        from_once: "that input.*retries=0",
+    }
     for ref, reason in reasons.items():
         with pytest.raises(nbc.ObjectLostError, match=reason):
             ref.result()

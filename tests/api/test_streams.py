@@ -114,7 +114,7 @@ def test_an_error_comes_after_the_items_before_it(last, error):
     assert seen == [0, 1, 2]
 
 
-def test_a_retry_repeats_no_item():
+def test_a_retry_repeats_no_item_and_is_told_of(capfd):
     def crashing():
         attempt = nbc.context().attempt
         for number in range(300):
@@ -123,6 +123,7 @@ def test_a_retry_repeats_no_item():
             yield number, attempt
 
     assert nbc.get(nbc.remote(crashing).remote()) == [(number, number // 100) for number in range(300)]
+    assert "starts again, skipping its first 200 items" in capfd.readouterr().err
     stream = nbc.remote(crashing, retries=0).remote()
     assert len(list(itertools.islice(stream, 100))) == 100
     with pytest.raises(nbc.WorkerLostError):

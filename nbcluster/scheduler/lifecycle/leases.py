@@ -1,13 +1,14 @@
 """Granting resources with a worker, sending it tasks, lending its CPUs, and taking it all back."""
 
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.states import ActorState, GroupState, Status
 from nbcluster.scheduler.policies import worker_limits
 from nbcluster.scheduler.state.records import BusySpan, Capacity, Group, Lease, Process, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import CANCELLED, SENT, LeaseState, transition
-from nbcluster.scheduler.state.wording import label
+from nbcluster.scheduler.state.wording import capitalized, label
 
 _INLINE_INPUTS = 1024 * 1024
 _BEING_RECOMPUTED = m.failure(m.INPUT_LOST, "An input was lost with its node.")
@@ -68,7 +69,17 @@ def send(state: SchedulerState, lease: Lease, task: Task) -> None:
     run = m.Run(lease.id, task.id, definition.task_spec.id, task.args, inputs, task.attempt, task.has_waited)
     if (stream := task.stream) and stream.produced:
         run.resume = m.Resume(None if task.loss else stream.produced, tuple(sorted(stream.lost)))
+        if not task.loss:
+            state.send(definition.owner.id, _resumption(task, stream.produced))
     outbox.append(run)
+
+
+def _resumption(task: Task, delivered: int) -> m.Notice:
+    return m.Notice(
+        f"{capitalized(label(task.definition))} lost its worker and starts again, skipping its first "
+        f"{plural(delivered, 'item')}. If it yields other items this time, as after an unseeded shuffle, its "
+        "stream repeats some and misses others. With retries=0 it would fail instead."
+    )
 
 
 def _inputs(state: SchedulerState, task: Task) -> tuple[tuple[str, m.Value | None], ...]:

@@ -21,6 +21,7 @@ UNKNOWN = m.failure(
     "The cluster no longer has this value. A Ref keeps its value only while a process of the same "
     "cluster has it; one that was saved with pickle, or outlived its cluster, does not. Compute it again.",
 )
+_INPUT_IS_GONE = "This value was lost, and so was an input that it was computed from. About that input: "
 
 
 def create(state: SchedulerState, process: Process, object_id: str) -> ObjectEntry:
@@ -94,7 +95,8 @@ def resolve(state: SchedulerState, object_id: str, entry: ObjectEntry, value: m.
 
 def failure_to_recompute(loss: str, outcome: m.Value) -> m.Value:
     if outcome.error == "ObjectLostError":
-        return outcome  # An input's, which says where the chain broke.
+        # An input's, which says where the chain broke.
+        return m.failure(outcome.error, _INPUT_IS_GONE + outcome.note.removeprefix(_INPUT_IS_GONE))
     why = headline(outcome.note) if outcome.error else "its generator gave fewer items this time."
     return m.failure("ObjectLostError", f"This value is gone: {loss}. It could not be computed again: {why}")
 

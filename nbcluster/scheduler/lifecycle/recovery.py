@@ -68,7 +68,7 @@ def _obstacle(state: SchedulerState, recipe: Recipe) -> str:
         return f"the placement group of {who} has been removed"
     needed = (definition.task_spec.id, *recipe.args.refs)
     if not all(each in state.entries or each in recipe.inputs for each in needed):
-        return f"{who} used a large value or an actor that nothing holds any more"
+        return f"{who} used a large value or an actor that is gone too"
     return ""
 
 

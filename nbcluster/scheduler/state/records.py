@@ -43,7 +43,7 @@ class Segment:
     lost: str = ""
     result: str = ""
     """The id of the task's result, or the stream's item, that it holds."""
-    unrepeatable: str = "only the results of tasks are"
+    unrepeatable: str = "it is no task's result, but came from `put`, an argument or a cell"
     """Why it is not computed again."""
     backed_up_for: Owner | None = None
     failed_copies: int = 0

@@ -55,7 +55,7 @@ def test_a_task_is_not_run_again_without_an_input_that_cannot_be_repeated(scene)
     scene.notebook.drop(source)
     scene.world.run_for(0.1)
     lose(scene, node)
-    assert "nothing holds any more" in why_gone(scene, value)
+    assert "used a large value or an actor that is gone too" in why_gone(scene, value)
     assert len(scene.times("store")) == 2
 
 
