@@ -91,6 +91,8 @@ class Storm:
                 assert not hangs, f"This cell hangs:\n{code}\n{cell.status_lines[-1:]}\n{cell.stderr}"
                 self._blow()
             error = cell.error or self._lack_of_reply()
+            if cell.stderr:
+                self._note(f"  {cell.stderr!r:.1000}")
             if code.startswith("%%remote"):
                 self._cells[error.partition(":")[0] if error else "right"] += 1
             if error:

@@ -104,3 +104,19 @@ def test_a_cells_result_outlives_the_only_node_that_had_it(lab):
     kernel.wait("[each.name for each in nbc.nodes() if each.alive] == ['b']")
     kernel.run("%%remote\nlast = int(model[-1])")
     assert kernel.get("last") == 9_999_999
+
+
+def test_a_cell_fails_if_its_changes_go_with_its_node_before_they_arrive(lab):
+    lab.head()
+    node = lab.node("a")
+    kernel = lab.notebook(connect="lab")
+    kernel.run(f"""
+import os
+from nbcluster.jupyter.variables import fetching
+def too_late(*args, download=fetching.download):
+    os.kill({node.pid}, 9)
+    return download(*args)
+fetching.download, block = too_late, bytearray(1_500_000)
+""")
+    cell = kernel.attempt("%%remote\nblock[0] += 1")
+    assert cell.error.startswith("ObjectLostError: The changes to `block` were lost")

@@ -42,6 +42,8 @@ class Arrival:
         self.changes: dict[str, Changes] = {}
         """By the key of the input."""
         self.warnings = list(outcome.warnings)
+        self.loss: ObjectLostError | None = None
+        """It fails the cell, or later cells would go on with the values from before it."""
         self._returned: list[_Returned] = []
         self._is_complete = True
         self._written: set[int] = set()
@@ -67,7 +69,7 @@ class Arrival:
             if isinstance(error, ClusterLostError) and not self._client.ended:
                 raise
             self._is_complete = False
-            self.warnings += (self._changes_are_lost(key, error) for key in keys)
+            self._do_without_changes(keys, error)
             return False
         self._returned.append(_Returned(result, loaded))
         self.assigned |= {name: loaded.values[name] for name in names}
@@ -81,10 +83,18 @@ class Arrival:
         values = {name: value for name, value in self.assigned.items() if value is not UNBOUND}
         return self._variables.previewing(values)
 
-    def _changes_are_lost(self, key: str, error: Exception) -> str:
-        verb = "were lost" if isinstance(error, ObjectLostError) else "cannot be loaded in the notebook"
-        names = quoted(self.plan.inputs[key].bundle.values)
-        return f"The changes to {names} {verb}, so it keeps what it had ({type(error).__name__}: {error})."
+    def _do_without_changes(self, keys: list[str], error: Exception) -> None:
+        is_lost = isinstance(error, ObjectLostError | ClusterLostError)
+        verb = "were lost" if is_lost else "cannot be loaded in the notebook"
+        for key in keys:
+            names = quoted(self.plan.inputs[key].bundle.values)
+            text = (
+                f"The changes to {names} {verb}, so it keeps what it had ({type(error).__name__}: {error})."
+            )
+            if is_lost and not (self.loss or self.outcome.error):
+                self.loss = ObjectLostError(text)
+            else:
+                self.warnings.append(text)
 
     def _leave(self, result: Result) -> None:
         """The values stay where they are, and their names get stand-ins."""

@@ -290,6 +290,7 @@ class CellRun:
             imports = self.source.reads.imports
             pickler.import_quietly(name for name in imports if name.partition(".")[0] in sys.modules)
             error, remarks = verdict.error_of(outcomes, failures, tasks.stopped, tasks.by_user)
+            error = error or next((each.loss for each in arrivals.values() if each.loss), None)
             if self.is_cancelled and isinstance(error, KeyboardInterrupt):
                 error = CancelledError(str(error) or f"Cell {self.name} was cancelled.")
             remarks += verdict.overwritten(outcomes)
