@@ -136,6 +136,11 @@ class NotebookFrontend(Frontend):
     def variables(self) -> list[Any]:
         return list(self.shell.user_ns.values())
 
+    def clear_tracebacks(self, ids: set[str]) -> None:
+        """IPython keeps the last traceback that it drew, even once a later error has made it useless."""
+        super().clear_tracebacks(ids)
+        self.shell.InteractiveTB.tb = getattr(sys, "last_traceback", None)
+
     def kept_worker_ended(self, message: m.KeptWorkerEnded) -> None:
         self.on_kept_worker_ended(message)
 

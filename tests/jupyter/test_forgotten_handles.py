@@ -30,6 +30,14 @@ def test_the_local_of_an_interrupted_function(kernel, gate):
     assert "traceback of the last KeyboardInterrupt" in kernel.run("train()", timeout=30).stderr
 
 
+@pytest.mark.parametrize("later", ["1 +", "%cluster nonsense", "%%remote --gpus 9\npass"])
+def test_the_local_of_an_error_before_the_last(kernel, later):
+    kernel.run(f"def train():\n    model = {BOTH}\n    model.ping.remote().result()\n    1 / 0")
+    kernel.attempt("train()")
+    kernel.attempt(later)
+    assert kernel.run(f"{BOTH}.ping.remote().result()", timeout=30).value == "1"
+
+
 def test_the_subject_of_a_typo(kernel):
     make = "pool = [Model.remote() for _ in range(2)]\nnbc.get([each.ping.remote() for each in pool])"
     kernel.run(make)
