@@ -90,7 +90,7 @@ class Storm:
                 hangs = time.monotonic() > calm_since + PATIENCE
                 assert not hangs, f"This cell hangs:\n{code}\n{cell.status_lines[-1:]}\n{cell.stderr}"
                 self._blow()
-            error = cell.error or self._lack_of_reply()
+            error = cell.error or self._error_in_reply(cell)
             if cell.stderr:
                 self._note(f"  {cell.stderr!r:.1000}")
             if code.startswith("%%remote"):
@@ -109,12 +109,14 @@ class Storm:
         self.kernel.until(lambda: condition() or time.monotonic() > deadline)
         return condition()
 
-    def _lack_of_reply(self):
-        """An interrupt that lands in ipykernel's own code drops the cell, or tears its reply apart."""
+    def _error_in_reply(self, cell):
+        """An interrupt in the kernel's own code drops the cell, its traceback or a part of its reply."""
         try:
-            self.kernel.client.get_shell_msg(timeout=2)
+            while self.kernel.cell_of(reply := self.kernel.client.get_shell_msg(timeout=2)) is not cell:
+                pass
         except (queue.Empty, ValueError):
             return "KeyboardInterrupt"
+        return reply["content"].get("ename")
 
     def round(self, faults):
         dice, self._left = self._work_dice, faults

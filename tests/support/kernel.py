@@ -109,6 +109,9 @@ class Kernel:
         request = self.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False)
         return self._cells.setdefault(request, Cell())
 
+    def cell_of(self, message):
+        return self._cells.setdefault(message["parent_header"].get("msg_id"), Cell())
+
     def is_asking(self):
         """Not by the channel's `msg_ready`, which is a coroutine in jupyter_client 7."""
         return bool(self.client.stdin_channel.socket.get(zmq.EVENTS) & zmq.POLLIN)
@@ -141,7 +144,7 @@ class Kernel:
                 message = self.client.get_iopub_msg(timeout=0.05)
             except queue.Empty:
                 continue
-            cell = self._cells.setdefault(message["parent_header"].get("msg_id"), Cell())
+            cell = self.cell_of(message)
             if message["msg_type"] == "status":
                 cell.finished = cell.finished or message["content"]["execution_state"] == "idle"
             else:
