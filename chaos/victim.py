@@ -18,7 +18,8 @@ NODES = ("a", "b", "c")
 GRACE = 30
 _OFFER = ["--cpus", 2, "--gpu-ids", "", "--simulate-gpus", 1, "--store-memory", "5MB"]
 _OFFER += ["--resource", "seat=100"]
-_REASONS_NOT_TO_JOIN = ("is in the cluster already", "No head answers")
+_REASONS_NOT_TO_JOIN = ("is in the cluster already", "No head answers", "If a tunnel leads there")
+"""The last is said of connections that are reset again and again."""
 
 
 def has_joined(node):

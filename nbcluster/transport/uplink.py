@@ -20,6 +20,8 @@ from nbcluster.transport.link import Hello, Link, ProtocolError
 HEAD_SILENCE = 20
 """Heartbeats after which a head has given a node up, and a client reports the head as lost."""
 _REJECTED = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+_HANG_UPS_LAST = 2.0
+"""A head that cannot decrypt a greeting just hangs up. So does a network, but not for this many seconds."""
 
 
 class Uplink:
@@ -60,7 +62,8 @@ class Uplink:
         monitor.close(linger=0)
 
     def _await_welcome(self, monitor: sockets.Socket, deadline: float, check: Callable[[], None]) -> None:
-        hung_up, greeted = 0, -1.0
+        hung_up: list[float] = []
+        greeted, patience = -1.0, min(_HANG_UPS_LAST, (deadline - time.monotonic()) / 2)
         while time.monotonic() < deadline:
             if time.monotonic() > greeted + 1:
                 greeted = time.monotonic()
@@ -76,9 +79,8 @@ class Uplink:
                     raise AuthenticationError(f"The head at {self.address} refused this process: {reason}.")
             while monitor.poll(0):
                 event = recv_monitor_message(monitor)["event"]
-                # A server that cannot decrypt the greeting just hangs up.
-                hung_up += event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-                if event in _REJECTED or hung_up >= 3:
+                hung_up += [time.monotonic()] * (event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL)
+                if event in _REJECTED or (len(hung_up) >= 3 and hung_up[-1] - hung_up[0] >= patience):
                     doubt = "" if event in _REJECTED else " If a tunnel leads there, check its far end too."
                     raise AuthenticationError(
                         f"The head at {self.address} did not accept the keys in this cluster file. "

@@ -6,6 +6,7 @@ import pickle
 import socket
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import msgspec
@@ -16,7 +17,7 @@ import zmq
 import nbcluster as nbc
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
-from nbcluster.transport import cluster_file, keys, link, sockets
+from nbcluster.transport import cluster_file, keys, link, sockets, uplink
 from tests.support.hosts import command_lines_and_environments
 from tests.support.waiting import is_running, until
 
@@ -73,6 +74,25 @@ def test_a_wrong_key_is_refused(running_lab, which):
     assert done.returncode == 1 and "did not accept the keys" in done.stderr
     assert not any(key in str(refusal.value) + done.stderr for key in running_lab.keys.values())
     assert [node["name"] for node in running_lab.status()["nodes"]] == ["a"]
+
+
+def test_a_few_broken_handshakes_are_not_taken_for_a_wrong_key(lab, monkeypatch):
+    monkeypatch.setattr(uplink, "_HANG_UPS_LAST", 60)
+    head = lab.head()
+    head.kill()
+    head.wait()
+    file = cluster_file.read(lab.file)
+    client = uplink.Uplink(file.address, file.keys, "client", new_process_id())
+    with ThreadPoolExecutor() as pool:
+        with socket.create_server(cluster_file.host_and_port(file.address)) as flaky:
+            connecting = pool.submit(client.connect, 120)
+            flaky.settimeout(30)
+            for _ in range(5):
+                flaky.accept()[0].close()
+        lab.head()
+        connecting.result()
+    assert client.grace
+    client.close()
 
 
 def test_another_wire_version_is_refused(running_lab, monkeypatch):
