@@ -210,6 +210,7 @@ def test_interrupting_a_map_cancels_what_is_left(gate, request):
     assert len(gate.arrivals()) == 2
 
 
+@pytest.mark.slow
 def test_code_that_ignores_a_cancel_holds_its_gpu_until_it_is_killed(gate):
     def stubborn():
         signal.signal(signal.SIGINT, signal.SIG_IGN)

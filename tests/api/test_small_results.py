@@ -37,6 +37,7 @@ def spilled(running_lab):
     return count
 
 
+@pytest.mark.slow
 def test_unread_results_spill_and_are_pulled_when_read(spilled):
     refs = [make.remote(number) for number in range(COUNT)]
     nbc.wait(refs, num_returns=COUNT)

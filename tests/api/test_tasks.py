@@ -67,6 +67,7 @@ def test_a_ref_argument_arrives_as_its_value_and_one_in_a_container_as_a_ref():
     assert seen.result() == ("Ref", [20])
 
 
+@pytest.mark.slow
 def test_a_long_chain_and_a_wide_fan_in():
     ref = nbc.put(0)
     for _ in range(300):

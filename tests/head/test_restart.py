@@ -29,6 +29,7 @@ def state_file(lab):
     return path
 
 
+@pytest.mark.slow
 def test_a_notebook_carries_on_with_all_that_it_had(lab, gate):
     head, _ = lab.head(), lab.node("a", "--cpus", "2")
     kernel = lab.notebook(connect="lab")

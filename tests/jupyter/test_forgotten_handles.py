@@ -2,6 +2,7 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
 ACTOR = """
 @nbc.remote(gpus=1)
 class Model:

@@ -43,6 +43,7 @@ def test_a_rejected_job_shows_slurms_message(slurm):
     assert error.startswith("ClusterError: Pool slurm could not start") and "invalid partition" in error
 
 
+@pytest.mark.slow
 def test_why_gives_the_pending_reason_and_a_killed_kernel_leaves_no_job(slurm):
     kernel = slurm.notebook()
     kernel.run("nbc.init(local_nodes=0); nbc.add_nodes('slurm', partition='closed', name='never', gpus=1)")

@@ -27,6 +27,7 @@ def worker_pids(node):
     return {child.pid for child in psutil.Process(node).children() if is_running(child)}
 
 
+@pytest.mark.slow
 def test_n_cpus_mean_n_workers_and_a_spare_whatever_the_work(cluster):
     cluster(cpus=3, simulate_gpus=2, gpu_ids=[])
     node = nbc.nodes()[0].pid

@@ -60,6 +60,7 @@ def test_a_failed_install_shows_uvs_reason(site):
         assert "a list of requirements" in site.kernel.attempt(f"%%remote --packages {bad}\n1").error
 
 
+@pytest.mark.slow
 def test_a_node_with_its_own_environment_says_what_differs(site):
     lab, environment = site.lab, site.lab.folder / "notebooks-own"
     lab.here.run(sys.executable, "-m", "venv", "--without-pip", environment)

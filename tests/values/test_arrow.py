@@ -123,6 +123,7 @@ def test_a_task_gets_and_gives_only_the_slice(pa, cluster):
     assert part["word"].to_pylist() == WORDS[:10]
 
 
+@pytest.mark.slow
 def test_a_cell_gets_and_gives_only_the_slice(pa, new_kernel):
     kernel = new_kernel()
     kernel.run("""import pyarrow as pa

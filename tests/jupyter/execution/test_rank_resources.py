@@ -29,6 +29,7 @@ def test_a_rank_needs_a_cpu_only_if_it_has_no_gpu(kernel):
     assert kernel.value("len(seen), {threads for _, threads in seen.values()}") == "(4, {1})"
 
 
+@pytest.mark.slow
 def test_only_a_rank_looks_like_a_script_under_torchrun(new_kernel):
     kernel = new_kernel()
     kernel.run("import os, sys\nnbc.init(local_nodes=2, cpus=1)")

@@ -64,6 +64,7 @@ def test_code_that_catches_the_interrupt_is_ended_by_the_second_and_its_workspac
     assert kernel.value("%%remote -w w\nc, lock.locked(), os.getpid()") == f"(3, False, {pid})"
 
 
+@pytest.mark.slow
 def test_a_killed_workspace_first_hands_over_its_large_values(kernel):
     kernel.run(STUCK)
     kernel.run("%%remote -w w\nimport threading\nbig, lock = bytearray(70_000_000), threading.Lock()")

@@ -68,6 +68,7 @@ PIECES = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=10), st.sampled_from(["", " "]))
 def test_any_line_is_read_or_refused_in_words(pieces, between):

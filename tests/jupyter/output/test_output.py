@@ -66,6 +66,7 @@ def test_widgets_and_progress_bars_appear_and_update(kernel):
     assert "3/3" in kernel.run("%%remote\nfrom tqdm import tqdm\nfor _ in tqdm(range(3)): pass").stderr
 
 
+@pytest.mark.slow
 def test_a_figure_is_shown_once_and_a_semicolon_hides_the_last_value(kernel):
     cell = kernel.run("%%remote\nimport matplotlib.pyplot as plt\nplt.plot([1, 2]);  # Quietly.")
     assert (["image/png" in data for data in cell.displays], cell.value) == ([True], None)
@@ -110,6 +111,7 @@ def test_a_million_lines_are_thinned_and_end_with_the_last(kernel):
     assert psutil.Process(kernel.pid).memory_info().rss - before < 80_000_000
 
 
+@pytest.mark.slow
 def test_a_slow_cell_shows_one_line_that_says_why_it_waits_and_then_where_it_runs(kernel, tmp_path):
     holder = kernel.run("@nbc.remote(gpus=2)\nclass Hog: pass\nHog.remote()")
     number = holder.contents("execute_result")[0]["execution_count"]

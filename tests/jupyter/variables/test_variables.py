@@ -263,6 +263,7 @@ def test_what_was_discarded_says_so(kernel):
     assert "`value` lived in a cluster that has ended" in kernel.attempt("value").error
 
 
+@pytest.mark.slow
 def test_a_lost_node_loses_its_values_by_name_and_inputs_are_sent_again(new_kernel):
     kernel = new_kernel()
     kernel.run("nbc.init(local_nodes=2, cpus=1)\nimport os, numpy as np\ndata = np.ones(1_000_000)")

@@ -79,6 +79,7 @@ def test_a_large_request_does_not_wait_for_another_notebooks_whole_backlog(scene
     assert scene.outcome(scene.submit("large", TWO_GPUS)[0], within=5)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("shared_cluster")
 @pytest.mark.parametrize("stream", ["newer", "older and less urgent"])
 def test_a_two_gpu_request_is_not_starved_by_one_gpu_tasks(gate, stream):

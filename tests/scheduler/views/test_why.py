@@ -79,6 +79,7 @@ def test_why_follows_a_parent_to_the_group_that_keeps_its_child_out():
         parent.cancel()
 
 
+@pytest.mark.slow
 def test_an_await_and_a_call_behind_an_async_one_say_why_they_wait(new_kernel):
     kernel = new_kernel()
     kernel.run(
