@@ -38,7 +38,7 @@ def test_it_splits_no_progress_bar_and_replaces_no_plot(kernel):
 
 def test_a_background_cells_output_can_be_shown_again(kernel):
     good = kernel.run("%%remote --background\nprint('said')\ndisplay('shown')\n'last'")
-    bad = kernel.run("%%remote --background\n1 / 0")
+    bad = kernel.attempt("%%remote --background\n1 / 0")
     kernel.until(lambda: all(" after " in str(saved(cell)) for cell in (good, bad)))
     number = good.contents("execute_input")[0]["execution_count"]
     assert saved(kernel.run(f"%cluster output {number}")) == saved(good)
