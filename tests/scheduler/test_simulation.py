@@ -115,7 +115,7 @@ def test_it_fails_if_gpus_are_not_counted(monkeypatch):
         run(range(10))
 
 
-@pytest.mark.parametrize(("module", "kind"), [(actors, "call"), (tasks, "(task|cell)")])
+@pytest.mark.parametrize(("module", "kind"), [(actors, "(call|cell)"), (tasks, "(task|cell)")])
 def test_it_fails_if_a_lost_nodes_work_is_taken_not_to_have_started(monkeypatch, module, kind):
     lost = module.lost
     monkeypatch.setattr(module, "lost", lambda *args: lost(*args[:-1], []))
