@@ -184,7 +184,8 @@ class Node:
 
     def _count_start(self, task, task_spec, stamp):
         task.starts += 1
-        if self.id in self.world.state.nodes:
+        # A run that only makes a stream's lost items again does not give the stream its end.
+        if self.id in self.world.state.nodes and b".again" not in stamp:
             task.latest_start = stamp
         kind = f"streaming {task_spec.kind}" if task_spec.streams else task_spec.kind
         assert task.starts <= 1 + task.repeats, f"a {kind} ran {task.starts} times, too often: {stamp}"
