@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec import Struct
-
 _RECORDS = "nbcluster.scheduler.state.records"
 _OURS = ("nbcluster.head.", "nbcluster.protocol.", "nbcluster.scheduler.", "nbcluster.transport.")
 _CONTAINERS = {
@@ -24,17 +22,6 @@ def _blank(kind: type) -> Any:
     return object.__new__(kind)
 
 
-def _struct(kind: type, fields: dict[str, Any]) -> Any:
-    return kind(**fields)
-
-
-def _given(struct: Struct) -> dict[str, Any]:
-    """A field is left out of a message only if it *is* its default, which an unpickled float is not."""
-    defaults = dict(zip(struct.__struct_fields__[::-1], struct.__struct_defaults__[::-1], strict=False))
-    values = ((name, getattr(struct, name)) for name in struct.__struct_fields__)
-    return {name: value for name, value in values if name not in defaults or value is not defaults[name]}
-
-
 class _Pickler(pickle.Pickler):
     """Records refer to each other in chains too long for recursion, so their fields are written later."""
 
@@ -43,8 +30,6 @@ class _Pickler(pickle.Pickler):
         self.blanks: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Struct) and obj.__struct_config__.omit_defaults:
-            return _struct, (type(obj), _given(obj))
         if type(obj).__module__ != _RECORDS:
             return NotImplemented
         self.blanks.append(obj)
