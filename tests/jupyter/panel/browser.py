@@ -24,9 +24,21 @@ _SETTINGS = {
 }
 
 
+def _look_once_more(route):
+    """The page's widget manager polls 2 s for a model, and gives up without looking after its last pause.
+
+    So any widget whose state arrives in that pause shows "model not found" until the next reload.
+    """
+    response = route.fetch()
+    last_look = r"if(this.has_model(arguments[0]))return this._models[arguments[0]];\g<0>"
+    mended = re.sub(r'throw (new )?Error\("widget model not found"\)', last_look, response.text())
+    route.fulfill(response=response, body=mended)
+
+
 class Notebook:
     def __init__(self, page, url):
         self.page = page
+        page.route("**/jupyterlab-manager/static/*.js*", _look_once_more)
         self.errors = []
         page.set_default_timeout(PATIENCE)
         page.on("console", lambda said: said.type == "error" and self.errors.append(said.text))
