@@ -42,17 +42,22 @@ from nbcluster.errors import (
 )
 
 if TYPE_CHECKING:
+    from nbcluster.api.actor_pool import ActorPool
     from nbcluster.api.actors import ActorHandle, get_actor, kill
     from nbcluster.api.decorator import remote
     from nbcluster.api.each_node import on_each_node
+    from nbcluster.api.eager_map import partial_results
     from nbcluster.api.executor import Executor
     from nbcluster.api.groups import PlacementGroup, placement_group
     from nbcluster.api.machines import add_nodes, remove_nodes, wait_for_nodes
+    from nbcluster.api.notebook_cells import peek
     from nbcluster.api.own_state import add_state
+    from nbcluster.api.reports import metrics, report
     from nbcluster.api.results import as_completed, get, put, wait
     from nbcluster.api.session import connect, init, shutdown
     from nbcluster.api.stacks import stack
     from nbcluster.api.state import actors, context, groups, nodes, resources, tasks, why, workers
+    from nbcluster.api.studies import optimize
     from nbcluster.cells.stand_ins import Gathered, RemoteVariable
     from nbcluster.client.refs import Ref
     from nbcluster.client.streams import Stream
@@ -62,6 +67,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ActorDiedError",
     "ActorHandle",
+    "ActorPool",
     "AuthenticationError",
     "ClusterError",
     "ClusterLostError",
@@ -89,13 +95,18 @@ __all__ = [
     "groups",
     "init",
     "kill",
+    "metrics",
     "nodes",
     "on_each_node",
+    "optimize",
     "panel",
+    "partial_results",
+    "peek",
     "placement_group",
     "put",
     "remote",
     "remove_nodes",
+    "report",
     "resources",
     "shutdown",
     "stack",
@@ -107,17 +118,22 @@ __all__ = [
 ]
 
 _MODULES = {
+    "api.actor_pool": ("ActorPool",),
     "api.actors": ("ActorHandle", "get_actor", "kill"),
     "api.decorator": ("remote",),
     "api.each_node": ("on_each_node",),
+    "api.eager_map": ("partial_results",),
     "api.executor": ("Executor",),
     "api.groups": ("PlacementGroup", "placement_group"),
-    "api.state": ("actors", "context", "groups", "nodes", "resources", "tasks", "why", "workers"),
     "api.machines": ("add_nodes", "remove_nodes", "wait_for_nodes"),
+    "api.notebook_cells": ("peek",),
     "api.own_state": ("add_state",),
+    "api.reports": ("metrics", "report"),
     "api.results": ("as_completed", "get", "put", "wait"),
     "api.session": ("connect", "init", "shutdown"),
     "api.stacks": ("stack",),
+    "api.state": ("actors", "context", "groups", "nodes", "resources", "tasks", "why", "workers"),
+    "api.studies": ("optimize",),
     "cells.stand_ins": ("Gathered", "RemoteVariable"),
     "client.refs": ("Ref",),
     "client.streams": ("Stream",),

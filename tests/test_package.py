@@ -11,11 +11,12 @@ import nbcluster as nbc
 from tests.support.needs import need
 
 PUBLIC = """
-    ActorDiedError ActorHandle AuthenticationError ClusterError ClusterLostError DeadlockError Executor
-    Gathered MemoryLimitError ObjectLostError PlacementGroup Ref RemoteVariable SerializationError Stream
-    TimeLimitError UnschedulableError WorkerLostError actors add_nodes add_state as_completed connect
-    context get get_actor groups init kill nodes on_each_node panel placement_group put remote remove_nodes
-    resources shutdown stack tasks wait wait_for_nodes why workers
+    ActorDiedError ActorHandle ActorPool AuthenticationError ClusterError ClusterLostError DeadlockError
+    Executor Gathered MemoryLimitError ObjectLostError PlacementGroup Ref RemoteVariable SerializationError
+    Stream TimeLimitError UnschedulableError WorkerLostError actors add_nodes add_state as_completed connect
+    context get get_actor groups init kill metrics nodes on_each_node optimize panel partial_results peek
+    placement_group put remote remove_nodes report resources shutdown stack tasks wait wait_for_nodes why
+    workers
 """
 
 TYPED = """

@@ -5,55 +5,87 @@ import functools
 import inspect
 import json
 import time
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar, cast
 
-from nbcluster.api import calls, session
+from nbcluster.api import calls, returns, session
 from nbcluster.api.functions import merge_options
+from nbcluster.api.signatures import ArgumentCheck, Parameters, parameters_of_method
 from nbcluster.client import refs
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Origin
 from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import ActorDiedError, UnschedulableError
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import a_kind, parse_text
-from nbcluster.protocol.request import ACTOR_OPTIONS, Request, parse_request
+from nbcluster.protocol.amounts import a_kind, parse_count, parse_text
+from nbcluster.protocol.request import ACTOR_OPTIONS, Parser, Request, parse_options, parse_request
 from nbcluster.values.introspection import class_attribute
 
 T = TypeVar("T")
 _NOT_FORWARDED = ("__reduce__", "__reduce_ex__", "__deepcopy__")
 """Pickling and copying ask an actor class itself for these, and not its type."""
+_CALL_OPTIONS: dict[str, Parser] = {
+    "name": parse_text,
+    "num_returns": lambda option, value: value,
+    "retries": parse_count,
+}
 
 
 class ActorMethod:
     """It does not refer to its handle: a cycle would keep the actor alive until the next collection."""
 
-    def __init__(self, actor: Ref[Any], label: str, method: str, doc: str, streams: bool = False) -> None:
-        self._actor, self._method, self._streams = actor, method, streams
-        self._name = f"{label}.{method}"
+    def __init__(
+        self,
+        actor: Ref[Any],
+        label: str,
+        method: str,
+        doc: str,
+        streams: bool = False,
+        parameters: Parameters = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self._actor, self._label, self._method, self._streams = actor, label, method, streams
+        self._options = options or {}
+        parsed = parse_options(self._options, _CALL_OPTIONS)
+        self._name: str = parsed.get("name", f"{label}.{method}")
+        self._request = Request(call_retries=parsed.get("retries"))
+        self._num_returns = returns.parse(parsed.get("num_returns"), streams)
+        self._check = ArgumentCheck(f"{label}.{method}", parameters)
         self._defined: tuple[Origin, Ref[Any]] | None = None
         self.__doc__ = doc
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Ref[Any]:
         """Queue a call on the actor, and return a Ref to its result, or a generator's `Stream`, at once."""
-        client, defined = client_of(self._actor), self._defined
+        client = client_of(self._actor)
         if client.ended:
             raise ActorDiedError(f"{self._name} cannot be called: its cluster has been shut down or lost.")
-        origin = client.frontend.origin(client.id)
+        self._check(args, kwargs)
+        submit = client.submit_stream if self._streams else client.submit
+        call, deps = calls.arguments(self._name, args, kwargs)
+        ref = submit(self._task_spec(client), self._name, call, deps, users=True)
+        return ref if self._num_returns == 1 else cast(Any, returns.parts_of(ref, self._num_returns))
+
+    def _task_spec(self, client: Client) -> Ref[Any]:
+        origin, defined = client.frontend.origin(client.id), self._defined
         if defined is None or defined[0] != origin:
             task_spec = calls.define(
-                client, "call", self._name, Request(), origin, None, actor=self._actor, method=self._method,
-                streams=self._streams,
+                client, "call", self._name, self._request, origin, None, actor=self._actor,
+                method=self._method, streams=self._streams, num_returns=self._num_returns,
             )  # fmt: skip
             defined = self._defined = origin, task_spec
-        submit = client.submit_stream if self._streams else client.submit
-        return submit(defined[1], self._name, *calls.arguments(self._name, args, kwargs), users=True)
+        return defined[1]
+
+    def options(self, **options: Any) -> "ActorMethod":
+        """The same method with a `name`, `num_returns` or `retries` of its own."""
+        *same, old = self.__reduce__()[1]
+        return ActorMethod(*same, {**old, **options})  # type: ignore[call-arg]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self._name} runs in an actor. Use .{self._method}.remote(...).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        label = self._name.rpartition(".")[0]
-        return ActorMethod, (self._actor, label, self._method, self.__doc__, self._streams)
+        described = self._label, self._method, self.__doc__, self._streams, self._check.parameters
+        return ActorMethod, (self._actor, *described, self._options)
 
     def __repr__(self) -> str:
         return f"<actor method {self._name}>"
@@ -72,6 +104,7 @@ class ActorHandle:
         self._label: str = described["label"]
         self._methods: dict[str, str] = described["methods"]
         self._generators: list[str] = described.get("generators", [])
+        self._parameters: dict[str, Parameters] = described.get("parameters", {})
 
     def __getattr__(self, name: str) -> ActorMethod:
         # IPython probes for many underscore names to find out how to display an object.
@@ -85,8 +118,8 @@ class ActorHandle:
                 else f"Its methods are: {', '.join(self._methods) or 'none'}."
             )
             raise AttributeError(f"Actor {self._label} has no method {name!r}. {hint}")
-        streams = name in self._generators
-        method = vars(self)[name] = ActorMethod(self._actor, self._label, name, self._methods[name], streams)
+        described = self._methods[name], name in self._generators, self._parameters.get(name)
+        method = vars(self)[name] = ActorMethod(self._actor, self._label, name, *described)
         return method
 
     def __dir__(self) -> list[str]:
@@ -128,17 +161,10 @@ class ActorClass(Generic[T]):
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle:
         """Start an actor, and return its handle at once. A failed constructor fails its calls."""
-        asynchronous = any(
-            inspect.iscoroutinefunction(getattr(self._class, name, None)) for name in dir(self._class)
-        )
-        client, request = (
-            session.client(),
-            parse_request(self._options, ACTOR_OPTIONS, asynchronous=asynchronous),
-        )
+        client, request = session.client(), request_of(self)
         label = request.name or self._class.__name__
-        methods = _describe_methods(self._class)
-        generators = [name for name in methods if calls.is_generator(getattr(self._class, name))]
-        interface = json.dumps({"label": label, "methods": methods, "generators": generators})
+        interface = interface_of(self._class, label)
+        check_constructor(self._class, args, kwargs)
         actor = start(client, "actor", label, request, interface, self._class, args, kwargs)
         if request.name:
             # The head has decided who gets the name, even if two processes asked at once.
@@ -202,6 +228,26 @@ class ActorClass(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<actor class {self._class.__name__}>"
+
+
+def request_of(actors: ActorClass[Any]) -> Request:
+    cls = actors._class
+    asynchronous = any(inspect.iscoroutinefunction(getattr(cls, name, None)) for name in dir(cls))
+    return parse_request(actors._options, ACTOR_OPTIONS, asynchronous=asynchronous)
+
+
+def interface_of(cls: type, label: str) -> str:
+    """What a handle must know."""
+    methods = _describe_methods(cls)
+    generators = [name for name in methods if calls.is_generator(getattr(cls, name))]
+    parameters = {name: parameters_of_method(cls, name) for name in methods}
+    return json.dumps(
+        {"label": label, "methods": methods, "generators": generators, "parameters": parameters}
+    )
+
+
+def check_constructor(cls: type, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    ArgumentCheck(cls.__name__, parameters_of_method(cls, "__init__"))(args, kwargs)
 
 
 def start(

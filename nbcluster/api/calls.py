@@ -2,6 +2,8 @@
 
 import inspect
 import pickle
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,8 @@ from nbcluster.protocol.request import Request
 from nbcluster.values import pickling
 from nbcluster.values.pickling import ATOMS, Pickled
 
+_WORTH_STORING = 100_000
+
 
 def define(
     client: Client,
@@ -30,7 +34,11 @@ def define(
     actor: Ref[Any] | None = None,
     method: str = "",
     streams: bool = False,
+    num_returns: int = 1,
+    takes_part: bool = False,
 ) -> Ref[Any]:
+    if function and function.caveat:
+        _warn_of_copy(name, function)
     # A copy, since packing adds the segment to its Refs, and the same pickle may serve again.
     copy = Pickled(function.data, function.buffers, list(function.refs)) if function else None
     value = shipping.pack(client, copy, is_code=True) if copy else None
@@ -43,7 +51,7 @@ def define(
     return client.define(
         lambda id: m.TaskSpec(
             id, kind, name, request, value, constant, actor.id if actor else "", method, *origin,
-            runtime_env.id if runtime_env else "", held, folder, streams,
+            runtime_env.id if runtime_env else "", held, folder, streams, num_returns, takes_part,
         )
     )  # fmt: skip
 
@@ -73,10 +81,34 @@ def arguments(
             roots = {**_by_parameter(function, args), **kwargs, name: function}
             raise pickling.unpicklable(f"The call to {name}", roots, error) from None
         pickled = pickler.result()
+        if pickled.caveat:
+            _warn_of_copy(name, pickled)
     for ref in inputs.values():
         mark_read(ref)  # Its error becomes this call's.
     pickled.refs += inputs.values()
     return pickled, tuple(dict.fromkeys(holes.values()))
+
+
+def shared(client: Client, name: str, value: Any) -> Any:
+    """An argument of many calls: a Ref to it if it is large, so that it travels once."""
+    pickled = pickling.dumps(value, f"The argument {name}", name)
+    if pickled.size < _WORTH_STORING:
+        return value
+    if pickled.caveat:
+        _warn_of_copy("Each call", pickled)
+    return client.put(pickled, name)
+
+
+def warn(text: str) -> None:
+    """At the user's line, however deep in nbcluster this is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("nbcluster."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
+
+
+def _warn_of_copy(name: str, pickled: Pickled) -> None:
+    warn(f"{name} gets {pickled.caveat}")
 
 
 def _by_parameter(function: Any, args: Sequence[Any]) -> dict[str, Any]:

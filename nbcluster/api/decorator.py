@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, overload
 
 from nbcluster.api.actors import ActorClass
-from nbcluster.api.functions import RemoteFunction
+from nbcluster.api.functions import RemoteFunction, without
 from nbcluster.protocol.request import ACTOR_OPTIONS, parse_options
 from nbcluster.values import super_calls
 
@@ -40,11 +40,11 @@ def remote(target: Any = None, /, **options: Any) -> Any:
         ref = fit.remote(data)
 
     Options: cpus, gpus, gpu_ids, gpu_memory, memory, resources, node, labels, group, bundle, env, files,
-    packages, time_limit, retries, priority and name. For a class also restarts, concurrency, detached and
-    if_exists.
+    packages, time_limit, retries, priority and name. For a function also num_returns, and for a class
+    restarts, concurrency, detached and if_exists.
     """
     if target is None:
-        parse_options(options, ACTOR_OPTIONS)
+        parse_options(without(options, "num_returns"), ACTOR_OPTIONS)
         return lambda target: remote(target, **options)
     if isinstance(target, RemoteFunction | ActorClass):
         return target.options(**options)

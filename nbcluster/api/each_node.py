@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from nbcluster.api import calls, session
-from nbcluster.api.functions import RemoteFunction, outcomes
+from nbcluster.api.eager_map import outcomes
+from nbcluster.api.functions import RemoteFunction
 from nbcluster.client import shipping
 from nbcluster.client.client import Client
 from nbcluster.client.refs import cancel_all
 from nbcluster.errors import ClusterError, UnschedulableError, with_results
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import listed
+from nbcluster.protocol.amounts import UNIT, listed
 from nbcluster.protocol.request import Request, parse_request, parse_switch
 from nbcluster.protocol.states import NodeState
 from nbcluster.protocol.views import NodeInfo
@@ -29,6 +30,35 @@ def matching_nodes(client: Client, request: Request) -> list[NodeInfo]:
         if node.alive and node.state != NodeState.DRAINING and request.node in ("", node.name)
         if all(node.labels.get(key) == value for key, value in request.labels)
     ]
+
+
+def places(client: Client, request: Request, each: str) -> dict[str, Request]:
+    """The request for each matching `node` or `gpu`, by the node's name or by `node:gpu`."""
+    found: dict[str, Request] = {}
+    for node in matching_nodes(client, request):
+        gpus = [gpu.index for gpu in node.gpus if gpu.index in request.gpu_ids or not request.gpu_ids]
+        if each == "gpu":
+            share = request.gpus % UNIT
+            found |= {
+                f"{node.name}:{n}": replace(request, node=node.name, gpu_ids=(n,), gpus=share) for n in gpus
+            }
+        elif len(gpus) >= request.gpu_count:
+            found[node.name] = replace(request, node=node.name, reserve_nothing=True)
+    return found
+
+
+def capacity(client: Client, request: Request) -> int:
+    """How many such tasks the nodes that are here could run at once, and at least 1."""
+    cpus = UNIT if request.cpus is None else request.cpus
+    count = 0
+    for node in matching_nodes(client, request):
+        fits = [node.cpus * UNIT // (cpus or UNIT), node.memory // (request.memory or 1)]
+        if request.wants_gpu:
+            gpus = len(request.gpu_ids or node.gpus) * UNIT * bool(node.gpus)
+            fits.append(gpus // (request.gpus or request.gpu_count * UNIT))
+        fits += (node.resources.get(name, 0) * UNIT // amount for name, amount in request.resources)
+        count += int(min(fits))
+    return max(1, count)
 
 
 def on_each_node(

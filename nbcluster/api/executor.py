@@ -2,111 +2,68 @@
 
 import concurrent.futures
 import contextlib
+import functools
+import inspect
 import queue
 import threading
-import time
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, ParamSpec, TypeVar
 
-from nbcluster.api import session
-from nbcluster.api.functions import RemoteFunction, for_futures
-from nbcluster.client.refs import Ref, client_of, value_of, when_settled
-from nbcluster.errors import ClusterLostError, SerializationError
-from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import UNIT
+from nbcluster.api import each_node, session
+from nbcluster.api.functions import RemoteFunction
+from nbcluster.api.futures import chunking
+from nbcluster.api.futures.future import Future
+from nbcluster.api.futures.workers import Actors, Tasks
+from nbcluster.client.refs import cancel_all, when_settled
+from nbcluster.errors import SerializationError
+from nbcluster.protocol.amounts import parse_count
 from nbcluster.protocol.request import parse_request
-from nbcluster.protocol.states import Status
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Future(concurrent.futures.Future[T]):
-    """Only the head knows whether a task has started, so `running` and `cancel` ask it."""
-
-    def __init__(self, ref: Ref[T]) -> None:
-        super().__init__()
-        self._ref: Ref[T] | None = ref
-
-    def running(self) -> bool:
-        ref = self._ref
-        return ref is not None and not self.done() and not _is_waiting(ref) and not _is_cancelled(ref)
-
-    def cancel(self) -> bool:
-        if (ref := self._ref) and not self.done():
-            while not ref.done():
-                client_of(ref).send(m.Cancel(ref.id, "unless running"))
-                if not _is_waiting(ref):
-                    break
-                time.sleep(0.005)  # It was sent ahead to a worker, which will soon start it or give it back.
-            if not _is_cancelled(ref):
-                return False
-        return super().cancel()
-
-    def _lend_until_settled(self, timeout: float | None) -> float | None:
-        """Returns what is left of the timeout."""
-        began = time.monotonic()
-        if ref := self._ref:
-            client_of(ref).wait([ref], 1, timeout)
-        return None if timeout is None else max(0, began + timeout - time.monotonic())
-
-    def result(self, timeout: float | None = None) -> T:
-        return super().result(self._lend_until_settled(timeout))
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._lend_until_settled(timeout))
-
-    def _finish(self) -> None:
-        ref = self._ref
-        assert ref
-        if _is_cancelled(ref):
-            super().cancel()
-        if self.set_running_or_notify_cancel():
-            try:
-                result = ref.result()
-            except BaseException as error:
-                self.set_exception(error)
-            else:
-                self.set_result(result)
-        self._ref = None
-
-
-def _is_waiting(ref: Ref[Any]) -> bool:
-    try:
-        return not ref.done() and client_of(ref).why(ref.id).state is Status.WAITING
-    except ClusterLostError:
-        return False
-
-
-def _is_cancelled(ref: Ref[Any]) -> bool:
-    value = value_of(ref)
-    return value is not None and value.error == m.CANCELLED
-
-
 class Executor(concurrent.futures.Executor):
-    """A `concurrent.futures.Executor` whose calls are tasks. It takes a task's options.
+    """A `concurrent.futures.Executor` whose calls are tasks. Its other keywords are a task's options.
 
         with nbc.Executor(cpus=1) as pool:
             results = list(pool.map(fit, seeds))
 
-    A remote function keeps its own options, except those given here. Shutting an executor down leaves the
-    cluster running, and a program does not end before its futures are done.
+    `max_workers` caps how many calls run at once. With an `initializer`, calls run in workers of its own,
+    which keep their resources until it is shut down. Otherwise a remote function keeps its own options,
+    except those given here. Shutting an executor down leaves the cluster running, and a program does not end
+    before its futures are done.
     """
 
-    def __init__(self, **options: Any) -> None:
-        self._cpus = parse_request(options).cpus or UNIT
-        self._options = options
-        self._lock = threading.Lock()
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., Any] | None = None,
+        initargs: Iterable[Any] = (),
+        **options: Any,
+    ) -> None:
+        self._request = parse_request(options)
+        self._most = None if max_workers is None else parse_count("max_workers", max_workers, least=1)
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        self._lock = threading.RLock()
         self._closed = False
-        self._open: dict[_Future[Any], None] = {}
-        self._settled: queue.SimpleQueue[_Future[Any]] = queue.SimpleQueue()
+        self._queued: OrderedDict[Future[Any], None] = OrderedDict()
+        self._sent: dict[Future[Any], None] = {}
+        self._settled: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._last: tuple[object, RemoteFunction[Any]] | None = None
+        self._workers: Tasks | Actors = Tasks(self._most, options)
+        if initializer:
+            wake = functools.partial(self._settled.put, None)
+            self._workers = Actors(self._most, options, initializer, tuple(initargs), wake)
 
     @property
     def _max_workers(self) -> int:
         """Dask reads this to know how many calls to keep in flight."""
-        return max(1, int(session.client().ask(m.GetResources()).total["cpus"] * UNIT // self._cpus))
+        return self._most or each_node.capacity(session.client(), self._request)
 
     def submit(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -114,46 +71,120 @@ class Executor(concurrent.futures.Executor):
         with self._lock:
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            if self._last is None or self._last[0] is not fn:
-                self._last = fn, for_futures(fn, self._options)
+            client = session.client()
             try:
-                ref = self._last[1].remote(*args, **kwargs)
+                call = self._workers.prepare(client, fn, args, kwargs)
             except SerializationError as error:
                 failed: concurrent.futures.Future[T] = concurrent.futures.Future()
                 failed.set_exception(error)
                 return failed
             # In this order, an interrupt at any line leaves nothing that is waited for and never comes.
-            future = _Future(ref)
-            when_settled(ref, lambda: self._settled.put(future))
-            self._open[future] = None
+            future: Future[T] = Future(client, call, self._withdraw)
             if self._thread is None:
                 thread = threading.Thread(target=self._deliver, name="nbcluster-executor", daemon=False)
                 thread.start()
                 self._thread = thread
+            self._queued[future] = None
+            refused = self._send_queued()
+        _fail(refused)
         return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[T]:
+        """With `chunksize`, each task makes that many calls."""
+        size = parse_count("chunksize", chunksize, least=1)
+        function, options = (fn._function, fn._options) if isinstance(fn, RemoteFunction) else (fn, {})
+        if size == 1 or inspect.iscoroutinefunction(function):
+            return super().map(fn, *iterables, timeout=timeout)
+        each = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(islice(each, size)), [])
+        whole: Any = RemoteFunction(chunking.Chunked(function, len(iterables)), options)
+        return chunking.results([self.submit(whole, *chain(*chunk)) for chunk in chunks], timeout)
+
+    def _withdraw(self, future: Future[Any]) -> bool:
+        with self._lock:
+            was_queued = future in self._queued
+            self._queued.pop(future, None)
+        if was_queued:
+            self._settled.put(None)
+        return was_queued
+
+    def _send_queued(self) -> list[tuple[Future[Any], Exception]]:
+        """As many as have room. Returns those that cannot be sent, to be failed without the lock."""
+        refused = []
+        while self._queued:
+            future = next(iter(self._queued))
+            try:
+                if (ref := future._ref or self._workers.send(future._call)) is None:
+                    break
+            except Exception as error:
+                refused.append((future, error))
+            else:
+                future._ref, self._sent[future] = ref, None
+                when_settled(ref, functools.partial(self._settled.put, future))
+                future._has_left_queue.set()
+            del self._queued[future]
+        return refused
 
     def _deliver(self) -> None:
         """Loads results and runs users' callbacks, which the client's thread must not. It ends when idle."""
         while True:
-            future = None
             # A future logs a callback's Exception. Anything else would strand all the other futures.
-            with contextlib.suppress(queue.Empty, SystemExit, KeyboardInterrupt):
-                future = self._settled.get(timeout=1)
-                future._finish()
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._deliver_next()
             with self._lock:
-                if future:
-                    self._open.pop(future, None)
-                if not self._open:
+                if not (self._sent or self._queued):
                     self._thread = None
+                    if self._closed:
+                        self._workers.close()
                     return
+
+    def _deliver_next(self) -> None:
+        future = None
+        with contextlib.suppress(queue.Empty):
+            future = self._settled.get(timeout=1)
+        with self._lock:
+            if future not in self._sent:
+                future = None
+            elif future and future._ref:
+                self._workers.release(future._ref)
+                del self._sent[future]
+            refused = self._send_queued()
+        try:
+            if future:
+                future._finish()
+        finally:
+            _fail(refused)
+
+    def _abort(self) -> None:
+        """Cancel all its calls, also those that are running."""
+        with self._lock:
+            queued, sent = list(self._queued), list(self._sent)
+            self._queued.clear()
+        for future in queued:
+            future._end_unsent(None)
+        if sent:
+            cancel_all(sent[0]._client, [ref for future in sent if (ref := future._ref)])
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
-            self._closed, self._last = True, None
-            futures, thread = list(self._open), self._thread
+            self._closed = True
+            futures, thread = [*self._sent, *self._queued], self._thread
+            if thread is None:
+                self._workers.close()
         for future in reversed(futures) if cancel_futures else ():
             future.cancel()
         if wait and thread and thread is not threading.current_thread():
             for future in futures:
                 future._lend_until_settled(None)
             thread.join()
+
+
+def _fail(refused: list[tuple[Future[Any], Exception]]) -> None:
+    for future, error in refused:
+        future._end_unsent(error)

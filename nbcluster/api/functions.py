@@ -1,17 +1,18 @@
 """Remote functions."""
 
 import functools
+import itertools
 import time
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
-from nbcluster.api import calls, lazy_map, session
-from nbcluster.client.client import EXPLAIN_AFTER, Client
+from nbcluster.api import calls, eager_map, lazy_map, returns, session
+from nbcluster.api.signatures import ArgumentCheck, parameters_of
+from nbcluster.client.client import Client
 from nbcluster.client.frontend import Origin
-from nbcluster.client.refs import Ref, cancel_all, client_of, value_of
-from nbcluster.errors import SerializationError, with_results
+from nbcluster.client.refs import Ref
+from nbcluster.errors import SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import parse_count, show_size
 from nbcluster.protocol.request import parse_request
@@ -22,12 +23,15 @@ from nbcluster.values.pickling import Pickled
 R = TypeVar("R")
 RETRIES = 2
 _SLOW_CAPTURE = 0.1
+_STORED_A_SECOND = 1e9
+"""Bytes, roughly."""
 
 
 @dataclass
 class _Code:
     """What a function and all its `.options()` share."""
 
+    check: ArgumentCheck
     constant: tuple[Capture, Pickled] | None = None
     calls: int = 0
     warned: bool = False
@@ -40,19 +44,30 @@ class RemoteFunction(Generic[R]):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._options = options
-        self._request = parse_request(options, retries=RETRIES)
-        self._name = self._request.name or calls.name_of(function)
-        self._code = code or _Code()
         self._streams = calls.is_generator(function)
+        self._num_returns = returns.parse(options.get("num_returns"), self._streams)
+        self._request = parse_request(without(options, "num_returns"), retries=RETRIES)
+        self._name = self._request.name or calls.name_of(function)
+        self._code = code or _Code(ArgumentCheck(self._name, parameters_of(function)))
         self._defined: tuple[Origin, Ref[Any] | None, Pickled | None, Ref[Any]] | None = None
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Ref[R]:
         """Start the function in the cluster, and return a Ref to its result at once.
 
         It sees its arguments and globals as they are now. A Ref given as an argument arrives as its value.
-        For a generator function, the Ref is a `Stream` of its items.
+        For a generator function, the Ref is a `Stream` of its items. `num_returns=` gives a list of Refs.
         """
         client = session.client()
+        self._code.check(args, kwargs)
+        submit: Callable[..., Ref[Any]] = client.submit_stream if self._streams else client.submit
+        task_spec, call, deps = self._prepare(client, args, kwargs)
+        ref = submit(task_spec, self._name, call, deps, users=True)
+        return ref if self._num_returns == 1 else cast(Any, returns.parts_of(ref, self._num_returns))
+
+    def _prepare(
+        self, client: Client, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Ref[Any], Pickled, tuple[str, ...]]:
+        """A call's task spec, arguments and inputs."""
         constant = self._code.constant
         if constant is None or not constant[0].unchanged():
             constant = self._capture()
@@ -61,22 +76,21 @@ class RemoteFunction(Generic[R]):
         if not (defined and defined[1] is runtime_env and defined[2] is pickled and defined[0] == origin):
             task_spec = calls.define(
                 client, "task", self._name, self._request, origin, runtime_env, pickled, True,
-                streams=self._streams,
+                streams=self._streams, num_returns=self._num_returns,
             )  # fmt: skip
             defined = self._defined = (origin, runtime_env, pickled, task_spec)
-        submit: Callable[..., Ref[Any]] = client.submit_stream if self._streams else client.submit
         if pickled:
             try:
-                return submit(defined[3], self._name, *calls.arguments(self._name, args, kwargs), users=True)
+                return defined[3], *calls.arguments(self._name, args, kwargs)
             except SerializationError:
                 calls.arguments(self._name, args, kwargs, self._function)  # Names the parameter.
                 raise
         began = time.perf_counter()
         call, deps = calls.arguments(self._name, args, kwargs, self._function)
-        ref = submit(defined[3], self._name, call, deps, users=True)
-        if time.perf_counter() - began > _SLOW_CAPTURE and call.size > 1e6 and not self._code.warned:
+        seconds = time.perf_counter() - began + call.size / _STORED_A_SECOND
+        if seconds > _SLOW_CAPTURE and call.size > 1e6 and not self._code.warned:
             self._warn_if_slow()
-        return ref
+        return defined[3], call, deps
 
     def _capture(self) -> tuple[Capture, Pickled] | None:
         code, capture = self._code, Capture.of(self._function)
@@ -85,31 +99,29 @@ class RemoteFunction(Generic[R]):
             code.constant = capture, self._pickle()
         code.calls += bool(capture.generator)
         if code.calls > 1:
-            self._warn_of_generator(capture, stacklevel=5)
+            self._warn_of_generator(capture)
         return code.constant
 
     def _pickle(self) -> Pickled:
         return pickling.dumps(self._function, f"The function {self._name}", self._name)
 
-    def _warn(self, text: str, stacklevel: int) -> None:
+    def _warn(self, text: str) -> None:
         if not self._code.warned:
             self._code.warned = True
-            warnings.warn(text, stacklevel=stacklevel)
+            calls.warn(text)
 
-    def _warn_of_generator(self, capture: Capture, stacklevel: int) -> None:
+    def _warn_of_generator(self, capture: Capture) -> None:
         if capture.generator:
             self._warn(
                 f"{self._name} uses the random generator `{capture.generator}`. Each call gets its own "
-                "copy, so all of them draw the same numbers. Give each call a seed instead.",
-                stacklevel,
+                "copy, so all of them draw the same numbers. Give each call a seed instead."
             )
 
     def _warn_if_slow(self) -> None:
         if (size := self._pickle().size) > 1e6:
             self._warn(
                 f"Each call to {self._name} copies {show_size(size)} of globals. Store them once with "
-                "ref = nbc.put(value), and pass the Ref as an argument.",
-                stacklevel=4,
+                "ref = nbc.put(value), and pass the Ref as an argument."
             )
 
     def options(self, **options: Any) -> "RemoteFunction[R]":
@@ -117,40 +129,36 @@ class RemoteFunction(Generic[R]):
         return RemoteFunction(self._function, merge_options(self._options, options), self._code)
 
     def map(
-        self, *iterables: Iterable[Any], return_exceptions: bool = False, progress: bool = True
+        self,
+        /,
+        *iterables: Iterable[Any],
+        return_exceptions: bool = False,
+        progress: bool = True,
+        fail_fast: bool = False,
+        **kwargs: Any,
     ) -> list[R]:
-        """Run the function on each item, and return the results in order.
+        """Run the function on each item, and return the results in order. Other keywords go to each call.
 
-            scores = fit.map([0.1, 0.01, 0.001])
+            scores = fit.map([0.1, 0.01, 0.001], epochs=3)
 
-        Every item is finished. Then the first error is raised, with all outcomes in its `.results`,
-        unless `return_exceptions=True` puts errors in their places. Interrupting cancels what is left.
+        Every item is finished, unless `fail_fast=True` cancels the rest at the first error. Then that error
+        is raised, unless `return_exceptions=True` puts errors in their places. Interrupting cancels what is
+        left. After an error or an interrupt, `nbc.partial_results()` has every item's outcome.
         """
         if not iterables:
             raise TypeError("map needs the items to work on, as in fit.map([1, 2, 3]).")
-        client, capture = session.client(), Capture.of(self._function)
-        submit = self._submitter(client, capture)
-        refs: list[Ref[R]] = []
-        try:
-            for args in zip(*iterables, strict=False):
-                refs.append(submit(args))
-            if len(refs) > 1:
-                self._warn_of_generator(capture, stacklevel=4)
-            _wait_showing_progress(client, refs, self._name if progress and not client.in_worker else "")
-        except BaseException:
-            cancel_all(client, refs)
-            raise
-        results, errors = outcomes(refs)
-        if errors and not return_exceptions:
-            raise with_results(errors[0], results)
-        return results
+        client = session.client()
+        submit, items = self._submitter(client, kwargs), zip(*iterables, strict=False)
+        return eager_map.results(client, self._name, submit, items, return_exceptions, progress, fail_fast)
 
     def imap(
         self,
+        /,
         *iterables: Iterable[Any],
         ordered: bool = True,
         ahead: int | None = None,
         return_exceptions: bool = False,
+        **kwargs: Any,
     ) -> lazy_map.Results[R]:
         """Like `map`, but yield each result as it comes, and take items only as results are taken.
 
@@ -162,21 +170,30 @@ class RemoteFunction(Generic[R]):
         """
         if not iterables:
             raise TypeError("imap needs the items to work on, as in fit.imap([1, 2, 3]).")
-        client, capture = session.client(), Capture.of(self._function)
+        client = session.client()
         if ahead is None:
             ahead = max(16, int(4 * client.ask(m.GetResources()).total.get("cpus", 0)))
         ahead = parse_count("ahead", ahead, least=1)
-        self._warn_of_generator(capture, stacklevel=4)
-        submit, items = self._submitter(client, capture), zip(*iterables, strict=False)
+        submit, items = self._submitter(client, kwargs), zip(*iterables, strict=False)
         return lazy_map.Results(lazy_map.results(client, submit, items, ahead, ordered, return_exceptions))
 
-    def _submitter(self, client: Client, capture: Capture) -> Callable[[tuple[Any, ...]], Ref[R]]:
+    def _submitter(self, client: Client, kwargs: dict[str, Any]) -> Callable[[tuple[Any, ...]], Ref[R]]:
         """For many calls that all see the function's globals as they are now."""
+        capture, name, calls_made = Capture.of(self._function), self._name, itertools.count()
         origin, runtime_env = client.frontend.origin(client.id), client.runtime_env()
         task_spec = calls.define(
-            client, "task", self._name, self._request, origin, runtime_env, self._pickle(), capture.constant
+            client, "task", name, self._request, origin, runtime_env, self._pickle(), capture.constant
         )
-        return lambda args: client.submit(task_spec, self._name, *calls.arguments(self._name, args, {}))
+        kwargs = {key: calls.shared(client, key, value) for key, value in kwargs.items()}
+
+        def submit(args: tuple[Any, ...]) -> Ref[R]:
+            if (earlier := next(calls_made)) == 0:
+                self._code.check(args, kwargs)
+            elif earlier == 1:
+                self._warn_of_generator(capture)
+            return client.submit(task_spec, name, *calls.arguments(name, args, kwargs))
+
+        return submit
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         name = calls.name_of(self._function)
@@ -197,6 +214,10 @@ class RemoteFunction(Generic[R]):
         return f"<remote function {self._name}>"
 
 
+def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
 def merge_options(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """Naming GPUs replaces an earlier count of whole ones, and asking for none drops all earlier asking."""
     merged = {**old, **new}
@@ -209,37 +230,9 @@ def merge_options(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_futures(function: Callable[..., R], options: dict[str, Any]) -> RemoteFunction[R]:
-    """A future has one result, so a generator gives no stream."""
+    """A future has one result, so a generator gives no stream, and `num_returns` no list."""
     remote = (function if isinstance(function, RemoteFunction) else RemoteFunction(function, {})).options(
         **options
     )
-    remote._streams = False
+    remote._streams, remote._num_returns = False, 1
     return remote
-
-
-def outcomes(refs: list[Ref[Any]]) -> tuple[list[Any], list[Exception]]:
-    """Each settled Ref's value or error, and the errors alone."""
-    results, errors = [], []
-    for load in client_of(refs[0]).loaders(refs) if refs else ():
-        try:
-            results.append(load())
-        except Exception as error:
-            results.append(error)
-            errors.append(error)
-    return results, errors
-
-
-def _wait_showing_progress(client: Client, refs: list[Ref[Any]], name: str) -> None:
-    if len(done := client.wait(refs, len(refs), EXPLAIN_AFTER if name else None)) == len(refs):
-        return
-    from tqdm.auto import tqdm
-
-    with (
-        tqdm(desc=name, total=len(refs), initial=len(done), leave=False) as bar,
-        client.frontend.waiting_line() as say,
-    ):
-        while left := [ref for ref in refs if value_of(ref) is None]:
-            bar.update(len(refs) - len(left) - bar.n)
-            if not client.wait(left, len(left), 0.3 + len(left) / 50_000):
-                story = client.glance(left[0].id)
-                say(client.frontend.tell(story) if story and story.stalled else "")

@@ -1,21 +1,37 @@
-"""`joblib.parallel_config(backend="nbcluster")`. Its other keywords are a task's options."""
+"""`joblib.parallel_config(backend="nbcluster")`. Its other keywords are `nbc.Executor`'s."""
 
 import math
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
+from joblib.parallel import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase
 
+from nbcluster import system
 from nbcluster.api import session
+from nbcluster.api.each_node import matching_nodes
 from nbcluster.api.executor import Executor
-from nbcluster.api.results import put
-from nbcluster.client.refs import Ref, cancel_all, client_of
-from nbcluster.errors import SerializationError
+from nbcluster.api.functions import without
+from nbcluster.api.futures import memmaps
+from nbcluster.client.refs import Ref
+from nbcluster.protocol import messages as m
+from nbcluster.protocol.amounts import parse_pairs
+from nbcluster.values import pickling
+from nbcluster.values.pickling import Pickled, Sealed
 
+_NOT_FOR_US = (
+    "context", "idle_worker_timeout", "max_nbytes", "maxtasksperchild", "mmap_mode", "prefer", "require",
+    "temp_folder", "verbose",
+)  # fmt: skip
+"""What joblib passes to every backend, and what tunes its own pools."""
+_NOT_SHARED = (
+    "A numpy.memmap is shared only when all workers are on this machine, and is a read-only copy otherwise. "
+    "Return the values, or keep to this machine with node=."
+)
 _LARGE = 100_000
 """An array or table with this many elements is stored once for a whole `Parallel` call."""
 
@@ -45,41 +61,76 @@ def _is_large(value: Any) -> bool:
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    supports_retrieve_callback = True
+    supports_retrieve_callback = supports_inner_max_num_threads = True
     default_n_jobs = -1
 
     def __init__(
-        self, nesting_level: int | None = None, inner_max_num_threads: None = None, **options: Any
+        self, nesting_level: int | None = None, inner_max_num_threads: int | None = None, **options: Any
     ) -> None:
         super().__init__(nesting_level=nesting_level)
-        self._executor = Executor(**options)
+        self.inner_max_num_threads, self.parallel = inner_max_num_threads, None
+        self._options = without(options, *_NOT_FOR_US)
+        self._has_own_options = False
+        """Whether its `Parallel` was given any, which ask for the cluster even with one job."""
+        self._executor = Executor(**self._options)
         self._stored: dict[int, tuple[Ref[Any], weakref.ref[Any]]] = {}
+        self._is_local: bool | None = None
 
-    def effective_n_jobs(self, n_jobs: int | None) -> int:
+    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **options: Any) -> int:
+        """Each `Parallel` gets a backend of its own, as several may be running under one configuration."""
+        options = without(options, *_NOT_FOR_US)
+        if parallel is not self.parallel:
+            own = Backend(self.nesting_level, self.inner_max_num_threads, **{**self._options, **options})
+            own.parallel, own._has_own_options = parallel, bool(options)
+            raise FallbackToBackend(own)
+        options = dict(self._options)
+        if self.inner_max_num_threads:
+            threads = dict.fromkeys(system.THREAD_VARIABLES, self.inner_max_num_threads)
+            options["env"] = {**threads, **parse_pairs("env", options.get("env") or {})}
+        self._executor = Executor(None if n_jobs in (None, -1) else self._count(n_jobs), **options)
+        return self.effective_n_jobs(n_jobs)
+
+    def _count(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         n_jobs = n_jobs or self.default_n_jobs
-        # joblib runs everything in this process when the answer is 1, which is not what was asked for.
-        return n_jobs if n_jobs > 0 else max(2, self._executor._max_workers + 1 + n_jobs)
+        whole = Executor(**self._options)._max_workers if n_jobs < 0 else 0
+        return n_jobs if n_jobs > 0 else max(1, whole + 1 + n_jobs)
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """joblib runs everything in this process when the answer is 1."""
+        return 1 if n_jobs == 1 and not self._has_own_options else max(2, self._count(n_jobs))
+
+    def _stays_on_this_machine(self) -> bool:
+        if self._is_local is None:
+            client = session.client()
+            here = {store.name for store in client.ask(m.ListStores(system.machine_id()))}
+            nodes = {node.name for node in matching_nodes(client, self._executor._request)}
+            self._is_local = bool(nodes) and nodes <= here
+        return self._is_local
+
+    def _pickle(self, value: Any) -> Pickled:
+        return pickling.dumps(value, "A call", "batch", partial(memmaps.Pickler, self._stays_on_this_machine))
 
     def _store(self, value: Any) -> Ref[Any]:
         key, stored = id(value), self._stored
         if not (found := stored.get(key)):
-            found = stored[key] = put(value), weakref.ref(value, lambda _: stored.pop(key, None))
+            ref = session.client().put(self._pickle(value), f"put({type(value).__name__})")
+            found = stored[key] = ref, weakref.ref(value, lambda _: stored.pop(key, None))
         return found[0]
 
     def submit(self, func: Any, callback: Callable[[Future[Any]], None] | None = None) -> Future[Any]:
         indexes: dict[Ref[Any], int] = {}
 
         def swap(arg: Any) -> Any:
-            # What cannot be pickled stays in the batch, whose future then fails as joblib expects.
-            with suppress(SerializationError):
-                if _is_large(arg):
-                    return _Stored(indexes.setdefault(self._store(arg), len(indexes)))
-            return arg
+            return _Stored(indexes.setdefault(self._store(arg), len(indexes))) if _is_large(arg) else arg
 
-        _swap_arguments(func, swap)
-        future = self._executor.submit(joblib_batch, func, *indexes)
+        try:
+            _swap_arguments(func, swap)
+            future = self._executor.submit(joblib_batch, Sealed(self._pickle(func)), *indexes)
+        except Exception as error:  # joblib may be calling from a callback, and expects errors from futures.
+            future = Future()
+            future.set_exception(error)
         if callback:
             future.add_done_callback(callback)
         return future
@@ -87,6 +138,9 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     apply_async = submit  # Its name before joblib 1.5.
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
+        error = future.exception()
+        if isinstance(error, ValueError) and "read-only" in str(error) and self._is_local is False:
+            raise ValueError(f"{error}. {_NOT_SHARED}") from error
         return future.result()
 
     @contextmanager
@@ -96,11 +150,12 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             yield
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        if refs := [ref for future in list(self._executor._open) if (ref := future._ref)]:
-            cancel_all(client_of(refs[0]), refs)
+        self._executor._abort()
 
     def stop_call(self) -> None:
         self._stored.clear()  # The caller may change an array before the next call.
+        self._is_local = None
 
     def terminate(self) -> None:
+        self._executor.shutdown(wait=False)
         self.reset_batch_stats()

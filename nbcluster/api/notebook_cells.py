@@ -6,7 +6,10 @@ can stop a cell so that its variables come back.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from nbcluster.api import session
+from nbcluster.protocol.amounts import a_kind
 from nbcluster.protocol.states import Status
 from nbcluster.protocol.views import TaskInfo
 
@@ -39,6 +42,22 @@ class NotebookCell:
 
 unfinished: Callable[[], list[NotebookCell]] = list
 """Oldest first. The notebook's layer replaces it."""
+
+
+def peek(expression: str, where: int | str | None = None) -> Any:
+    """A copy of an expression's value as it is now, in a background cell that goes on running.
+
+        nbc.peek("history")
+        nbc.peek("trainer.state.log_history[-5:]")  # only this part travels
+        nbc.peek("loss", 7)                         # in In[7]; also a cell's or a workspace's name
+
+    It is evaluated where its variables are: in the cell that writes them, in their workspace, or else here.
+    """
+    if not isinstance(expression, str):
+        raise TypeError(
+            f'peek takes an expression as text, as in nbc.peek("history"), not {a_kind(expression)}.'
+        )
+    return session.frontend.peek(expression.strip(), where)
 
 
 def queued() -> list[NotebookCell]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from nbcluster.client import shipping
+from nbcluster.client import reporting, shipping
 from nbcluster.client.frontend import Frontend
 from nbcluster.client.garbage import Sweeper
 from nbcluster.client.prompts import Prompts
@@ -178,6 +178,8 @@ class Client:
                 self.holds.add_item(message)
             elif isinstance(message, m.Output) and message.kind == LOG_RECORD:
                 _show(self.frontend.log, message)
+            elif isinstance(message, m.Output) and message.kind == reporting.KIND:
+                _show(self._take_reports, message)
             elif isinstance(message, m.Output) and message.kind == QUESTION:
                 self.prompts.offer(message)
             elif isinstance(message, m.Output):
@@ -197,6 +199,9 @@ class Client:
                 raise ClusterLostError(message.reason)
         if printed:
             _show(self.frontend.flush)
+
+    def _take_reports(self, output: m.Output) -> None:
+        self.frontend.take_reports(output.tag, reporting.decode(output.text))
 
     def set_lost(self, reason: str, for_good: bool = False) -> None:
         self.lost, self.ended = reason, self.ended or for_good
@@ -221,12 +226,17 @@ class Client:
         return ref
 
     def submit(
-        self, task_spec: Ref[Any], name: str, args: Pickled, deps: tuple[str, ...] = (), users: bool = False
+        self,
+        task_spec: Ref[Any],
+        name: str,
+        args: Pickled | m.Value,
+        deps: tuple[str, ...] = (),
+        users: bool = False,
     ) -> Ref[Any]:
         """With `users`, the Ref goes to the user, who is told if it fails and is dropped unread."""
         if len(self.holds.unsettled) >= self.max_queued:
             self._wait_for_room()
-        value = shipping.pack(self, args)
+        value = args if isinstance(args, m.Value) else shipping.pack(self, args)
         ref = self.new_ref(name)
         ref._slot.unread = users
         self.send(m.Submit(ref._slot.id, task_spec._slot.id, value, deps))
@@ -279,6 +289,8 @@ class Client:
         """Those that have settled, once `count` have or the time is up."""
         open_slots = list({ref._slot: None for ref in refs if ref._slot.value is None})
         missing = len(open_slots) if count == len(refs) else count - (len(refs) - len(open_slots))
+        if stop_at_error and any(ref._slot.value and ref._slot.value.error for ref in refs):
+            missing = 0
         if missing > 0:
             if self.ended:
                 for slot in open_slots:

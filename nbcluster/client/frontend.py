@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from nbcluster.client import garbage
+from nbcluster.client import curves, garbage
+from nbcluster.client.reporting import Source
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.steering import Console
@@ -37,6 +38,17 @@ class Frontend:
         from nbcluster.process_state import logs
 
         logs.receive_record(output.text)
+
+    def reporter(self) -> Source:
+        """Whose run a report made now belongs to."""
+        return Source("main", "main", "")
+
+    def take_reports(self, tag: str, batch: curves.Batch) -> None:
+        """From this process or from its work. Called on any thread."""
+        curves.runs.add(batch)
+
+    def peek(self, expression: str, where: object) -> Any:
+        raise ClusterError("nbc.peek works in a local cell of a notebook that has run `%load_ext nbcluster`.")
 
     def flush(self) -> None:
         sys.stdout.flush()

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nbcluster import system
+from nbcluster.client import services
 from nbcluster.client.client import Client
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
@@ -104,6 +105,8 @@ class Peers:
         if isinstance(query, p.Tell):
             self._tell(query.tag, query.text, query.under_each_cell)
             return None
+        if isinstance(query, p.Call):
+            return services.serve(query)
         if isinstance(query, p.ListInstalled):
             from nbcluster.packages import installed
 

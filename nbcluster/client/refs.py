@@ -87,14 +87,28 @@ class Ref(Generic[T]):
         """Whether `result()` would return, or raise, at once."""
         return bool(self._client.wait([self], 1, timeout=0))
 
-    def cancel(self) -> bool:
+    def stop(self) -> None:
+        """Raise `KeyboardInterrupt` in the task. What it then returns is its result, however long that takes.
+
+            try:
+                for epoch in range(100): ...
+            except KeyboardInterrupt:
+                pass
+            return best_model
+
+        A task that has not started, or does not catch it, is cancelled. So is all that it has submitted.
+        """
+        self._client.send(m.Cancel(self.id, "ask"))
+
+    def cancel(self, *, force: bool = False) -> bool:
         """Cancel the task and all that it submitted. False if it had finished already.
 
-        Running code gets a `KeyboardInterrupt`, and is killed 5 s later if it is still running.
+        Running code gets a `KeyboardInterrupt`, and is killed 5 s later if it is still running. With `force`
+        it is killed at once. An actor is never killed for one of its calls.
         """
         if self.done():
             return False
-        self._client.send(m.Cancel(self.id))
+        self._client.send(m.Cancel(self.id, "kill" if force else "cancel"))
         self._client.wait([self], 1, None, lend=False)
         return bool(self._slot.value and self._slot.value.error == m.CANCELLED)
 

@@ -76,11 +76,11 @@ class Stream(Ref[list[T]]):
                 return self.result()
             self._collected.append(item)
 
-    def cancel(self) -> bool:
+    def cancel(self, *, force: bool = False) -> bool:
         """Stop the generator. False if it had ended already. Items that have arrived can still be read."""
         if not self._is_open:
             return False
-        self._client.send(m.Cancel(self.id))
+        self._client.send(m.Cancel(self.id, "kill" if force else "cancel"))
         self._client.ask(m.Ping())
         return bool(self._slot.value and self._slot.value.error == m.CANCELLED)
 

@@ -10,14 +10,16 @@ from functools import partial
 from typing import Any
 
 from nbcluster.api import session
-from nbcluster.client import lost_interrupts
+from nbcluster.client import curves, lost_interrupts
 from nbcluster.client.frontend import Frontend, Origin
+from nbcluster.client.reporting import Source, reporter
 from nbcluster.jupyter import cards, debugging, interrupts, referrers
 from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.output import cell_numbers, late_prints, occupancy, tracebacks
 from nbcluster.jupyter.output.destination import Destination, Labelled
 from nbcluster.jupyter.output.remote_comms import RemoteComms
 from nbcluster.jupyter.output.status_line import StatusLine
+from nbcluster.jupyter.panel.cell_curves import CellCurves
 from nbcluster.protocol import messages as m
 from nbcluster.protocol import steering
 
@@ -31,17 +33,21 @@ class NotebookFrontend(Frontend):
         self.on_shutdown: Callable[[bool], None] = lambda discard: None
         self.on_close: Callable[[str, bool], None] | None = None
         self.on_kept_worker_ended: Callable[[m.KeptWorkerEnded], None] = lambda message: None
+        self.on_peek: Callable[[str, object], Any] = super().peek
+        self._curves = CellCurves()
         self._numbers = itertools.count(1)
         self._cell_numbers = cell_numbers.by_filename(shell)
         self._destinations: dict[str, Destination | Labelled] = {}
         self._cell_begins()
         self.comms = RemoteComms(shell)
         shell.events.register("pre_run_cell", self._cell_begins)
+        shell.events.register("post_run_cell", self.show_reports)
 
     def _cell_begins(self, info: object = None) -> None:
         self.here = Destination(self.shell)
         self._running_code: str = getattr(info, "raw_cell", "")
         self._origin: tuple[str, Origin] | None = None
+        self._reporter: Source | None = None
 
     @property
     def count(self) -> int:
@@ -110,6 +116,27 @@ class NotebookFrontend(Frontend):
     def log(self, output: m.Output) -> None:
         destination = self._destinations.get(output.tag, self.here)
         destination.within(partial(super().log, output))
+
+    def reporter(self) -> Source:
+        if self._reporter is None:
+            tag = self.tag_for("here", self.here)
+            self._reporter = Source(tag, self.label, tag)
+        return self._reporter
+
+    def take_reports(self, tag: str, batch: curves.Batch) -> None:
+        if isinstance(copy := self._destinations.get(tag), Labelled):
+            batch = batch._replace(name=copy.prefix + batch.name)
+        cell = self._cell_of(tag)
+        curves.runs.add(batch, cell)
+        self._curves.note(cell)
+
+    def show_reports(self, result: object = None) -> None:
+        """At once, as a cell ends."""
+        reporter.flush()
+        self._curves.draw()
+
+    def peek(self, expression: str, where: object) -> Any:
+        return self.on_peek(expression, where)
 
     def flush(self) -> None:
         """The kernel flushes by itself, and so joins many small prints into one message."""

@@ -11,6 +11,7 @@ from nbcluster.jupyter.execution.background import BackgroundRuns
 from nbcluster.jupyter.execution.foreground import ForegroundRun
 from nbcluster.jupyter.execution.keeping import KeptWorkers
 from nbcluster.jupyter.execution.layouts import CellOptions
+from nbcluster.jupyter.execution.peeking import Peeker
 from nbcluster.jupyter.execution.run import CellRun, Ending, Phase
 from nbcluster.jupyter.execution.state import NotebookState
 from nbcluster.jupyter.execution.warm import WarmWorkers
@@ -39,6 +40,7 @@ class Notebook:
         self._afterwards: list[Callable[[], None]] = []
         frontend.on_shutdown, frontend.on_close = self._before_shutdown, self.workspaces.close
         frontend.on_kept_worker_ended = self.kept.worker_ended
+        frontend.on_peek = Peeker(self.variables, self.background, self.workspaces).peek
         self._foreground: CellRun | None = None
         frontend.comms.on_message = self._pass_to_widget
         frontend.comms.waits_for_kernel = self._is_between_cells
@@ -54,9 +56,11 @@ class Notebook:
         """Raises ValueError for a bad workspace, and SyntaxError for bad code. Nothing runs yet."""
         code = source.prepare(self.shell, line, body, self.variables.frontend.count)
         code.reads.names.update(options.also_in)
-        if not options.workspace:
+        workspace = self.workspaces.for_cell(options) if options.workspace else None
+        if options.background and not (workspace and workspace.detached) and self.background.is_refused():
+            options = replace(options, background=False)
+        if workspace is None:
             return self._new_run(options, code, None)
-        workspace = self.workspaces.for_cell(options)
         workspace.files = workspace.files if options.files is None else options.files
         return self._new_run(
             replace(options, layout=workspace.layout, files=workspace.files), code, workspace

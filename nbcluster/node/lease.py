@@ -9,6 +9,9 @@ from nbcluster.protocol.states import checked_transition
 
 INTERRUPT_GRACE = 5.0
 """Seconds that an interrupted task has to stop by itself."""
+_TOO_SLOW = StopReason(
+    m.CANCELLED, f"was killed, as it did not stop within {INTERRUPT_GRACE:g} s of being interrupted."
+)
 
 
 class LeaseState(Enum):
@@ -51,6 +54,10 @@ class NodeLease:
         self._started_at: dict[str, float] = {}
         """Only tasks with a time limit report their start."""
         self._interrupted_at: dict[str, float] = {}
+        self._cell = ""
+        """The latest cell with a time limit."""
+        self._overrun: StopReason | None = None
+        """Set once that cell has been aborted for passing it."""
         self._packing: set[str] = set()
         """The tasks whose user code has ended. They have no deadline."""
 
@@ -113,8 +120,10 @@ class NodeLease:
             del self.tasks[task]
         return unstarted
 
-    def task_started(self, task: str, now: float) -> None:
-        self._started_at[task] = now
+    def task_started(self, message: m.Started, now: float) -> None:
+        self._started_at[message.id] = now
+        if message.is_cell:
+            self._cell, self._overrun = message.id, None
 
     def task_interrupted(self, task: str, now: float) -> None:
         """Interrupting a task again gives it no more time."""
@@ -134,15 +143,21 @@ class NodeLease:
             self.inherited.discard(task)
             self._assign_backlog()
 
-    def missed_deadline(self, now: float) -> StopReason | None:
-        """Why its worker must be killed now, if it must. An interrupt's grace replaces the time limit."""
-        if any(now >= at + INTERRUPT_GRACE for at in self._interrupted_at.values()):
-            text = f"was killed, as it did not stop within {INTERRUPT_GRACE:g} s of being interrupted."
-            return StopReason(m.CANCELLED, text)
-        limit = self.request.time_limit
+    def enforce_deadlines(self, now: float) -> None:
+        """An interrupt's grace replaces the time limit."""
+        worker, limit = self.worker, self.request.time_limit
+        if worker is None:
+            return
+        for task, at in self._interrupted_at.items():
+            if now >= at + INTERRUPT_GRACE:
+                worker.kill(self._overrun if self._overrun and task == self._cell else _TOO_SLOW)
         for task, at in self._started_at.items():
             if now >= at + limit and task not in self._interrupted_at:
                 used, allowed = show_duration(now - at), show_duration(limit)
                 text = f"ran for {used}, past its time limit of {allowed}, and was stopped."
-                return StopReason("TimeLimitError", text)
-        return None
+                if task == self._cell:
+                    self._overrun = StopReason("TimeLimitError", text)
+                    self.task_interrupted(task, now)
+                    worker.send(m.Interrupt(self.id, task, "abort", text))
+                else:
+                    worker.kill(StopReason("TimeLimitError", text))

@@ -357,12 +357,14 @@ class WorkerPool:
                 self._send(message)
             elif isinstance(message, m.Started):
                 if lease:
-                    lease.task_started(message.id, time.monotonic())
+                    lease.task_started(message, time.monotonic())
             elif isinstance(message, m.Finished):
                 if lease:
                     lease.code_finished(message.id)
             elif isinstance(message, m.Forward) and message.to == OWN_NODE:
                 self.on_question(worker, message)
+            elif isinstance(message, m.Output):
+                self._send(m.Output(message.tag, message.kind, message.text, worker.output.actor))
             elif isinstance(message, m.LastResult):
                 worker.ask_to_exit(StopReason(STOPPED.error, message.reason))
             elif isinstance(message, m.HoldsFrames):
@@ -411,8 +413,7 @@ class WorkerPool:
 
     def tick(self, now: float) -> None:
         for lease in self.leases.values():
-            if lease.worker and (reason := lease.missed_deadline(now)):
-                lease.worker.kill(reason)
+            lease.enforce_deadlines(now)
         for worker in self.workers.values():
             worker.tick(now)
         self.trackers.tick(now)

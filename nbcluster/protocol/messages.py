@@ -13,7 +13,7 @@ from nbcluster.protocol.request import Request
 
 T = TypeVar("T")
 
-WIRE_VERSION = 6
+WIRE_VERSION = 7
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024
@@ -155,6 +155,10 @@ class TaskSpec(Message):
     """For a detached workspace, its notebook's folder."""
     streams: bool = False
     """The function is a generator, whose items go to the submitter one by one."""
+    num_returns: int = 1
+    """With more than 1, the result is that many pickles, from each of which a further task makes a value."""
+    takes_part: bool = False
+    """It is such a task. Stopping it stops the one whose result it waits for."""
 
 
 class Submit(Message):
@@ -283,7 +287,7 @@ class Forward(Message):
 
     id: str
     to: str
-    """A process's id, or a node's name."""
+    """A process's id or a node's name, or the id of a task or an actor for the worker that runs it."""
     query: bytes
 
 
@@ -442,6 +446,8 @@ class Interrupt(Message):
     lease: str
     id: str
     how: StopKind = "cancel"
+    overrun: str = ""
+    """From a node, for a cell that is past its time limit: the rest of a sentence that starts with it."""
 
 
 class Close(Message):
@@ -554,6 +560,8 @@ class Started(Message):
     """User code with a time limit begins."""
 
     id: str
+    is_cell: bool = False
+    """At the limit it is aborted, which saves its variables. Other work is killed."""
 
 
 class Finished(Message):

@@ -239,8 +239,18 @@ class GetStacks(Query[WorkerStacks | None]):
     """Its work must be this client's, if one is given."""
 
 
+# Work asks the process that submitted it.
+
+
+class Call(Query[bytes]):
+    """Of a function that the receiver offers under this number. Its arguments and outcome are pickles."""
+
+    service: int
+    arguments: bytes
+
+
 PeerQuery = Union[  # noqa: UP007
     ReadFiles, Identify, Probe, ListFolder, GetDigests, Offer, Tell, ListInstalled, OpenMirror, Update, Need,
-    WhyMissing, SendBack, Abandon, Collect, GetStacks,
+    WhyMissing, SendBack, Abandon, Collect, GetStacks, Call,
 ]  # fmt: skip
 decode = msgspec.msgpack.Decoder(PeerQuery).decode

@@ -170,6 +170,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """How often its client's packages have changed. A worker from before may have imported older ones."""
     outlives_head: bool = False
     """Only a node that has a mailbox will do."""
+    call_retries: int | None = None
+    """For a call, in place of its actor's `retries`."""
 
     @property
     def wants_gpu(self) -> bool:

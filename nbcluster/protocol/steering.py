@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from nbcluster.protocol.messages import Query, Record
-from nbcluster.protocol.peers import GetStacks
+from nbcluster.protocol.peers import Call, GetStacks
 
 QUESTION = "question"
 STOP_REPORT = "stop_report"
@@ -77,5 +77,26 @@ class CommMessage(Query[None]):
     message: bytes
 
 
-SteeringQuery = Union[IsAsking, Reply, Debug, StopDebugging, CommMessage, GetStacks]  # noqa: UP007
+class Peek(Query[str | None]):
+    """Evaluate among a cell's or a workspace's variables. None if that cell's code is not running.
+
+    The answer is the id of a stored `(value, error)`, which the worker holds until `Peeked`.
+    """
+
+    expression: str
+    cell: str
+    """The id of its task. Empty for whatever the process holds."""
+    aliases: dict[str, str]
+    """The names that the worker has for the notebook's."""
+    extras: str
+    """The id of a stored dict of the notebook's own variables that it uses."""
+
+
+class Peeked(Query[None]):
+    id: str
+
+
+SteeringQuery = Union[  # noqa: UP007
+    IsAsking, Reply, Debug, StopDebugging, CommMessage, GetStacks, Call, Peek, Peeked,
+]  # fmt: skip
 decode = msgspec.msgpack.Decoder(SteeringQuery).decode

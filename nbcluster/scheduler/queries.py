@@ -73,7 +73,7 @@ def _cancel_matching(state: SchedulerState, asker: Process, subject: str) -> int
         for task in state.tasks.values()
         if task.definition.owner is asker.owner and task.definition.task_spec.kind in ("task", "cell", "call")
         if subject in ("", task.id, task.definition.task_spec.name, task.definition.task_spec.origin)
-        if not task.interrupted
+        if not (task.interrupted and task.definition.task_spec.kind == "cell")
     ]
     for task in reversed(to_cancel):
         tasks.cancel(state, task, "cancel")
@@ -180,6 +180,9 @@ def _pass_on(state: SchedulerState, name: str, message: m.Ask | m.Read) -> None:
 
 def forward(state: SchedulerState, message: m.Forward) -> None:
     to = message.to
+    work = state.actors.get(to) or state.tasks.get(to)
+    if work and work.lease and work.lease.process:
+        to = work.lease.process.id
     receiver = state.nodes.get(to) or state.nodes_by_name.get(to) or state.processes.get(to)
     if receiver is None:
         answer(state, m.Answer(message.id, error=m.PEER_GONE))

@@ -28,6 +28,8 @@ def reducer_for(kind: type) -> Callable[[Any], Any] | None:
         return _reduce_generator
     if derives_from(kind, _PRETRAINED):
         return _reduce_pretrained
+    if derives_from(kind, "multiprocessing.managers.BaseProxy"):
+        return _reduce_proxy
     if full_name(kind) == "accelerate.utils.operations.ConvertOutputsToFp32":
         return _reduce_mixed_precision
     return _keep_colorbars if full_name(kind) == "matplotlib.cbook.CallbackRegistry" else None
@@ -37,6 +39,22 @@ def _reduce_generator(generator: Any) -> Any:
     module, name = _GLOBAL_GENERATORS[full_name(type(generator))]
     is_global = getattr(sys.modules.get(module), name, None) is generator
     return (module_attribute, (module, name)) if is_global else NotImplemented
+
+
+def _reduce_proxy(proxy: Any) -> Any:
+    """A `multiprocessing.Manager` admits only its own key, which a child inherits and a worker does not."""
+    rebuild, (*arguments, options) = proxy.__reduce__()
+    return _connect_proxy, (rebuild, *arguments, {**options, "authkey": bytes(proxy._authkey)})
+
+
+def _connect_proxy(rebuild: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return rebuild(*arguments)
+    except OSError as error:
+        raise ConnectionError(
+            "its multiprocessing.Manager has ended, or is on another machine. An actor can be reached from "
+            "any node."
+        ) from error
 
 
 def _reduce_pretrained(model: Any) -> Any:

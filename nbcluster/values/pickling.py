@@ -28,11 +28,15 @@ from nbcluster.values import (
     torch_modules,
     typing_forms,
 )
-from nbcluster.values.introspection import overrides
+from nbcluster.values.introspection import full_name, overrides
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _APART = 4096
 _MOST_REMEMBERED = 2_000
+_COPIED_STUDY = (
+    "a copy of an in-memory Optuna study, so its trials and parameters do not reach yours. Use "
+    "nbc.optimize(study, objective), and `trial.study` inside the objective."
+)
 _held: ContextVar[list[Any] | None] = ContextVar("nbcluster_held", default=None)
 
 
@@ -43,6 +47,8 @@ class Pickled:
     data: Any
     buffers: list[Any] = field(default_factory=list)
     refs: list[Any] = field(default_factory=list)
+    caveat: str = ""
+    """What a task that is given it gets, if that is a copy which is easily taken for the original."""
 
     @property
     def size(self) -> int:
@@ -66,6 +72,16 @@ class Pickled:
         )
 
 
+class Sealed:
+    """Arrives as the value that its pickle holds."""
+
+    def __init__(self, pickled: Pickled) -> None:
+        self._pickled = pickled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return loads, (self._pickled,)
+
+
 def note_ref(ref: Any) -> None:
     """Called by whatever is being pickled and must stay alive in the cluster while the pickle does."""
     if (held := _held.get()) is not None:
@@ -76,6 +92,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     takes_extras = True
     """Whether to take along what a value can do without, such as an exception's cause, if that pickles."""
     _sentinels: sentinels.Reducer | None = None
+    _caveat = ""
 
     def __init__(self, file: io.BytesIO | None = None) -> None:
         self._file = io.BytesIO() if file is None else file
@@ -148,6 +165,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._sentinels = sentinels.Reducer()
         return self._sentinels.reduce(obj)
 
+    def _study(self, storage: Any) -> Any:
+        self._caveat = _COPIED_STUDY
+        return NotImplemented
+
     def add(self, value: Any) -> None:
         token = _held.set(self.refs)
         try:
@@ -156,7 +177,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _held.reset(token)
 
     def result(self) -> Pickled:
-        return Pickled(self._file.getvalue(), self.buffers, self.refs)
+        return Pickled(self._file.getvalue(), self.buffers, self.refs, self._caveat)
 
 
 _Reducer = Callable[[Pickler, Any], Any]
@@ -178,6 +199,8 @@ def _reducers_for(kind: type) -> list[_Reducer]:
         return [Pickler._exception]
     if issubclass(kind, enum.Enum):
         return [_plain(enums.reduce_member)]
+    if full_name(kind) == "optuna.storages._in_memory.InMemoryStorage":
+        return [Pickler._study]
     if adapter := arrays.adapter_for(kind):
         return [_plain(adapter.reduce)]
     for family in (decorated, typing_forms, torch_modules, library_ties, closed_files, arrow):
@@ -250,10 +273,12 @@ def is_flat(value: Any) -> bool:
     return type(value) in ATOMS or (type(value) in (list, set, tuple) and all_atoms(value))
 
 
-def dumps(value: Any, what: str = "The value", name: str = "value") -> Pickled:
+def dumps(
+    value: Any, what: str = "The value", name: str = "value", kind: Callable[[], Pickler] = Pickler
+) -> Pickled:
     if type(value) in ATOMS:
         return Pickled(pickle.dumps(value, 5))
-    pickler = Pickler()
+    pickler = kind()
     try:
         pickler.add(value)
     except ClusterError:

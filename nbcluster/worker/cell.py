@@ -309,7 +309,7 @@ def _execute(
     runner.start_clock(task_spec, run)
     try:
         try:
-            with runner.stopping.cells_code(run.id, salvage):
+            with runner.stopping.cells_code(run.id, salvage), runner.peeks.into(run.id, shell.user_ns):
                 _evaluate(request, shell, outcome, recorder)
         finally:
             # What it has assigned is worth more than a quick stop.
@@ -324,10 +324,13 @@ def _execute(
             runner.client.send(m.Finished(run.id))
         if gpu_failure:  # Kernels run asynchronously, so the cell's own code may not have met it.
             raise gpu_failure
+        if runner.stopping.past_limit(run.id) and runner.interrupts.has_raised_in(run.id):
+            raise Aborted  # A bare `except` has hidden that it was cut short.
     except BaseException as caught:
-        error = (
-            KeyboardInterrupt().with_traceback(caught.__traceback__) if type(caught) is Aborted else caught
-        )
+        error = caught
+        if type(caught) is Aborted:
+            error = runner.stopping.past_limit(run.id) or KeyboardInterrupt()
+            error.with_traceback(caught.__traceback__)
         runner.explain_what_is_missing(error)
         outcome.warnings += filter(None, [runner.explain_gpu_memory(error, shell.user_ns)])
         variables = None if home is Home.WORKSPACE else shell.user_ns.copy()

@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from nbcluster.client import reporting, services
 from nbcluster.client.client import Client
+from nbcluster.client.curves import Batch
 from nbcluster.client.frontend import Frontend, Origin
 from nbcluster.client.refs import Ref
 from nbcluster.protocol import messages as m
@@ -35,7 +37,8 @@ _NO_HEAD = (
 class WorkerFrontend(Frontend):
     """Work that a task submits is that task's child, and prints under the same cell."""
 
-    def __init__(self) -> None:
+    def __init__(self, send: Callable[[m.Message], None]) -> None:
+        self._send = send
         self.latest: tuple[m.TaskSpec, m.Run] | None = None
         """The task that started last. It serves the main thread, and threads that user code starts."""
         self.in_context: ContextVar[tuple[m.TaskSpec, m.Run] | None] = ContextVar(
@@ -60,6 +63,18 @@ class WorkerFrontend(Frontend):
         task_spec, run = self.current()
         return Origin(task_spec.tag, task_spec.origin, run.id)
 
+    def reporter(self) -> reporting.Source:
+        """All calls on an actor are one run, and each attempt at a task is another."""
+        task_spec, run = self.current()
+        if task_spec.kind == "call":
+            key, name = task_spec.actor, task_spec.name.rsplit(".", 1)[0]
+        else:
+            key, name = f"{run.id} {run.attempt}", task_spec.name
+        return reporting.Source(f"{key} {os.getpid()}", name, task_spec.tag)
+
+    def take_reports(self, tag: str, batch: Batch) -> None:
+        self._send(m.Output(tag, reporting.KIND, reporting.encode(batch)))
+
     def clear_tracebacks(self, ids: set[str]) -> None:
         self.drop_failures(ids)
 
@@ -68,7 +83,7 @@ class WorkerClient(Client):
     def __init__(
         self, process: str, stream: socket.socket, node_store: m.Source, interrupts: Interrupts
     ) -> None:
-        self.work = WorkerFrontend()
+        self.work = WorkerFrontend(self.send)
         super().__init__(process, self.work)
         self.node_store = node_store
         self.local_modules: Ref[Any] | None = None
@@ -84,10 +99,10 @@ class WorkerClient(Client):
         self.on_taken: dict[str, Callable[[int], None]] = {}
         """By task, what hears how far the reader of its stream has got."""
         self.on_cool: Callable[[], None] = lambda: None
-        self.on_interrupt: Callable[[str], None] = lambda task: None
+        self.on_interrupt: Callable[[m.Interrupt], None] = lambda message: None
         self.steering: dict[type, Callable[[Any], object]] = {}
         """What answers each of a notebook's queries at once, on the reader's thread."""
-        self.slow_steering: dict[type, Callable[[Any], object]] = {}
+        self.slow_steering: dict[type, Callable[[Any], object]] = {p.Call: services.serve}
         """Likewise, each on a thread of its own."""
         self._stream, self._interrupts = stream, interrupts
         self._outbox: deque[m.Message] = deque()
@@ -168,7 +183,7 @@ class WorkerClient(Client):
                         if isinstance(message, m.Interrupt):
                             # First, as starting a thread can take a pending signal from the main one.
                             if message.how in ("ask", "abort"):
-                                self.on_interrupt(message.id)
+                                self.on_interrupt(message)
                             self._interrupts.request(message.id, aborts=message.how == "abort")
                         elif isinstance(message, m.Taken):
                             if hear := self.on_taken.get(message.id):

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from nbcluster import system
+from nbcluster.api import returns
 from nbcluster.client import refs, shipping
+from nbcluster.client.reporting import reporter
 from nbcluster.errors import ClusterError
 from nbcluster.process_state import environment
 from nbcluster.process_state.encoding import State
@@ -28,6 +30,7 @@ from nbcluster.worker.files import Files
 from nbcluster.worker.gpu import Gpus
 from nbcluster.worker.interrupts import Interrupts
 from nbcluster.worker.packages import Packages
+from nbcluster.worker.peeks import Peeks
 from nbcluster.worker.post_mortem import PostMortems
 from nbcluster.worker.producing import Producer
 from nbcluster.worker.state import WorkerState
@@ -81,6 +84,7 @@ class Runner:
         self.packages = Packages(client)
         self.asking = Asking(client, output_pipe)
         self.stopping = Stopping(interrupts, output_pipe)
+        self.peeks = Peeks(client, lambda: self.namespace)
         self.post_mortems = PostMortems(client, self.gpus)
         client.on_cool, client.on_interrupt = self.gpus.cool, self.stopping.watch
         self._has_debugged = False
@@ -186,6 +190,8 @@ class Runner:
     def _hand_over(self, task_spec: m.TaskSpec) -> None:
         """What the work has printed and written goes ahead of a value, which may speak of it."""
         self.output_pipe.drain()
+        if reporter.unsent:
+            reporter.flush()
         self._flush_c(None)
         if self.files.origin:
             self.files.leave(task_spec.tag, may_map=task_spec.kind == "cell" and bool(self.namespace))
@@ -257,7 +263,7 @@ class Runner:
     def start_clock(self, task_spec: m.TaskSpec, run: m.Run) -> None:
         """User code begins."""
         if task_spec.request.time_limit or self._limited:
-            self.client.send(m.Started(run.id))
+            self.client.send(m.Started(run.id, is_cell=task_spec.kind == "cell"))
 
     def open_debugger(self) -> "Debugger":
         """For running work, once the user is there to use it."""
@@ -337,13 +343,15 @@ class Runner:
             self.function = None
         if error is None and task_spec.kind in ("actor", "workspace"):
             self._actor, value = result, _NONE
-        elif error is None and packing.is_small_atom(result):
+        elif error is None and task_spec.num_returns == 1 and packing.is_small_atom(result):
             value = m.Value(pickle.dumps(result, 5))
         elif error is None:
             try:
                 note = ""
                 if type(result) is Noted:
                     result, note = result.value, result.note
+                if task_spec.num_returns > 1:
+                    result = returns.split(result, task_spec.num_returns, task_spec.name)
                 value, pickled = packing.pack(
                     self.client, result, f"The result of {task_spec.name}", "result"
                 )
@@ -381,7 +389,7 @@ class Runner:
         if isinstance(error, inputs.InputLost):
             return error.outcome, None
         if run.id in self.interrupts.wanted and not isinstance(error, Exception):
-            return m.failure(m.CANCELLED, f"{task_spec.name} was interrupted."), None
+            return m.failure(m.CANCELLED, f"{task_spec.name} was interrupted, and returned nothing."), None
         if not isinstance(error, Exception):
             # Raised as it is, it would end or interrupt the caller's own program.
             what = (

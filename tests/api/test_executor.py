@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -221,3 +222,96 @@ def test_a_program_does_not_end_before_its_futures(tmp_path):
         "pool.shutdown(wait=False)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "7\n"
+
+
+def test_max_workers_caps_what_runs_and_the_rest_keep_their_arguments(shared_cluster, gate, tmp_path):
+    with nbc.Executor(1) as pool:
+        running, items = pool.submit(gate.hold), [1]
+        queued, cancelled = pool.submit(sum, items), pool.submit((tmp_path / "ran").touch)
+        items.append(2)
+        until(running.running)
+        assert nbc.remote(abs).remote(-1).result() == 1  # So a CPU was free for it.
+        with pytest.raises(cf.TimeoutError):
+            queued.result(0.01)
+        assert not queued.running() and cancelled.cancel() and cf.wait([cancelled]).done
+        gate.open()
+    assert (queued.result(), (tmp_path / "ran").exists()) == (1, False)
+    with pytest.raises(ValueError, match="max_workers"):
+        nbc.Executor(max_workers=0)
+
+
+def test_a_task_lends_its_cpus_to_calls_that_are_still_queued(one_at_a_time):
+    def outer():
+        with nbc.Executor(1, cpus=2) as inner:
+            return [inner.submit(abs, -n) for n in range(3)][-1].result()
+
+    assert one_at_a_time.submit(outer).result() == 2
+
+
+def test_an_initializer_runs_once_in_each_worker_and_all_that_it_sets_lasts(run_script):
+    source = """
+        import os, random
+        model, state, count = None, {}, 0
+
+        def load(name):
+            global model, count
+            model, count = name.upper(), 10
+            state["pid"], os.environ["READY"] = os.getpid(), "yes"
+            random.seed(1)
+
+        def helper():
+            return model
+
+        def use(crashes):
+            global count
+            if crashes and not os.path.exists("crashed"):
+                open("crashed", "w").close()
+                os._exit(1)
+            count += 1
+            return helper(), state["pid"] == os.getpid(), os.environ["READY"], count, random.randrange(100)
+
+        nbc.init(cpus=2)
+        with nbc.Executor(1, initializer=load, initargs=("bert",)) as pool:
+            print(*pool.map(use, [False, False, True]), sep="\\n")
+            print(nbc.remote(lambda: os.environ.get("READY")).remote().result())
+        print(nbc.remote(abs, cpus=2).remote(-1).result())
+    """
+    first, second = (f"('BERT', True, 'yes', {end})" for end in ("11, 17", "12, 72"))
+    assert run_script(source).splitlines() == [first, second, first, "None", "1"]
+
+
+def test_an_initializer_that_fails_breaks_its_executor(shared_cluster):
+    with nbc.Executor(initializer=divmod, initargs=(1, 0)) as pool:
+        with pytest.raises(cf.BrokenExecutor, match="ZeroDivisionError"):
+            pool.submit(abs, 1).result()
+        with pytest.raises(cf.BrokenExecutor):
+            pool.submit(abs, 1)
+    with pytest.raises(TypeError, match="callable"):
+        nbc.Executor(initializer=1)
+
+
+def test_chunksize_makes_fewer_tasks_and_an_error_keeps_its_place(pool):
+    def chunked(a, b):
+        return a // b
+
+    results = pool.map(chunked, [nbc.put(8), *range(9)], [1, 1, 1, 1, 1, 1, 0, 1, 1, 1], chunksize=4)
+    assert [next(results) for _ in range(6)] == [8, 0, 1, 2, 3, 4]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    assert sum(task.name == "chunked" for task in nbc.tasks()) == 3
+    with pytest.raises(ValueError, match="chunksize"):
+        pool.map(abs, [1], chunksize=0)
+
+
+def test_it_keeps_no_callable_argument_or_result_alive(pool, gate):
+    class Thing:
+        def copy(self, other):
+            return other
+
+    unfinished, thing, argument = pool.submit(gate.hold), Thing(), Thing()
+    result = pool.submit(thing.copy, argument).result()
+    alive = weakref.WeakSet([thing, argument, result])
+    del thing, argument, result
+    until(lambda: not alive)
+    gate.open()
+    assert unfinished.result() == "released"

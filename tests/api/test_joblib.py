@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from joblib import Parallel, delayed
 
 import nbcluster as nbc
+from nbcluster import system
 from nbcluster.client import shipping
 
 
@@ -90,3 +92,63 @@ def test_a_task_that_uses_it_lends_its_cpus(shared_cluster):
 def test_it_is_registered_whichever_is_imported_first(imports):
     script = f"import {imports}; print('nbcluster' in joblib.parallel.BACKENDS)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
+
+
+def test_parallels_own_keywords_are_options_too_even_with_one_job(shared_cluster):
+    def see():
+        return len(nbc.context().gpu_ids), os.environ["MARK"], os.environ["OMP_NUM_THREADS"]
+
+    with joblib.parallel_config(backend="nbcluster", inner_max_num_threads=3, idle_worker_timeout=9):
+        parallel = Parallel(1, gpus=1, initializer=lambda mark: os.environ.update(MARK=mark), initargs=("a",))
+        assert parallel(delayed(see)() for _ in range(2)) == [(1, "a", "3")] * 2
+    with pytest.raises(TypeError, match="Did you mean gpus="):
+        Parallel(backend="nbcluster", num_gpus=1)([])
+
+
+def test_n_jobs_caps_what_runs_at_once(shared_cluster, gate):
+    parallel = Parallel(2, "nbcluster", return_as="generator", batch_size=1, cpus=0.25)
+    results = parallel(delayed(gate.pause)(n) for n in range(4))
+    gate.reached(2)
+    assert [task.state for task in nbc.tasks() if task.state != "done"].count("running") == 2
+    assert "waiting" not in {task.state for task in nbc.tasks()}
+    gate.open()
+    assert list(results) == [0, 1, 2, 3]
+
+
+def test_two_calls_under_one_configuration_do_not_end_each_other(backend, gate):
+    results = Parallel(return_as="generator")(delayed(gate.pause)(n) for n in [7])
+    with pytest.raises(ZeroDivisionError):
+        Parallel()([delayed(divmod)(1, 0)])
+    gate.open()
+    assert list(results) == [7]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_writes_to_a_memmap_and_to_any_view_of_it_reach_its_file(backend, tmp_path, order):
+    def write(row, whole, views):
+        whole[row, 0] = views["reversed"][row] = views["plain"][row] = row + 1
+        whole.flush()
+
+    shared = numpy.memmap(tmp_path / "out", "i4", "w+", offset=12, shape=(3, 50_000), order=order)
+    views = {"reversed": shared[::-1, 1], "plain": numpy.asarray(shared)[:, 2]}
+    Parallel()(delayed(write)(row, shared, views) for row in range(3))
+    assert shared[:, :4].tolist() == [[1, 3, 1, 0], [2, 2, 2, 0], [3, 1, 3, 0]]
+
+
+def test_a_memmap_that_cannot_be_shared_can_be_read_and_refuses_writes(backend, tmp_path, monkeypatch):
+    shared = numpy.memmap(tmp_path / "out", "i4", "w+", shape=3)
+    shared[:] = 2
+    monkeypatch.setattr(system, "machine_id", lambda: "another machine than the nodes'")
+    assert Parallel()([delayed(sum)(shared)]) == [6]
+    with pytest.raises(ValueError, match=r"read-only.*Return the values"):
+        Parallel()([delayed(shared.__setitem__)(0, 1)])
+
+
+def test_a_managers_proxies_work(backend):
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        items, lock = manager.list(), manager.Lock()
+        Parallel()(
+            delayed(lambda n, lock: lock.acquire() and [items.append(n), lock.release()])(n, lock)
+            for n in range(3)
+        )
+        assert sorted(items) == [0, 1, 2]

@@ -1,16 +1,19 @@
 """Driving the cells that run while the notebook goes on. One thread serves them all."""
 
 import contextlib
+import os
 import queue
 import threading
 import time
+from collections.abc import Collection
 from concurrent.futures import CancelledError
 
+from nbcluster.api import session
 from nbcluster.errors import ClusterLostError
 from nbcluster.jupyter.execution.run import CellRun, Ending, Phase
 from nbcluster.jupyter.output import tracebacks
 from nbcluster.jupyter.output.background_line import BackgroundLine
-from nbcluster.jupyter.output.status_line import bundle
+from nbcluster.jupyter.output.status_line import StatusLine, bundle
 from nbcluster.jupyter.variables.namespace import NotReady, Variables
 from nbcluster.protocol.amounts import listed
 
@@ -18,6 +21,10 @@ _TICK = 0.5
 _REPORTS_PER_TICK = 20
 _RECORDS = 50
 """How many ended cells' output is kept."""
+_IN_THE_FOREGROUND = (
+    "nbcluster: No one attends this notebook, so --background cells run in the foreground. If they must run "
+    "beside later cells, set NBCLUSTER_BACKGROUND=always, and end the notebook with `%cluster wait`."
+)
 
 
 class BackgroundRuns:
@@ -29,12 +36,62 @@ class BackgroundRuns:
         self._reported = 0
         self._lines: dict[int, BackgroundLine] = {}
         """By the cell's number, the oldest first."""
+        self._failures: dict[int, tuple[str, BaseException]] = {}
+        """Likewise, those that `wait` has yet to raise, each with the id of its cell in the page."""
+        self._refused: list[int] = []
         variables.frontend.shell.events.register("pre_run_cell", self._show_what_was_missed)
+        variables.frontend.shell.events.register("pre_run_cell", self._forget_earlier_failure)
 
     @property
     def unfinished(self) -> list[CellRun]:
         """Oldest first."""
         return [run for run in self._runs if not run.cell.has_ended]
+
+    def is_refused(self) -> bool:
+        """Whether the running cell must stay in the foreground, as no one attends the notebook.
+
+        Such a client takes a cell's output and status only until it returns, and then ends the kernel.
+        """
+        frontend = self._variables.frontend
+        if frontend.here.is_attended or os.environ.get("NBCLUSTER_BACKGROUND") == "always":
+            return False
+        if not self._refused:
+            frontend.shell.kernel.log.warning(_IN_THE_FOREGROUND)
+        self._refused.append(frontend.count)
+        return True
+
+    def wait(self, counts: Collection[int] | None) -> None:
+        """For the cells with these numbers, or all. Raises the first error that it has not raised before."""
+        frontend, lock = self._variables.frontend, self._variables.lock
+
+        def left() -> list[str]:
+            return [run.label for run in self._runs if counts is None or run.count in counts]
+
+        if unknown := set(counts or ()) - {*self._lines, *self._refused}:
+            raise ValueError(f"In[{min(unknown)}] is not among the last {_RECORDS} background cells.")
+        with StatusLine(frontend.here) as line:
+            while True:
+                with lock:
+                    if lock.wait_for(lambda: not left(), _TICK):
+                        break
+                line.say(f"Waiting for {listed(left())}.")
+                if session.active:
+                    session.active.client.prompts.answer()
+        chosen = [count for count in self._lines if counts is None or count in counts]
+        for count in () if frontend.here.is_attended else chosen:
+            if not self._lines[count].is_seen:
+                self._lines[count].is_seen = True
+                self.show_output(count)
+        failed = {count: self._failures.pop(count)[1] for count in chosen if count in self._failures}
+        if failed:
+            frontend.notice(f"{listed(f'In[{count}]' for count in failed)} failed in the background.")
+            raise next(iter(failed.values()))
+
+    def _forget_earlier_failure(self, info: object) -> None:
+        """A cell that is run again, perhaps mended, answers for itself."""
+        for count, (cell_id, _) in list(self._failures.items()):
+            if cell_id and cell_id == self._variables.frontend.here.cell_id:
+                del self._failures[count]
 
     def start(self, run: CellRun) -> None:
         """Inputs that are ready are taken at once. Otherwise it is queued, with the bindings as they are."""
@@ -64,12 +121,18 @@ class BackgroundRuns:
             run.destination, self._variables.frontend.shell, run.count
         )
         line.open()
-        for count in [count for count, each in self._lines.items() if each.has_ended][:-_RECORDS]:
+        ended = [count for count, each in self._lines.items() if each.has_ended]
+        first_failure = min(self._failures, default=None)
+        for count in [count for count in ended[:-_RECORDS] if count != first_failure]:
             self._lines.pop(count).close()
+            self._failures.pop(count, None)
 
     def show_output(self, count: int | None) -> None:
         """Again, under the running cell. With no number, that of the latest cell."""
-        line = self._lines.get(max(self._lines, default=0) if count is None else count)
+        count = max([*self._lines, *self._refused], default=0) if count is None else count
+        if count in self._refused:
+            return print(f"In[{count}] ran in the foreground, so its output is under it.")
+        line = self._lines.get(count)
         if line is None:
             known = listed(f"In[{each}]" for each in reversed(self._lines)) or "none"
             raise ValueError(f"Output is kept for the last {_RECORDS} background cells, which are: {known}.")
@@ -105,6 +168,7 @@ class BackgroundRuns:
         with self._variables.lock:
             self._runs = [run for run in self._runs if run.phase is not Phase.DONE]
             self._has_thread = bool(self._runs)
+            self._variables.lock.notify_all()
             return self._has_thread
 
     def _report(self) -> None:
@@ -135,10 +199,12 @@ class BackgroundRuns:
 
     def _show(self, run: CellRun, ending: Ending) -> None:
         shell, error = self._variables.frontend.shell, ending.error
+        self._variables.frontend.show_reports()
         if error:
             lines = tracebacks.render(shell, error)
             if not run.is_cancelled:
                 tracebacks.remember(error)
+                self._failures[run.count] = run.destination.cell_id, error
             run.destination.show(
                 "error", {"ename": type(error).__name__, "evalue": str(error), "traceback": lines}
             )

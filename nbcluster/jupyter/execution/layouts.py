@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from nbcluster.api import groups
-from nbcluster.api.each_node import matching_nodes
+from nbcluster.api.each_node import places
 from nbcluster.api.functions import RemoteFunction
 from nbcluster.api.groups import PlacementGroup
 from nbcluster.client.client import Client
@@ -54,16 +54,7 @@ def requests(client: Client, layout: Layout) -> dict[Key, Request]:
     request = layout.request
     if not layout.each:
         return dict.fromkeys(range(layout.ranks) or [None], request)
-    found: dict[Key, Request] = {}
-    for node in matching_nodes(client, request):
-        gpus = [gpu.index for gpu in node.gpus if gpu.index in request.gpu_ids or not request.gpu_ids]
-        if layout.each == "gpu":
-            share = request.gpus % UNIT
-            found |= {
-                f"{node.name}:{n}": replace(request, node=node.name, gpu_ids=(n,), gpus=share) for n in gpus
-            }
-        elif len(gpus) >= request.gpu_count:
-            found[node.name] = replace(request, node=node.name, reserve_nothing=True)
+    found: dict[Any, Request] = places(client, request, layout.each)
     if not found:
         raise UnschedulableError(
             f"--each {layout.each} has nowhere to run: no live {'GPU' if layout.each == 'gpu' else 'node'} "

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from nbcluster.api import session
+from nbcluster.api import eager_map, session
 from nbcluster.cells import pickler
 from nbcluster.cells.faults import own_faults
 from nbcluster.cells.messages import LARGE, CellRequest, Outcome, Retained
@@ -291,6 +291,7 @@ class CellRun:
             pickler.import_quietly(name for name in imports if name.partition(".")[0] in sys.modules)
             error, remarks = verdict.error_of(outcomes, failures, tasks.stopped, tasks.by_user)
             error = error or next((each.loss for each in arrivals.values() if each.loss), None)
+            remarks += filter(None, [eager_map.adopt(error)] if error else [])
             if self.is_cancelled and isinstance(error, KeyboardInterrupt):
                 error = CancelledError(str(error) or f"Cell {self.name} was cancelled.")
             remarks += verdict.overwritten(outcomes)

@@ -90,6 +90,7 @@ class ClusterMagics(Magics):
         %cluster timeline FILE                              write recent work as a trace that Perfetto opens
         %cluster logs [NODE] [--lines 40]
         %cluster output [CELL]                              a background cell's output, again
+        %cluster wait [CELL...]                             for background cells; raises their first error
         %cluster cancel [WHAT]                              that work, or all of this notebook's
 
         %cluster fetch [NAME-OR-PATH...]                    bring variables or files, whatever their size

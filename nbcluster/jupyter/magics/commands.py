@@ -200,11 +200,16 @@ def _fetch(notebook: Notebook, *words: Any) -> None:
     notebook.variables.fetch_names(variables)
 
 
+def _cell_number(word: Any) -> int:
+    return parse_count("The cell", str(word).removeprefix("In[").removesuffix("]"))
+
+
 def _output(notebook: Notebook, cell: Any = None) -> None:
-    number = (
-        None if cell is None else parse_count("The cell", str(cell).removeprefix("In[").removesuffix("]"))
-    )
-    notebook.background.show_output(number)
+    notebook.background.show_output(None if cell is None else _cell_number(cell))
+
+
+def _wait(notebook: Notebook, *cells: Any) -> None:
+    notebook.background.wait(list(map(_cell_number, cells)) or None)
 
 
 def _close(notebook: Notebook, name: Any, discard: bool = False) -> None:
@@ -255,6 +260,7 @@ COMMANDS = {
     "timeline": Command(_timeline, "FILE", only_looks=True),
     "logs": Command(_logs, "[NODE]", ["lines"], only_looks=True),
     "output": Command(_output, "[CELL]"),
+    "wait": Command(_wait, "[CELL...]"),
     "cancel": Command(_cancel, "[WHAT]"),
     "fetch": Command(_fetch, "[NAME-OR-PATH...]"),
     "keep": Command(_keep, "NAME"),

@@ -39,6 +39,11 @@ class Destination:
         return not self._parent or bool(self._parent["content"].get("allow_stdin"))
 
     @property
+    def cell_id(self) -> str:
+        """It stays the same when the cell is edited and run again. Empty if the front end gives none."""
+        return str((self._parent or {}).get("metadata", {}).get("cellId", ""))
+
+    @property
     def is_notebook(self) -> bool:
         """False in a terminal, and under `%%capture`."""
         return bool(self._kernel) and hasattr(self._publisher, "pub_socket")

@@ -1,8 +1,8 @@
 """The live panel, and the cards of handles.
 
 `board` and `live_cards` own the widgets, and `ticker` the one thread that refreshes them. The modules that
-draw (`header`, `nodes`, `work`, `timeline`, `processes`, `card_views`, `text`) turn views into HTML or text,
-and know nothing of widgets.
+draw (`header`, `nodes`, `work`, `timeline`, `processes`, `charts`, `card_views`, `text`) turn views into HTML
+or text, and know nothing of widgets.
 """
 
 import sys

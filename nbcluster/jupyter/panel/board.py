@@ -6,10 +6,12 @@ from typing import Any
 
 import ipywidgets
 
+from nbcluster.client import curves
 from nbcluster.client.client import Client
 from nbcluster.errors import ClusterLostError
 from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.panel import (
+    charts,
     header,
     nodes,
     processes,
@@ -52,7 +54,8 @@ class Board:
         self._overview, self._footnote = factory.html(), factory.html()
         self._nodes = Rows(factory, "nodes")
         self._work = Rows(factory, "work")
-        self._stack = factory.html()
+        self._stack, self._curves = factory.html(), factory.html()
+        self._curves_version = 0
         self._timeline, self._processes, self._log = (
             factory.html("timeline"),
             factory.html("processes"),
@@ -73,12 +76,13 @@ class Board:
             self._work.box,
             self._footnote,
             self._stack,
+            self._curves,
             self._tabs,
         )
         styles = factory.html("hidden")
         self.root = factory.box("root panel column", styles, self._title, self._body)
         self._saved, self._text = SavedText(self.root.model_id, has_plain_form=True), ""
-        styles.value = join([style("theme", "panel"), self._saved.hiding_style()])
+        styles.value = join([style("theme", "panel", "charts"), self._saved.hiding_style()])
         self._pulse = Pulse(self.root)
         self._link.on_cell.append(self._pulse.begin)
         self._link.on_ending.append(self._pulse.end)
@@ -146,6 +150,10 @@ class Board:
         self._work.show(unfinished + ended + finished)
         self._stack.value = self._stacks.html
         self._footnote.value = work.footnote(snapshot)
+        if self._curves_version != curves.runs.version:
+            self._curves_version = curves.runs.version
+            heading = tag(".heading", tag("b", "Curves"))
+            self._curves.value = join([heading, charts.charts(curves.runs.oldest_first())])
 
         self._timeline.value = timeline.timeline(snapshot, colours)
         self._processes.value = processes.table(snapshot)

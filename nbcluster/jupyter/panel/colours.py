@@ -5,7 +5,7 @@ from collections import Counter
 from nbcluster.protocol.views import Snapshot
 
 _COUNT = 8
-"""`panel.css` defines `nbc-c0` and on."""
+"""`theme.css` defines `nbc-c0` and on."""
 
 
 def _key(name: str, kind: str) -> str:

@@ -157,7 +157,8 @@ def lost(
                     state, task, m.failure(error, f"{capitalized(label(actor.definition))} {reason}")
                 )
                 continue
-            if again and task.attempt >= request.retries:
+            retries = task.definition.request.call_retries
+            if again and task.attempt >= (request.retries if retries is None else retries):
                 who = capitalized(label(actor.definition))
                 text = f"{who} {reason} It is being restarted, but this call is lost, and may have run."
                 objects.settle(state, task, m.failure("ActorDiedError", text))

@@ -27,6 +27,9 @@ def record(state: SchedulerState, task: Task, object_id: str, entry: ObjectEntry
     segment, kind = state.segments.get(segment_id), task.definition.task_spec.kind
     if segment is None:
         return
+    if task.interrupted and kind == "task":
+        segment.unrepeatable = "its task was stopped early, and would now run to its end"
+        return
     if kind != "task" or not task.definition.request.retries:
         segment.unrepeatable = _UNREPEATABLE.get(kind, "its task has retries=0")
         return

@@ -152,12 +152,17 @@ def cancel(
         task = todo.pop()
         if task.state in ENDED:
             continue
+        task_spec = task.definition.task_spec
+        if task_spec.takes_part and task.deps and (whole := state.tasks.get(task.deps[0])):
+            todo.append(whole)  # Its outcome becomes this one's.
+            continue
         lease = task.lease if task.state is SENT else None
-        running = bool(lease and lease.current is task)
+        running = bool(lease and task in lease.running)
         if lease and how == "unless running":
             return  # Even one that was sent ahead may have started by now.
         if lease and lease.state is LeaseState.OPEN:
-            kind = how if running and how != "unless running" else "cancel"
+            spares_actor = how == "kill" and task_spec.kind == "call"
+            kind = how if running and how != "unless running" and not spares_actor else "cancel"
             state.outbox[lease.node.id].append(m.Interrupt(lease.id, task.id, kind))
         children = (state.tasks.get(child) for child in sorted(task.children or ()))
         # An actor or a group is ended by its own rules, not by the task that made it.
@@ -167,7 +172,7 @@ def cancel(
             objects.settle(state, task, m.failure(m.CANCELLED, text))
         else:
             task.interrupted = True
-        how = "cancel"
+        how = "kill" if how == "kill" else "cancel"
 
 
 def taken_back(state: SchedulerState, lease: Lease, message: m.Returned) -> list[Task]:

@@ -1,0 +1,1 @@
+"""The parts of `nbc.Executor` and of the joblib backend."""
