@@ -11,16 +11,30 @@ import socket
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import psutil
 
-from benchmarks import files, fine_tuning, gpu, libraries, report, runtime, scale, table, variables
+from benchmarks import (
+    experiments,
+    files,
+    fine_tuning,
+    gpu,
+    libraries,
+    report,
+    runtime,
+    scale,
+    table,
+    variables,
+)
 from benchmarks.workloads import WORKERS
 
-PARTS = ("table", "runtime", "variables", "fine_tuning", "libraries", "gpu", "files", "scale", "panel")
+FINDINGS = {"runtime": runtime, "experiments": experiments}
+"""The parts whose rows each yield findings."""
+PARTS = ("table", *FINDINGS, "variables", "fine_tuning", "libraries", "gpu", "files", "scale", "panel")
 ROWS = {
     "table": table.ROWS,
-    "runtime": runtime.MEASUREMENTS,
+    **{part: module.MEASUREMENTS for part, module in FINDINGS.items()},
     "variables": variables.VALUES,
     "scale": scale.MEASUREMENTS,
 }
@@ -33,7 +47,7 @@ def parse_arguments():
         "--parts",
         nargs="+",
         choices=PARTS,
-        help="default: table, runtime, variables, gpu and files, or those of --rows",
+        help="default: table, runtime, experiments, variables, gpu and files, or those of --rows",
     )
     parser.add_argument(
         "--rows", nargs="+", choices=list(itertools.chain(*ROWS.values())), help="default: all"
@@ -47,9 +61,13 @@ def parse_arguments():
     if arguments.rows:
         named = {part for part, rows in ROWS.items() if rows.keys() & arguments.rows}
         arguments.parts = {*named, *(arguments.parts or ())}
-    arguments.parts = arguments.parts or ["table", "runtime", "variables", "gpu", "files"]
+    arguments.parts = arguments.parts or ["table", *FINDINGS, "variables", "gpu", "files"]
     arguments.systems = arguments.systems or list(table.SYSTEMS)
-    beside_ray = "runtime" in arguments.parts and runtime.BESIDE_RAY & {*(arguments.rows or ROWS["runtime"])}
+    beside_ray = any(
+        module.BESIDE_RAY & {*(arguments.rows or ROWS[part])}
+        for part, module in FINDINGS.items()
+        if part in arguments.parts
+    )
     if ("table" in arguments.parts or beside_ray) and arguments.systems != [table.US]:
         if missing := [peer for peer in PEERS if not importlib.util.find_spec(peer)]:
             parser.error(f"{', '.join(missing)} missing: pip install '.[bench]', or use --systems nbcluster")
@@ -77,12 +95,12 @@ def run_table(arguments):
     return f"{report.table(medians)}\n\n{report.machine(peers)}", False not in holds
 
 
-def run_runtime(arguments):
-    found, names = [], [name for name in ROWS["runtime"] if name in (arguments.rows or ROWS["runtime"])]
+def run_findings(module, arguments):
+    found, names = [], [name for name in module.MEASUREMENTS if not arguments.rows or name in arguments.rows]
     for name in names:
         print(f"Measuring {name}", file=sys.stderr)
-        found += runtime.MEASUREMENTS[name](arguments.systems)
-    machine = report.machine(["ray"] * ("ray" in arguments.systems and bool(runtime.BESIDE_RAY & {*names})))
+        found += module.MEASUREMENTS[name](arguments.systems)
+    machine = report.machine(["ray"] * ("ray" in arguments.systems and bool(module.BESIDE_RAY & {*names})))
     return f"{report.findings(found)}\n\n{machine}", all(each.holds is not False for each in found)
 
 
@@ -138,7 +156,7 @@ def main():
         level_the_field(home)
         runs = (
             run_table,
-            run_runtime,
+            *(partial(run_findings, module) for module in FINDINGS.values()),
             run_variables,
             run_fine_tuning,
             run_libraries,

@@ -28,7 +28,7 @@ BOOKKEEPING = 1000
 DRAINED, DRAINED_SIZE = 1000, 300_000
 
 
-def _by_turns(systems, module, *rows):
+def by_turns(systems, module, *rows):
     """`{row: {system: median}}`, for those of the systems that these rows compare."""
     samples = defaultdict(lambda: defaultdict(list))
     for _, system in itertools.product(range(TURNS), [each for each in (US, "ray") if each in systems]):
@@ -37,7 +37,7 @@ def _by_turns(systems, module, *rows):
     return {row: {name: statistics.median(it) for name, it in each.items()} for row, each in samples.items()}
 
 
-def _beside_ray(what, figures, unit, target, holds):
+def beside_ray(what, figures, unit, target, holds):
     shown = {system: unit.format(figure) for system, figure in figures.items()}
     if len(shown) == 1:
         return Finding(what, "".join(f"{SYSTEMS[system]}: {text}" for system, text in shown.items()), target)
@@ -46,9 +46,9 @@ def _beside_ray(what, figures, unit, target, holds):
 
 
 def streams(systems):
-    for figures in _by_turns(systems, "workloads", "stream").values():
+    for figures in by_turns(systems, "workloads", "stream").values():
         what = f"Small items a second, in a stream of {ITEMS:,}"
-        yield _beside_ray(what, figures, "{:,.0f}", "at least 3x", lambda ratio: ratio >= 3)
+        yield beside_ray(what, figures, "{:,.0f}", "at least 3x", lambda ratio: ratio >= 3)
 
 
 def recovery(systems):
@@ -57,8 +57,8 @@ def recovery(systems):
         yield Finding(what, "not run, as it needs root")
         return
     starts = {"from_kill": "from the kill", "from_notice": "once the node is listed as lost"}
-    for row, figures in _by_turns(systems, "recovery").items():
-        yield _beside_ray(f"{what}, {starts[row]}", figures, "{:.2f} s", "at most 1x", lambda it: it <= 1)
+    for row, figures in by_turns(systems, "recovery").items():
+        yield beside_ray(f"{what}, {starts[row]}", figures, "{:.2f} s", "at most 1x", lambda it: it <= 1)
 
 
 _UNREAD = f"""

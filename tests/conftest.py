@@ -23,6 +23,7 @@ LONG_FILES = """
     tests/transport/test_faults.py
     tests/jupyter/execution/test_trainers.py
     tests/values/test_programs.py
+    tests/test_examples_in_docs.py
     tests/launch/test_slurm_over_time.py
     tests/gpu/test_traffic.py
     tests/jupyter/execution/test_fine_tuning.py

@@ -24,3 +24,8 @@ def task(function):
 
 def method(cls, name):
     return getattr(nbc.remote(cls).remote(), name).remote
+
+
+def actor_pool(cls, size):
+    pool = nbc.ActorPool(cls, size)
+    return lambda name, items: pool.map(items, method=name, progress=False)

@@ -24,6 +24,11 @@ def method(cls, name):
     return lambda *args, _keep=actor: bound(*args)
 
 
+def actor_pool(cls, size):
+    pool = ray.util.ActorPool([ray.remote(cls).remote() for _ in range(size)])
+    return lambda name, items: list(pool.map(lambda actor, item: getattr(actor, name).remote(item), items))
+
+
 def stop():
     ray.shutdown()
     shutil.rmtree(_folder, ignore_errors=True)

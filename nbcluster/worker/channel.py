@@ -108,6 +108,9 @@ class WorkerClient(Client):
         self._outbox: deque[m.Message] = deque()
         self._writing = threading.RLock()
         self._waits: dict[object, m.Blocked] = {}
+
+    def listen(self) -> None:
+        """Only once all that answers is in place, as a query may be waiting already."""
         threading.Thread(target=self._read, name="nbcluster-reader", daemon=True).start()
 
     def sources(self, with_data: bool) -> Ref[Any]:

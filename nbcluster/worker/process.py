@@ -100,6 +100,7 @@ def main() -> None:
     # `display` and figures need a shell, which is slow to load and which most tasks never use.
     when_imported("IPython", _start_shell)
     when_imported("logging", _forward_logs)
+    client.listen()
     assignments = socket.socket(fileno=int(assignments_fd))
     serve()
 

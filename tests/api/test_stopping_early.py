@@ -111,16 +111,14 @@ def test_an_interrupted_map_keeps_its_finished_results(gate, capsys):
     assert "half was interrupted with 2 items done. nbc.partial_results()" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("return_exceptions", [False, True])
-def test_fail_fast_ends_a_map_at_its_first_error_wherever_that_is(gate, return_exceptions):
+def test_fail_fast_ends_a_map_at_its_first_error_wherever_that_is(gate):
     divide = nbc.remote(lambda n: gate.pause() if n is None else 1 / n)
-    try:
-        results = divide.map([None, 2, 0, None, None], fail_fast=True, return_exceptions=return_exceptions)
-        assert return_exceptions
-    except ZeroDivisionError as error:
-        assert not return_exceptions and nbc.partial_results()[1] == 0.5
-        results = error.results
-    assert list(map(type, results)) == [CancelledError, float, ZeroDivisionError, *[CancelledError] * 2]
+    with pytest.raises(ZeroDivisionError) as caught:
+        divide.options(cpus=2).map([2, 0, None], fail_fast=True)
+    for results in (caught.value.results, nbc.partial_results()):
+        assert list(map(type, results)) == [float, ZeroDivisionError, CancelledError]
+    results = divide.map([None, 0], fail_fast=True, return_exceptions=True)
+    assert list(map(type, results)) == [CancelledError, ZeroDivisionError]
 
 
 def test_the_kept_results_of_a_failed_map_do_not_keep_its_callers_actors():

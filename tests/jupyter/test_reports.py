@@ -33,7 +33,7 @@ class Learner:
     def step(self):
         nbc.report(loss=9)
 """)
-    code = "for n in (1, 2): fit.remote(n).result()\na = Learner.remote()\nnbc.get([a.step.remote() for _ in 'ab'])"
+    code = "fit.map([1]), fit.map([2])\none = Learner.remote()\nnbc.get([one.step.remote() for _ in 'ab'])"
     cell, rows = reported(kernel, code)
     assert rows == [("fit", 0, 1), ("fit #2", 0, 2), ("Learner", 0, 9), ("Learner", 1, 9)]
     (display,) = cell.displays

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import linecache
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -68,6 +69,7 @@ class Peeker:
 
     def peek(self, expression: str, where: object) -> Any:
         code = compile(expression, "<peek>", "eval")
+        linecache.cache["<peek>"] = len(expression), None, expression.splitlines(keepends=True), "<peek>"
         names = reads.find(ast.parse(expression), lambda text: text).names
         began = time.monotonic()
         with StatusLine(self._variables.frontend.here) as line:

@@ -32,7 +32,8 @@ def test_an_interrupt_ends_only_the_wait_and_a_bare_cancel_keeps_what_cells_assi
     kernel.interrupt()
     assert kernel.finish(waiting).error.startswith("KeyboardInterrupt")
     assert kernel.value("[task.state for task in nbc.tasks()].count('running')") == "2"
-    assert kernel.value("%cluster cancel\n%cluster wait\na, b") == "([1], [1])"
+    kernel.run("%cluster cancel\n%cluster wait")
+    assert kernel.value("a, b") == "([1], [1])"
 
 
 @pytest.mark.parametrize("magic", ["", "%%remote --cpus 0"])

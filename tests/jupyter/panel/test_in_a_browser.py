@@ -215,6 +215,29 @@ def test_a_kernel_that_does_not_answer_is_not_shown_as_live(notebook, panel):
     until(lambda: not veil(panel))
 
 
+def test_a_sweeps_curves_grow_side_by_side_in_its_cell_and_in_the_panel(notebook, panel, folder):
+    cell = notebook.start(f"""
+@nbc.remote
+def fit(rate):
+    for step in range(4):
+        nbc.report(run=f'{MARKUP} {{rate}}', loss=rate - step / 4)
+        if step == 1:
+            wait_for('half')
+fit.map([1, 2], progress=False);""")
+    for values in (["0.75", "1.75"], ["0.25", "1.25"]):
+        for chart in (cell.locator(".nbc-chart"), panel.locator(".nbc-chart")):
+            for value in values:
+                see(chart.locator(".nbc-runs"), value)
+            lines = chart.evaluate(
+                """chart => [...chart.querySelectorAll('.nbc-line')].map(
+                    line => [line.getBoundingClientRect().width > 100, getComputedStyle(line).stroke])"""
+            )
+            assert [is_wide for is_wide, _ in lines] == [True, True] and lines[0][1] != lines[1][1]
+        (folder / "half").touch()
+    notebook.finish(cell)
+    assert not notebook.page.evaluate("window.hacked")
+
+
 def test_it_returns_after_a_reload_and_keeps_its_last_state_when_its_kernel_has_gone(opened):
     """It is last, as it ends the kernel."""
     notebook, page = opened, opened.page
