@@ -1,6 +1,7 @@
 """`nbc.ActorPool`."""
 
-from collections.abc import Generator, Iterable, Mapping, Sized
+import inspect
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -15,7 +16,7 @@ from nbcluster.api.balancing import Balancer
 from nbcluster.api.decorator import remote
 from nbcluster.api.signatures import ArgumentCheck, parameters_of_method
 from nbcluster.client.client import EXPLAIN_AFTER, Client
-from nbcluster.client.refs import client_of
+from nbcluster.client.refs import Ref, client_of
 from nbcluster.errors import ActorDiedError, UnschedulableError
 from nbcluster.protocol.amounts import a_kind, parse_count, plural
 from nbcluster.protocol.request import parse_choice
@@ -83,9 +84,8 @@ class ActorPool:
 
     def map(
         self,
-        items: Iterable[Any],
         /,
-        *,
+        *iterables: Iterable[Any],
         method: str = "__call__",
         batch_size: int | None = None,
         return_exceptions: bool = False,
@@ -99,14 +99,16 @@ class ActorPool:
         Errors and interrupts are as in a remote function's `map`.
         """
         client, name, began = self._client(), self._class.__name__, monotonic()
-        balancer = self._balancer(items, method, batch_size, kwargs, ahead=None)
-        total = len(items) if isinstance(items, Sized) else None
+        balancer = self._balancer(iterables, method, batch_size, kwargs, ahead=None)
+        lengths = [len(each) for each in iterables if isinstance(each, Sized)]
+        total = min(lengths) if len(lengths) == len(iterables) else None
         done: dict[int, list[Any]] = {}
         errors: dict[int, Exception] = {}
         count, bar = 0, None
 
         def in_order() -> list[Any]:
             found: list[Any] = []
+            done.update((number, results) for number, results, _ in balancer.finished.values())
             for number, size in enumerate(balancer.sizes):
                 found += done.get(number) or [CancelledError() for _ in range(size)]
             return found + [CancelledError() for _ in range((total or 0) - len(found))]
@@ -132,9 +134,8 @@ class ActorPool:
 
     def imap(
         self,
-        items: Iterable[Any],
         /,
-        *,
+        *iterables: Iterable[Any],
         method: str = "__call__",
         batch_size: int | None = None,
         ordered: bool = True,
@@ -148,7 +149,7 @@ class ActorPool:
         its place. That, or leaving the loop, cancels the rest.
         """
         ahead = _AHEAD_FOR_EACH * len(self) if ahead is None else parse_count("ahead", ahead, least=1)
-        balancer = self._balancer(items, method, batch_size, kwargs, ahead)
+        balancer = self._balancer(iterables, method, batch_size, kwargs, ahead)
 
         def each_result() -> Generator[Any, None, None]:
             with closing(balancer.run(ordered)) as outcomes:
@@ -165,22 +166,35 @@ class ActorPool:
         return client
 
     def _balancer(
-        self, items: Iterable[Any], method: str, batch_size: Any, kwargs: dict[str, Any], ahead: int | None
+        self,
+        iterables: Sequence[Any],
+        method: str,
+        batch_size: Any,
+        kwargs: dict[str, Any],
+        ahead: int | None,
     ) -> Balancer:
-        client, label, source = self._client(), self._class.__name__, iter(items)
+        client, label = self._client(), self._class.__name__
+        if not iterables or inspect.isroutine(iterables[0]):
+            raise TypeError(
+                'A pool takes items, and the name of a method: pool.map(items, method="predict").'
+            )
         if not isinstance(method, str) or method not in dir(self._class):
             known = ", ".join(dir(self._handles[0])) or "none"
             raise ValueError(f"{label} has no method {method!r}. Name one with method=. It has: {known}.")
-        if hasattr(items, "columns"):
+        if any(hasattr(each, "columns") for each in iterables):
             raise TypeError("A table gives its columns' names as items. Pass one column, or a list of rows.")
-        ArgumentCheck(f"{label}.{method}", parameters_of_method(self._class, method))([None], kwargs)
-        if batch_size is not None:
-            size, singly = parse_count("batch_size", batch_size, least=1), source
-            source = iter(lambda: list(islice(singly, size)), [])
+        ArgumentCheck(f"{label}.{method}", parameters_of_method(self._class, method))(iterables, kwargs)
+        source: Iterator[Sequence[Any]] = zip(*iterables, strict=False)
+        if is_batched := batch_size is not None:
+            source = _in_batches(source, parse_count("batch_size", batch_size, least=1))
         kwargs = {key: calls.shared(client, key, value) for key, value in kwargs.items()}
         methods = [ActorMethod(handle._actor, label, method, "") for handle in self._handles]
-        is_batched = batch_size is not None
-        return Balancer(client, methods, source, kwargs, is_batched, ahead, self._concurrency, self._retries)
+        return Balancer(
+            client, methods, source, kwargs, is_batched, ahead, self._concurrency, self._retries, self._drop
+        )
+
+    def _drop(self, actor: Ref[Any]) -> None:
+        self._handles = [handle for handle in self._handles if handle._actor != actor]
 
     def close(self) -> None:
         """End the actors now."""
@@ -198,3 +212,9 @@ class ActorPool:
 
     def __repr__(self) -> str:
         return f"<pool of {plural(len(self), f'{self._class.__name__} actor')}>"
+
+
+def _in_batches(singles: Iterator[Sequence[Any]], size: int) -> Iterator[list[list[Any]]]:
+    """A list for each argument."""
+    while batch := list(islice(singles, size)):
+        yield list(map(list, zip(*batch, strict=True)))

@@ -4,7 +4,7 @@ import math
 import queue
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,7 @@ _BRIEF = 0.2
 @dataclass(eq=False)
 class _Call:
     number: int
-    argument: Any
+    arguments: Sequence[Any]
     sent_at: float = 0.0
     deaths: int = 0
 
@@ -62,24 +62,30 @@ class Balancer:
         self,
         client: Client,
         methods: list[ActorMethod],
-        arguments: Iterator[Any],
+        arguments: Iterator[Sequence[Any]],
         kwargs: dict[str, Any],
         is_batched: bool,
         ahead: int | None,
         concurrency: int,
         retries: int,
+        on_loss: Callable[[Ref[Any]], None],
     ) -> None:
+        """`on_loss` hears of each actor that has ended for good, but the last."""
+        self._on_loss = on_loss
         self._client, self._kwargs, self._is_batched = client, kwargs, is_batched
         self._ahead, self._concurrency, self._retries = ahead or math.inf, concurrency, retries
         self._name = methods[0]._name
         self._members = list(map(_Member, methods))
-        self._arguments: Iterator[Any] | None = arguments
+        self._arguments: Iterator[Sequence[Any]] | None = arguments
         self._failure: Exception | None = None
-        """What taking an item raised. It comes after the results of those before."""
+        """Why no more items are taken. It comes after the results of those before."""
         self.sizes: list[int] = []
         """How many items each call so far has."""
         self._again: deque[_Call] = deque()
-        self._finished: dict[int, Outcome] = {}
+        self._suspects: deque[_Call] = deque()
+        """Those that were running when their actors died."""
+        self.finished: dict[int, Outcome] = {}
+        """Those that have yet to be yielded."""
         self._yielded = 0
         self._settled: queue.SimpleQueue[tuple[_Member, Ref[Any], float]] = queue.SimpleQueue()
 
@@ -91,10 +97,10 @@ class Balancer:
                 while not self._settled.empty():
                     self._take(*self._settled.get())
                 has_sent = self._send_next()
-                number = self._yielded if ordered else next(iter(self._finished), -1)
-                if number in self._finished:
+                number = self._yielded if ordered else next(iter(self.finished), -1)
+                if number in self.finished:
                     self._yielded += 1
-                    yield self._finished.pop(number)
+                    yield self.finished.pop(number)
                 elif not has_sent and (self._arguments is not None or self._yielded < len(self.sizes)):
                     self._wait()
         finally:
@@ -120,13 +126,13 @@ class Balancer:
         """To the least busy actor, if one has room. One at a time, as an item may be long in coming."""
         extra = self._concurrency - 1
         free = [it for it in self._members if not it.probe and len(it.calls) < it.depth + extra]
-        call = (self._again.popleft() if self._again else self._next_call()) if free else None
+        call = self._choose_call() if free else None
         if call is None:
             return False
         member = min(free, key=lambda it: (len(it.calls), it.answered_at))
         client, call.sent_at = self._client, time.monotonic()
         try:
-            arguments = calls.arguments(self._name, [call.argument], self._kwargs)
+            arguments = calls.arguments(self._name, call.arguments, self._kwargs)
         except Exception as error:
             self._finish(call, error)
         else:
@@ -134,16 +140,26 @@ class Balancer:
             member.calls[self._watch(member, ref)] = call
         return True
 
+    def _choose_call(self) -> _Call | None:
+        """One that may have killed an actor goes last, so that it cannot cost the others their results.
+
+        That is unless results are taken as they come, when there may be no last.
+        """
+        if self._again:
+            return self._again.popleft()
+        call = None if self._suspects and self._ahead < math.inf else self._next_call()
+        return call or (self._suspects.popleft() if self._suspects else None)
+
     def _next_call(self) -> _Call | None:
         if self._arguments is None or len(self.sizes) - self._yielded >= self._ahead:
             return None
         try:
-            argument = next(self._arguments)
+            arguments = next(self._arguments)
         except Exception as error:
             self._arguments, self._failure = None, None if isinstance(error, StopIteration) else error
             return None
-        self.sizes.append(len(argument) if self._is_batched else 1)
-        return _Call(len(self.sizes) - 1, argument)
+        self.sizes.append(len(arguments[0]) if self._is_batched else 1)
+        return _Call(len(self.sizes) - 1, arguments)
 
     def _wait(self) -> None:
         try:
@@ -168,21 +184,21 @@ class Balancer:
             member.note_answer(call, now)
         call.deaths += value.error in _DEATHS
         if value.error in _DEATHS and call.deaths <= self._retries:
-            return self._again.appendleft(call)
+            return self._suspects.append(call)
         try:
             result = ref.result()
-            self._finished[call.number] = call.number, self._unbatched(call, result), None
+            self.finished[call.number] = call.number, self._unbatched(call, result), None
         except Exception as error:
             self._finish(call, error)
 
     def _finish(self, call: _Call, error: Exception) -> None:
-        self._finished[call.number] = call.number, [error] * self.sizes[call.number], error
+        self.finished[call.number] = call.number, [error] * self.sizes[call.number], error
 
     def _unbatched(self, call: _Call, result: Any) -> list[Any]:
         if not self._is_batched:
             return [result]
         size = self.sizes[call.number]
-        is_list = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set)
+        is_list = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set | tuple)
         results = list(result) if is_list and not hasattr(result, "columns") else None
         if results is None or len(results) != size:
             given = a_kind(result) if results is None else plural(len(results), "result")
@@ -205,8 +221,11 @@ class Balancer:
         try:
             probe.result()
         except Exception as error:
-            if not self._members:
-                raise
-            self._client.frontend.notice(
-                f"{error} The pool goes on with {plural(len(self._members), 'actor')}."
-            )
+            if self._members:
+                self._on_loss(member.method._actor)
+                left = plural(len(self._members), "actor")
+                return self._client.frontend.notice(f"{error} The pool goes on with {left}.")
+            for call in (*self._again, *self._suspects):
+                self._finish(call, error)
+            if self._arguments is not None:
+                self._arguments, self._failure = None, error

@@ -4,7 +4,8 @@ import inspect
 import pickle
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,6 +21,10 @@ from nbcluster.values import pickling
 from nbcluster.values.pickling import ATOMS, Pickled
 
 _WORTH_STORING = 100_000
+new_pickler: ContextVar[Callable[[], pickling.Pickler]] = ContextVar(
+    "nbcluster_pickler", default=pickling.Pickler
+)
+"""For the arguments of calls. The joblib backend has its own."""
 
 
 def define(
@@ -72,7 +77,7 @@ def arguments(
     if function is None and pickling.all_atoms(args) and pickling.all_atoms(kwargs.values()):
         pickled = Pickled(pickle.dumps(call, 5))
     else:
-        pickler = pickling.Pickler()
+        pickler = new_pickler.get()()
         try:
             pickler.add(call)
         except ClusterError:

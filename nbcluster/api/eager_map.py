@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from nbcluster.api import session
+from nbcluster.api import notebook_cells
 from nbcluster.client.client import EXPLAIN_AFTER, Client
 from nbcluster.client.refs import Ref, cancel_all, client_of, value_of
 from nbcluster.errors import ClusterError, with_results
+from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
 from nbcluster.values import pickling
 
@@ -25,38 +26,53 @@ def partial_results() -> list[Any]:
 
     An item that failed has its error, and one that did not finish a `CancelledError`.
     """
+    notebook_cells.wait_for_stopping()
     if _partial is None:
         raise ClusterError("No map has been interrupted or has failed in this process.")
     return _partial()
 
 
-def _keep(load: Callable[[], list[Any]]) -> None:
-    """A worker would hold them for work that has no use for them."""
+def forget() -> None:
+    """A worker's task has ended."""
     global _partial
-    if not (session.active and session.active.client.in_worker):
-        _partial = load
+    _partial = None
 
 
 def _without_frames(outcome: Any) -> Any:
     """An error's traceback leads to its caller's variables, which must not be kept."""
-    return pickling.loads(pickling.dumps(outcome)) if isinstance(outcome, BaseException) else outcome
+    if not isinstance(outcome, BaseException):
+        return outcome
+    from nbcluster.values import exceptions
+
+    return pickling.loads(exceptions.without_chain(outcome))
 
 
 def adopt(error: BaseException) -> str:
     """Keep the results that an error has brought from a map. Returns what to tell the user, if anything."""
+    global _partial
     if _PROGRESS not in vars(error):
         return ""
-    _keep(list(map(_without_frames, vars(error)["results"])).copy)
+    results = vars(error).pop("results")  # The error may be among them, and its copy must not have them all.
+    try:
+        _partial = list(map(_without_frames, results)).copy
+    finally:
+        with_results(error, results)
     progress = vars(error)[_PROGRESS]
     return f"{progress} nbc.partial_results() has their results." if progress else ""
 
 
 def keep_results(client: Client, name: str, error: BaseException, load: Callable[[], list[Any]]) -> None:
     """For the error that ends a map. A second interrupt leaves them to be loaded later."""
-    _keep(load)
+    global _partial
+    _partial = load
+    with suppress(TimeoutError, ClusterError):
+        client.ask(m.Ping(), 1)  # What the head knows to have finished arrives first.
     results = load()
-    done = sum(not isinstance(each, BaseException) for each in results)
-    progress = f"{name} was interrupted with {plural(done, 'item')} done."
+    errors = [each for each in results if isinstance(each, BaseException)]
+    for each in errors:
+        if each.__context__ is error:  # Else pickling each would go through all the others.
+            object.__setattr__(each, "__context__", None)
+    progress = f"{name} was interrupted with {plural(len(results) - len(errors), 'item')} done."
     vars(with_results(error, results))[_PROGRESS] = progress * isinstance(error, KeyboardInterrupt)
     if (text := adopt(error)) and not client.in_worker:
         client.frontend.notice(text)

@@ -16,7 +16,7 @@ from nbcluster.api.functions import RemoteFunction
 from nbcluster.api.futures import chunking
 from nbcluster.api.futures.future import Future
 from nbcluster.api.futures.workers import Actors, Tasks
-from nbcluster.client.refs import cancel_all, when_settled
+from nbcluster.client.refs import Ref, cancel_all, when_settled
 from nbcluster.errors import SerializationError
 from nbcluster.protocol.amounts import parse_count
 from nbcluster.protocol.request import parse_request
@@ -79,7 +79,7 @@ class Executor(concurrent.futures.Executor):
                 failed.set_exception(error)
                 return failed
             # In this order, an interrupt at any line leaves nothing that is waited for and never comes.
-            future: Future[T] = Future(client, call, self._withdraw)
+            future: Future[T] = Future(client, call, self)
             if self._thread is None:
                 thread = threading.Thread(target=self._deliver, name="nbcluster-executor", daemon=False)
                 thread.start()
@@ -114,6 +114,10 @@ class Executor(concurrent.futures.Executor):
             self._settled.put(None)
         return was_queued
 
+    def _ahead(self) -> list[Ref[Any]]:
+        with self._lock:
+            return [ref for future in self._sent if (ref := future._ref)] + self._workers.starting()
+
     def _send_queued(self) -> list[tuple[Future[Any], Exception]]:
         """As many as have room. Returns those that cannot be sent, to be failed without the lock."""
         refused = []
@@ -127,7 +131,7 @@ class Executor(concurrent.futures.Executor):
             else:
                 future._ref, self._sent[future] = ref, None
                 when_settled(ref, functools.partial(self._settled.put, future))
-                future._has_left_queue.set()
+                future._leave_queue()
             del self._queued[future]
         return refused
 

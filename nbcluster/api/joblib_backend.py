@@ -6,22 +6,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from joblib.parallel import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase
 
 from nbcluster import system
-from nbcluster.api import session
+from nbcluster.api import calls, session
 from nbcluster.api.each_node import matching_nodes
 from nbcluster.api.executor import Executor
 from nbcluster.api.functions import without
 from nbcluster.api.futures import memmaps
 from nbcluster.client.refs import Ref
 from nbcluster.protocol import messages as m
-from nbcluster.protocol.amounts import parse_pairs
+from nbcluster.protocol.amounts import listed, parse_pairs
+from nbcluster.protocol.request import as_keyword
 from nbcluster.values import pickling
-from nbcluster.values.pickling import Pickled, Sealed
 
 _NOT_FOR_US = (
     "context", "idle_worker_timeout", "max_nbytes", "maxtasksperchild", "mmap_mode", "prefer", "require",
@@ -83,6 +82,12 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             own = Backend(self.nesting_level, self.inner_max_num_threads, **{**self._options, **options})
             own.parallel, own._has_own_options = parallel, bool(options)
             raise FallbackToBackend(own)
+        if n_jobs == 1 and self._options and not self._has_own_options:
+            unused = listed(map(as_keyword, self._options))
+            calls.warn(
+                f"With n_jobs=1, joblib runs in this process, without {unused}. "
+                "Give those to Parallel itself, or use more jobs."
+            )
         options = dict(self._options)
         if self.inner_max_num_threads:
             threads = dict.fromkeys(system.THREAD_VARIABLES, self.inner_max_num_threads)
@@ -109,13 +114,14 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             self._is_local = bool(nodes) and nodes <= here
         return self._is_local
 
-    def _pickle(self, value: Any) -> Pickled:
-        return pickling.dumps(value, "A call", "batch", partial(memmaps.Pickler, self._stays_on_this_machine))
+    def _new_pickler(self) -> pickling.Pickler:
+        return memmaps.Pickler(self._stays_on_this_machine)
 
     def _store(self, value: Any) -> Ref[Any]:
         key, stored = id(value), self._stored
         if not (found := stored.get(key)):
-            ref = session.client().put(self._pickle(value), f"put({type(value).__name__})")
+            pickled = pickling.dumps(value, "An argument", "argument", self._new_pickler)
+            ref = session.client().put(pickled, f"put({type(value).__name__})")
             found = stored[key] = ref, weakref.ref(value, lambda _: stored.pop(key, None))
         return found[0]
 
@@ -125,12 +131,15 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         def swap(arg: Any) -> Any:
             return _Stored(indexes.setdefault(self._store(arg), len(indexes))) if _is_large(arg) else arg
 
+        token = calls.new_pickler.set(self._new_pickler)
         try:
             _swap_arguments(func, swap)
-            future = self._executor.submit(joblib_batch, Sealed(self._pickle(func)), *indexes)
+            future = self._executor.submit(joblib_batch, func, *indexes)
         except Exception as error:  # joblib may be calling from a callback, and expects errors from futures.
             future = Future()
             future.set_exception(error)
+        finally:
+            calls.new_pickler.reset(token)
         if callback:
             future.add_done_callback(callback)
         return future

@@ -4,12 +4,13 @@ The head has not heard of a background cell that waits for another cell or for i
 can stop a cell so that its variables come back.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from nbcluster.api import session
-from nbcluster.protocol.amounts import a_kind
+from nbcluster.protocol.amounts import a_kind, listed
 from nbcluster.protocol.states import Status
 from nbcluster.protocol.views import TaskInfo
 
@@ -58,6 +59,14 @@ def peek(expression: str, where: int | str | None = None) -> Any:
             f'peek takes an expression as text, as in nbc.peek("history"), not {a_kind(expression)}.'
         )
     return session.frontend.peek(expression.strip(), where)
+
+
+def wait_for_stopping() -> None:
+    """Until the cells that the user has cancelled have brought back what they have."""
+    with session.frontend.waiting_line() as say:
+        while stopping := [each.label for each in unfinished() if each.is_stopping]:
+            say(f"Waiting for {listed(stopping)} to stop.")
+            time.sleep(0.02)
 
 
 def queued() -> list[NotebookCell]:

@@ -1,6 +1,7 @@
 """`nbc.report` and `nbc.metrics`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from nbcluster.api import session
@@ -23,15 +24,26 @@ def _number(name: str, value: Any) -> float:
     raise TypeError(f"report takes one number for {name}=, not {a_kind(value)}.")
 
 
-def report(*, step: float | None = None, run: object = None, **values: Any) -> None:
+def report(
+    mapping: Mapping[str, Any] | None = None,
+    /,
+    *,
+    step: float | None = None,
+    run: object = None,
+    **values: Any,
+) -> None:
     """Add a point to this run's curves, which its cell and the panel draw as they grow.
 
         nbc.report(step=i, loss=loss, accuracy=0.9)
+        nbc.report({"valid/loss": 0.3}, step=i)
 
     A run is a cell, a task or an actor, here or in the cluster, and `run=` names one. Without `step`, it
     counts from 0. A step that goes back begins another run. `nbc.metrics()` gives the numbers.
     """
-    if not values or "time" in values:
+    if isinstance(mapping, Mapping):
+        values = {str(name): value for name, value in mapping.items()} | values
+        step, run = values.pop("step", step), values.pop("run", run)
+    if not values or "time" in values or not (mapping is None or isinstance(mapping, Mapping)):
         raise TypeError("report takes numbers by any name but `time`, as in nbc.report(step=i, loss=0.5).")
     for name, value in values.items():
         if type(value) is not float:

@@ -6,8 +6,9 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
 
 from nbcluster.client.curves import Batch, Curve
 
@@ -16,6 +17,7 @@ KIND = "reports"
 _DELAY = 0.25
 _MOST_RUNS = 1000
 _MOST_METRICS = 100
+_LONGEST_WORD = 12
 
 
 class Source(NamedTuple):
@@ -28,6 +30,22 @@ class Source(NamedTuple):
 
 Send = Callable[[str, Batch], None]
 """Takes the tag of the work that has reported."""
+
+
+def label(name: str, arguments: Sequence[Any]) -> str:
+    """Such as `fit(0.1)`: the numbers and short words among the arguments tell a sweep's runs apart."""
+    items: list[tuple[str, Any]] = []
+    for each in arguments:
+        pairs = itertools.islice(each.items(), 10) if type(each) is dict else None
+        items += [(f"{key}=", value) for key, value in pairs] if pairs else [("", each)]
+    shown = [
+        f"{key}{value:.4g}" if isinstance(value, float) else f"{key}{value}"
+        for key, value in items
+        if isinstance(value, float)
+        or (isinstance(value, Integral) and abs(int(value)) < 10**12)
+        or (isinstance(value, str) and len(value) <= _LONGEST_WORD)
+    ]
+    return f"{name}({', '.join(shown)[:100]})" if shown else name
 
 
 def encode(batch: Batch) -> str:

@@ -33,12 +33,13 @@ class Stream(Ref[list[T]]):
     next item, or the end, is here.
     """
 
-    __slots__ = ("_collected", "_reported", "_taken")
+    __slots__ = ("_collected", "_is_stopped", "_reported", "_taken")
     _slot: StreamSlot
 
     def __init__(self, client: Client, slot: StreamSlot) -> None:
         super().__init__(client, slot)
         self._taken = self._reported = 0
+        self._is_stopped = False
         self._collected: deque[Ref[T]] = deque()
         """What `result` has taken. It stays, so that a timeout or an interrupt loses nothing."""
 
@@ -76,6 +77,11 @@ class Stream(Ref[list[T]]):
                 return self.result()
             self._collected.append(item)
 
+    def stop(self) -> None:
+        """Interrupt the generator. The stream ends without an error, after the items that it has yielded."""
+        self._is_stopped = True
+        super().stop()
+
     def cancel(self, *, force: bool = False) -> bool:
         """Stop the generator. False if it had ended already. Items that have arrived can still be read."""
         if not self._is_open:
@@ -108,7 +114,8 @@ class Stream(Ref[list[T]]):
                 return item
             if end:
                 slot.unread = False
-                client.load(end, slot.name)  # Raises the generator's error.
+                if not (self._is_stopped and end.error == m.CANCELLED):
+                    client.load(end, slot.name)  # Raises the generator's error.
                 return None
             if client.in_worker and client.wait([self], 1, _BRIEF, lend=False):
                 continue

@@ -44,7 +44,8 @@ class Notebook:
         self._foreground: CellRun | None = None
         frontend.comms.on_message = self._pass_to_widget
         frontend.comms.waits_for_kernel = self._is_between_cells
-        shell.ast_transformers.append(Fetcher(self.variables, self._state.catch_up))
+        self.fetcher = Fetcher(self.variables, self._state.catch_up)
+        shell.ast_transformers.append(self.fetcher)
         shell.events.register("post_execute", self._cell_ends)
 
     @property
@@ -57,7 +58,11 @@ class Notebook:
         code = source.prepare(self.shell, line, body, self.variables.frontend.count)
         code.reads.names.update(options.also_in)
         workspace = self.workspaces.for_cell(options) if options.workspace else None
-        if options.background and not (workspace and workspace.detached) and self.background.is_refused():
+        if (
+            options.background
+            and not (workspace and workspace.detached)
+            and self.background.is_refused(options.name)
+        ):
             options = replace(options, background=False)
         if workspace is None:
             return self._new_run(options, code, None)
@@ -157,6 +162,7 @@ class Notebook:
 
     def _cell_ends(self) -> None:
         vars(self.shell.displayhook).pop("compute_format_data", None)
+        self.fetcher.later = []
         afterwards, self._afterwards = self._afterwards, []
         for show in afterwards:
             show()

@@ -223,6 +223,7 @@ _FROM_ELSEWHERE = {
 }
 _NOT_NEEDED = {
     "address": "nbc.connect() uses a standing cluster, by its name or its cluster file.",
+    "mp_context": "Workers are always processes of the cluster. Leave it out.",
     "namespace": "An actor's name is known throughout its cluster.",
 }
 

@@ -162,7 +162,7 @@ class _Salvaged:
     def __init__(self, error: BaseException) -> None:
         def safe(value: Any) -> Any:
             try:
-                _without_chain(value)
+                without_chain(value)
             except Exception:
                 return repr(value)
             return value
@@ -173,7 +173,7 @@ class _Salvaged:
         return self._reduced
 
 
-def _without_chain(value: Any) -> Pickled:
+def without_chain(value: Any) -> Pickled:
     """A `Raised` has the chain, so that each of its exceptions loads or fails by itself."""
     pickler = pickling.Pickler()
     pickler.takes_extras = False
@@ -183,10 +183,10 @@ def _without_chain(value: Any) -> Pickled:
 
 def _pickle(error: BaseException) -> Pickled | None:
     try:
-        return _without_chain(error)
+        return without_chain(error)
     except Exception:
         try:
-            return _without_chain(_Salvaged(error))
+            return without_chain(_Salvaged(error))
         except Exception:
             return None
 

@@ -37,6 +37,10 @@ _COPIED_STUDY = (
     "a copy of an in-memory Optuna study, so its trials and parameters do not reach yours. Use "
     "nbc.optimize(study, objective), and `trial.study` inside the objective."
 )
+_COPIED_MEMMAP = (
+    "a copy of a numpy.memmap, so its writes do not reach the file. Pass the path and open it there, or use "
+    "the joblib backend. If it is only read, open it with mode='r'."
+)
 _held: ContextVar[list[Any] | None] = ContextVar("nbcluster_held", default=None)
 
 
@@ -169,6 +173,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._caveat = _COPIED_STUDY
         return NotImplemented
 
+    def _memmap(self, array: Any) -> Any:
+        if array.mode in ("r+", "w+") and array.flags.writeable:
+            self._caveat = _COPIED_MEMMAP
+        return NotImplemented
+
     def add(self, value: Any) -> None:
         token = _held.set(self.refs)
         try:
@@ -201,6 +210,8 @@ def _reducers_for(kind: type) -> list[_Reducer]:
         return [_plain(enums.reduce_member)]
     if full_name(kind) == "optuna.storages._in_memory.InMemoryStorage":
         return [Pickler._study]
+    if full_name(kind) == "numpy.memmap":
+        return [Pickler._memmap]
     if adapter := arrays.adapter_for(kind):
         return [_plain(adapter.reduce)]
     for family in (decorated, typing_forms, torch_modules, library_ties, closed_files, arrow):

@@ -45,6 +45,9 @@ class WorkerFrontend(Frontend):
             "nbcluster_work", default=None
         )
         """The call that this thread or coroutine runs, in an actor that runs several at once."""
+        self.arguments: Sequence[Any] | None = None
+        """Those of the running task."""
+        self._reporter: tuple[str, int, reporting.Source] | None = None
         self.console_tag = ContextVar("nbcluster_console", default="")
         """Where this thread prints instead, as the user is debugging it from there."""
         self.is_post_mortem = ContextVar("nbcluster_post_mortem", default=False)
@@ -66,11 +69,15 @@ class WorkerFrontend(Frontend):
     def reporter(self) -> reporting.Source:
         """All calls on an actor are one run, and each attempt at a task is another."""
         task_spec, run = self.current()
-        if task_spec.kind == "call":
-            key, name = task_spec.actor, task_spec.name.rsplit(".", 1)[0]
-        else:
-            key, name = f"{run.id} {run.attempt}", task_spec.name
-        return reporting.Source(f"{key} {os.getpid()}", name, task_spec.tag)
+        known = self._reporter
+        if known is None or known[:2] != (run.id, run.attempt):
+            if task_spec.kind == "call":
+                key, name = task_spec.actor, task_spec.name.rsplit(".", 1)[0]
+            else:
+                key, name = f"{run.id} {run.attempt}", reporting.label(task_spec.name, self.arguments or ())
+            source = reporting.Source(f"{key} {os.getpid()}", name, task_spec.tag)
+            known = self._reporter = run.id, run.attempt, source
+        return known[2]
 
     def take_reports(self, tag: str, batch: Batch) -> None:
         self._send(m.Output(tag, reporting.KIND, reporting.encode(batch)))

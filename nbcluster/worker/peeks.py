@@ -54,14 +54,17 @@ class Peeks:
 
     def _copy(self, query: steering.Peek, namespace: Namespace) -> Pickled:
         """The cell goes on meanwhile, so a dict may grow while it is being read."""
+        from nbcluster.cells import pickler
+
         stored = refs.restore(query.extras, "the notebook's variables")
         self._client.wait([stored], 1, None, lend=False)
         extras, code, tries = stored.result(), compile(query.expression, "<peek>", "eval"), 1
         while True:
             names = namespace.copy()
             names |= {ours: names[theirs] for ours, theirs in query.aliases.items() if theirs in names}
+            names |= pickler.load(extras, names, (), 1)[0]
             try:
-                value = pickling.dumps(eval(code, names | extras), "What you peek at", query.expression)
+                value = pickling.dumps(eval(code, names), "What you peek at", query.expression)
                 return pickling.dumps((pickling.Sealed(value), None))
             except (RuntimeError, SerializationError) as error:
                 if tries == _TRIES or not any(words in str(error) for words in _RACES):

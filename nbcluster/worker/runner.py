@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from nbcluster import system
-from nbcluster.api import returns
+from nbcluster.api import eager_map, returns
 from nbcluster.client import refs, shipping
 from nbcluster.client.reporting import reporter
 from nbcluster.errors import ClusterError
@@ -250,6 +250,8 @@ class Runner:
             self.start_clock(task_spec, run)
         if task_spec.kind != "cell" and self.namespace is None:
             self.function = function
+        if task_spec.kind == "task":
+            client.work.arguments = args
         return function, args, kwargs or {}
 
     def prepare_named(self, roots: Sequence[Any], namespace: dict[str, Any]) -> None:
@@ -340,7 +342,8 @@ class Runner:
         if task_spec.request.time_limit or self._limited or self.files.origin:
             self.client.send(m.Finished(run.id))
         if not task_spec.actor:
-            self.function = None
+            self.function = self.client.work.arguments = None
+            eager_map.forget()
         if error is None and task_spec.kind in ("actor", "workspace"):
             self._actor, value = result, _NONE
         elif error is None and task_spec.num_returns == 1 and packing.is_small_atom(result):

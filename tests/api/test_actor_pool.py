@@ -20,6 +20,9 @@ class Model:
     def run(self, function):
         return function()
 
+    def both(self, batch):
+        return batch, batch
+
     def predict(self, batch):
         return self.weights / numpy.array(batch) if all(batch) else batch[1:]
 
@@ -34,6 +37,7 @@ def pool(shared_cluster):
 def test_map_and_imap_give_results_in_order_singly_and_in_batches(pool):
     assert pool.map(range(500), plus=1) == [2 * n + 1 for n in range(500)]
     assert pool.map([]) == []
+    assert pool.map([1, 2, 3], itertools.count()) == [2, 5, 8]
     assert list(pool.imap(iter([1, 2, 4, 8, 16]), method="predict", batch_size=2)) == [2, 1, 0.5, 0.25, 0.125]
     assert sorted(pool.imap(range(50), ordered=False)) == list(range(0, 100, 2))
     assert nbc.remote(cpus=0)(lambda: pool.map([1, nbc.put(2)])).remote().result() == [2, 4]
@@ -60,6 +64,8 @@ def test_errors_stand_in_their_items_places(pool, gate):
     with pytest.raises(ValueError, match="took a batch of 2 items, and returned 1 result") as caught:
         pool.map([1, 2, 0, 4, 8], method="predict", batch_size=2)
     assert caught.value.results == [2, 1, caught.value, caught.value, 0.25]
+    with pytest.raises(ValueError, match="returned a tuple"):
+        pool.map(["ab", "cd"], method="both", batch_size=2)
     results = pool.map([1, None, threading.Lock()], return_exceptions=True)
     assert list(map(type, results)) == [int, TypeError, nbc.SerializationError]
     with pytest.raises(ZeroDivisionError):
@@ -82,9 +88,15 @@ def test_a_dead_actors_items_go_to_another(pool, gate, capsys):
 
     assert pool.map([*[int] * 200, crash_once, *[int] * 2000], method="run") == [0] * 2201
     assert "exited with code 1" in (text := capsys.readouterr().err) and "goes on with 1 actor" in text
+    assert len(pool) == 1
+
+
+def test_an_item_that_kills_every_actor_costs_no_other_its_result(pool):
     with pytest.raises(nbc.ActorDiedError, match="exited with code 3") as caught:
-        pool.map([int, lambda: os._exit(3)], method="run")
-    assert caught.value.results[0] == 0
+        pool.map([int, lambda: os._exit(3), *[int] * 300], method="run")
+    assert caught.value.results == [0, caught.value, *[0] * 300]
+    with pytest.raises(nbc.ActorDiedError, match="exited with code 3"):
+        pool.map([1])
 
 
 def test_an_item_that_kills_its_actors_fails_alone_and_restarts_bring_them_back(shared_cluster):
@@ -120,7 +132,7 @@ def test_mistakes_say_what_to_do(shared_cluster):
         (TypeError, "takes a class", lambda: nbc.ActorPool(abs, 2)),
         (TypeError, "needs either a size", lambda: nbc.ActorPool(Model)),
         (TypeError, "args takes a list", lambda: nbc.ActorPool(Model, 1, args="bert")),
-        (ValueError, "It has: predict, run", lambda: nbc.ActorPool(Model, 1).map([1], method="fit")),
+        (ValueError, "It has: both, predict, run", lambda: nbc.ActorPool(Model, 1).map([1], method="fit")),
         (nbc.UnschedulableError, "GPU", lambda: nbc.ActorPool(Model, 1, gpus=9).map([1])),
         (nbc.ActorDiedError, "no weights", lambda: nbc.ActorPool(Broken, 1).map([1])),
     ]:

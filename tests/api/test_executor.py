@@ -315,3 +315,17 @@ def test_it_keeps_no_callable_argument_or_result_alive(pool, gate):
     until(lambda: not alive)
     gate.open()
     assert unfinished.result() == "released"
+
+
+@pytest.mark.slow
+def test_a_queued_call_says_why_it_waits(shared_cluster, capsys):
+    in_the_way, said = nbc.remote(type("Hog", (), {}), cpus=2).remote(), []
+    until(lambda: not nbc.resources().free["cpus"])
+
+    def make_room():
+        until(lambda: said.append(capsys.readouterr().err) or "Hog" in "".join(said))
+        nbc.kill(in_the_way)
+
+    threading.Thread(target=make_room).start()
+    with nbc.Executor(initializer=int) as pool:
+        assert pool.submit(abs, -1).result() == 1

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import BrokenExecutor
 
 import joblib
 import numpy
@@ -152,3 +153,19 @@ def test_a_managers_proxies_work(backend):
             for n in range(3)
         )
         assert sorted(items) == [0, 1, 2]
+
+
+def test_an_initializers_globals_reach_the_calls_and_its_error_is_raised(shared_cluster):
+    notebook = {"__name__": "__main__", "model": None}
+    exec("def load(name):\n    global model\n    model = name\ndef use():\n    return model", notebook)
+    parallel = Parallel(2, "nbcluster", initializer=notebook["load"], initargs=("bert",))
+    assert parallel([delayed(notebook["use"])()]) == ["bert"]
+    with pytest.raises(BrokenExecutor, match="ZeroDivisionError"):
+        Parallel(2, "nbcluster", initializer=lambda: 1 / 0)(delayed(abs)(n) for n in range(9))
+
+
+def test_options_that_one_job_leaves_out_and_a_memmap_outside_joblib_warn(shared_cluster, tmp_path):
+    with joblib.parallel_config("nbcluster", gpus=1), pytest.warns(UserWarning, match="without gpus="):
+        assert Parallel(1)([delayed(os.getpid)()]) == [os.getpid()]
+    with nbc.Executor() as pool, pytest.warns(UserWarning, match="its writes do not reach the file"):
+        assert pool.submit(len, numpy.memmap(tmp_path / "out", "i4", "w+", shape=3)).result() == 3

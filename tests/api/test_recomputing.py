@@ -34,6 +34,14 @@ class Keeper:
         return array[0]
 
 
+@nbc.remote
+def until_stopped(gate):
+    try:
+        gate.pause()
+    except KeyboardInterrupt:
+        return np.ones(SIZE)
+
+
 def test_what_can_be_repeated_is_and_the_rest_says_why_not(lab, new_gate, capfd):
     lab.head()
     doomed = lab.node("doomed", "--label", "zone=a")
@@ -46,6 +54,10 @@ def test_what_can_be_repeated_is_and_the_rest_says_why_not(lab, new_gate, capfd)
     stored = nbc.remote(lambda: nbc.put(np.ones(SIZE))).remote().result()
     items = list(arrays.remote())
     nbc.wait([chain, from_once, called], num_returns=3)
+    stopped = until_stopped.remote(never := new_gate())
+    never.reached()
+    stopped.stop()
+    nbc.wait([stopped])
     lab.node("reader", "--label", "zone=b")
     lab.node("spare", "--label", "zone=a", "--cpus", "1")
     in_the_way = Keeper.options(node="spare", cpus=1).remote()
@@ -69,6 +81,7 @@ def test_what_can_be_repeated_is_and_the_rest_says_why_not(lab, new_gate, capfd)
     reasons = {
         once: "retries=0",
         called: "call on an actor",
+        stopped: "stopped early",
         stored: "doomed",
         from_once: "that input.*retries=0",
     }

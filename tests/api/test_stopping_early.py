@@ -140,3 +140,29 @@ def test_map_and_imap_pass_other_keywords_on_and_a_large_one_travels_once(monkey
     assert pick.map(range(3), table=bytes(range(200)) * 1000, self=nbc.put(10)) == [10, 11, 12]
     assert sum(size > 200_000 for size in sizes) == 1
     assert list(pick.imap(range(2), table=[5, 6], self=1)) == [6, 7]
+
+
+def test_a_stopped_task_can_return_what_its_map_had_finished(gate):
+    @nbc.remote(cpus=0)
+    def sweep():
+        try:
+            nbc.remote(cpus=2)(lambda n: nbc.resources() and gate.pause() if n else "first").map(range(300))
+        except (KeyboardInterrupt, CancelledError) as error:
+            return error.results, nbc.partial_results()
+
+    ref = sweep.remote()
+    gate.reached()
+    ref.stop()
+    assert [results[0] for results in ref.result()] == ["first", "first"]
+
+
+def test_a_stopped_stream_ends_after_its_items(gate):
+    @nbc.remote
+    def scores():
+        yield "first"
+        yield best_so_far(gate)
+
+    stream = scores.remote()
+    gate.reached()
+    stream.stop()
+    assert stream.result() == ["first", "stopped"]

@@ -8,7 +8,7 @@ import pytest
 
 import nbcluster as nbc
 from nbcluster.client import curves
-from nbcluster.client.reporting import reporter
+from nbcluster.client.reporting import label, reporter
 from nbcluster.jupyter.panel import charts
 
 
@@ -27,7 +27,7 @@ def rows():
 def test_each_report_is_a_row_and_a_step_that_goes_back_begins_another_run():
     nbc.report(loss=numpy.float32(0.5))
     nbc.report(loss=1, right=True)
-    nbc.report(step=0, valid=2)
+    nbc.report({"valid": 2, "step": 0})
     nbc.report(step=numpy.int64(7), loss=3, run=0.1)
     nbc.report(step=0, loss=4)
     assert rows() == [
@@ -92,3 +92,8 @@ def test_a_drawing_is_small_however_much_was_reported(runs):
         runs.add(curves.Batch(str(run), "fit", {"loss": [(n, n, 0, math.sin(n)) for n in range(2000)]}))
     html = charts.charts(runs.oldest_first())
     assert len(html) < 60_000 and "Not shown: 12 earlier runs" in html
+
+
+def test_a_tasks_run_is_labelled_with_its_small_arguments():
+    arguments = [numpy.float64(1 / 3), {"depth": 3, "rows": [1]}, "adam", "a long text or a key", 10**5000]
+    assert (label("fit", arguments), label("fit", [None])) == ("fit(0.3333, depth=3, adam)", "fit")

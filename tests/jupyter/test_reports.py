@@ -35,7 +35,7 @@ class Learner:
 """)
     code = "fit.map([1]), fit.map([2])\none = Learner.remote()\nnbc.get([one.step.remote() for _ in 'ab'])"
     cell, rows = reported(kernel, code)
-    assert rows == [("fit", 0, 1), ("fit #2", 0, 2), ("Learner", 0, 9), ("Learner", 1, 9)]
+    assert rows == [("fit(1)", 0, 1), ("fit(2)", 0, 2), ("Learner", 0, 9), ("Learner", 1, 9)]
     (display,) = cell.displays
     assert (display["text/html"].count("<svg"), display["text/html"].count("<title>")) == (1, 3)
 

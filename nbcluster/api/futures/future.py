@@ -3,8 +3,7 @@
 import concurrent.futures
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref, value_of
@@ -13,15 +12,26 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import Status
 
 T = TypeVar("T")
+_LONG_ENOUGH_TO_EXPLAIN = 10.0
+
+
+class Queue(Protocol):
+    """The executor, in which a call waits for room."""
+
+    def _withdraw(self, future: "Future[Any]") -> bool:
+        """False if it has left already."""
+
+    def _ahead(self) -> list[Ref[Any]]:
+        """What must settle to make room."""
 
 
 class Future(concurrent.futures.Future[T]):
     """Only the head knows whether a task has started, so `running` and `cancel` ask it."""
 
-    def __init__(self, client: Client, call: Any, withdraw: Callable[["Future[T]"], bool]) -> None:
-        """`withdraw` takes it out of its executor's queue, if it is still there."""
+    def __init__(self, client: Client, call: Any, queue: Queue) -> None:
         super().__init__()
-        self._client, self._withdraw = client, withdraw
+        self._client = client
+        self._queue: Queue | None = queue
         self._call = call
         self._ref: Ref[T] | None = None
         self._has_left_queue = threading.Event()
@@ -37,7 +47,7 @@ class Future(concurrent.futures.Future[T]):
         return ref is not None and not self.done() and not self._is_waiting(ref) and not _is_cancelled(ref)
 
     def cancel(self) -> bool:
-        if self._withdraw(self):
+        if (queue := self._queue) and queue._withdraw(self):
             self._end_unsent(None)
         elif (ref := self._ref) and not self.done():
             while not ref.done():
@@ -56,12 +66,22 @@ class Future(concurrent.futures.Future[T]):
         def left() -> float | None:
             return None if deadline is None else max(0, deadline - time.monotonic())
 
-        if not self._has_left_queue.is_set():
+        def at_most(seconds: float) -> float:
+            return seconds if deadline is None else min(seconds, max(0, deadline - time.monotonic()))
+
+        while (queue := self._queue) and left() != 0:
             with self._client.lending([""], 1, False):
-                self._has_left_queue.wait(timeout)
+                if self._has_left_queue.wait(at_most(1)):
+                    break
+            if (ahead := queue._ahead()) and self._queue:
+                self._client.wait(ahead, 1, at_most(_LONG_ENOUGH_TO_EXPLAIN))
         if ref := self._ref:
             self._client.wait([ref], 1, left())
         return left()
+
+    def _leave_queue(self) -> None:
+        self._queue = None
+        self._has_left_queue.set()
 
     def result(self, timeout: float | None = None) -> T:
         return super().result(self._lend_until_settled(timeout))
@@ -72,11 +92,11 @@ class Future(concurrent.futures.Future[T]):
     def _end_unsent(self, error: BaseException | None) -> None:
         """With no error, it is cancelled."""
         self._call = None
+        self._leave_queue()  # First, as a callback may ask for the result.
         if error is None:
             super().cancel()
         if self.set_running_or_notify_cancel():
             self.set_exception(error)
-        self._has_left_queue.set()
 
     def _finish(self) -> None:
         ref, self._call = self._ref, None

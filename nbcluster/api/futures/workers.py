@@ -42,7 +42,9 @@ class Call:
         return cls(client, name, shipping.pack(client, pickled), deps, list(pickled.refs))
 
     def submit(self, task_spec: Ref[Any]) -> Ref[Any]:
-        return self.client.submit(task_spec, self.name, self.arguments, self.deps, users=True)
+        ref = self.client.submit(task_spec, self.name, self.arguments, self.deps, users=True)
+        self.arguments = m.Value()
+        return ref
 
 
 class Tasks:
@@ -74,6 +76,9 @@ class Tasks:
 
     def release(self, ref: Ref[Any]) -> None:
         self._room += 1
+
+    def starting(self) -> list[Ref[Any]]:
+        return []
 
     def close(self) -> None:
         """Tasks hold nothing."""
@@ -172,6 +177,9 @@ class Actors:
     def release(self, ref: Ref[Any]) -> None:
         del self._busy[ref]
         self._unfinished -= 1
+
+    def starting(self) -> list[Ref[Any]]:
+        return [method._actor for method in self._all if value_of(method._actor) is None]
 
     def close(self) -> None:
         self._all, self._arguments = [], ()

@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from nbcluster.api import session
 from nbcluster.errors import ClusterLostError
 from nbcluster.jupyter.execution.run import CellRun, Ending, Phase
+from nbcluster.jupyter.kernel import link
 from nbcluster.jupyter.output import tracebacks
 from nbcluster.jupyter.output.background_line import BackgroundLine
 from nbcluster.jupyter.output.status_line import StatusLine, bundle
@@ -39,26 +40,37 @@ class BackgroundRuns:
         self._failures: dict[int, tuple[str, BaseException]] = {}
         """Likewise, those that `wait` has yet to raise, each with the id of its cell in the page."""
         self._refused: list[int] = []
+        self._numbers: dict[str, int] = {}
+        """Of the latest cell with each `--name`."""
         variables.frontend.shell.events.register("pre_run_cell", self._show_what_was_missed)
         variables.frontend.shell.events.register("pre_run_cell", self._forget_earlier_failure)
+        link.of(variables.frontend.shell).on_ending.append(self._warn_of_unfinished)
 
     @property
     def unfinished(self) -> list[CellRun]:
         """Oldest first."""
         return [run for run in self._runs if not run.cell.has_ended]
 
-    def is_refused(self) -> bool:
+    def is_refused(self, name: str) -> bool:
         """Whether the running cell must stay in the foreground, as no one attends the notebook.
 
         Such a client takes a cell's output and status only until it returns, and then ends the kernel.
         """
         frontend = self._variables.frontend
+        self._numbers[name] = frontend.count
         if frontend.here.is_attended or os.environ.get("NBCLUSTER_BACKGROUND") == "always":
             return False
         if not self._refused:
             frontend.shell.kernel.log.warning(_IN_THE_FOREGROUND)
         self._refused.append(frontend.count)
         return True
+
+    def number_of(self, word: object) -> int:
+        """The cell that `7`, `In[7]` or a name means."""
+        text = str(word).removeprefix("In[").removesuffix("]")
+        if not (text.isdecimal() or text in self._numbers):
+            raise ValueError(f"No background cell is called {text!r}. Give its --name, or its number.")
+        return int(text) if text.isdecimal() else self._numbers[text]
 
     def wait(self, counts: Collection[int] | None) -> None:
         """For the cells with these numbers, or all. Raises the first error that it has not raised before."""
@@ -86,6 +98,13 @@ class BackgroundRuns:
         if failed:
             frontend.notice(f"{listed(f'In[{count}]' for count in failed)} failed in the background.")
             raise next(iter(failed.values()))
+
+    def _warn_of_unfinished(self) -> None:
+        """In the kernel's log, as no cell is left to say it in."""
+        if lost := [it.label for it in self.unfinished if not (it.workspace and it.workspace.detached)]:
+            self._variables.frontend.shell.kernel.log.warning(
+                f"nbcluster: The kernel ends with {listed(lost)} unfinished. `%cluster wait` waits for them."
+            )
 
     def _forget_earlier_failure(self, info: object) -> None:
         """A cell that is run again, perhaps mended, answers for itself."""

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcluster.api import session
+from nbcluster.cells import calls
 from nbcluster.cells.analysis import reads
 from nbcluster.cells.objects.kinds import is_code
+from nbcluster.cells.pickler import CellPickler
 from nbcluster.cells.stand_ins import Gathered
 from nbcluster.client import refs
 from nbcluster.client.client import EXPLAIN_AFTER
@@ -70,7 +72,9 @@ class Peeker:
     def peek(self, expression: str, where: object) -> Any:
         code = compile(expression, "<peek>", "eval")
         linecache.cache["<peek>"] = len(expression), None, expression.splitlines(keepends=True), "<peek>"
-        names = reads.find(ast.parse(expression), lambda text: text).names
+        namespace = self._variables.namespace
+        named = reads.find(ast.parse(expression), lambda text: text).names
+        names = calls.follow(named, namespace.copy(), namespace)[0].names
         began = time.monotonic()
         with StatusLine(self._variables.frontend.here) as line:
             while True:
@@ -160,10 +164,9 @@ class Peeker:
             raise _NotNow(f"Waiting for {run.label} to start. {run.line.text}")
         others = (names - target.names) & namespace.keys()
         self._bring(others)
-        extras = pickling.dumps(
-            {name: namespace[name] for name in others if name in namespace}, "A variable", "variables"
-        )
-        stored = client.put(extras, "the variables of a peek")
+        own = {name: namespace[name] for name in others if name in namespace}
+        extras = pickling.dumps(own, "A variable", "variables", lambda: CellPickler(namespace))
+        stored = client.put(pickling.dumps(extras), "the variables of a peek")
         aliases = {name: version.name for name, version in self._residents(names & target.names).items()}
         if run:
             aliases = {name: theirs for name, theirs in aliases.items() if name not in run.cell.inputs}

@@ -200,16 +200,12 @@ def _fetch(notebook: Notebook, *words: Any) -> None:
     notebook.variables.fetch_names(variables)
 
 
-def _cell_number(word: Any) -> int:
-    return parse_count("The cell", str(word).removeprefix("In[").removesuffix("]"))
-
-
 def _output(notebook: Notebook, cell: Any = None) -> None:
-    notebook.background.show_output(None if cell is None else _cell_number(cell))
+    notebook.background.show_output(None if cell is None else notebook.background.number_of(cell))
 
 
 def _wait(notebook: Notebook, *cells: Any) -> None:
-    notebook.background.wait(list(map(_cell_number, cells)) or None)
+    notebook.background.wait(list(map(notebook.background.number_of, cells)) or None)
 
 
 def _close(notebook: Notebook, name: Any, discard: bool = False) -> None:
@@ -297,5 +293,8 @@ def run(notebook: Notebook, line: str) -> Any:
         return print(absence, *_left_running(), sep="\n")
     answer = command.run(notebook, *loose, **options)
     if isinstance(answer, Text) and name != "why":
-        return print(answer)
+        print(answer)
+        answer = None
+    if name in ("cancel", "wait"):
+        notebook.fetcher.go_on()
     return answer

@@ -23,12 +23,20 @@ class Fetcher(ast.NodeTransformer):
     def __init__(self, variables: Variables, catch_up: Callable[[], None]) -> None:
         """`catch_up` sets the process state that background cells have left."""
         self._variables, self._catch_up = variables, catch_up
+        self.later: list[ast.stmt] = []
+        """What follows a `%cluster cancel` or `wait` in the running cell, whose reads are put off until then."""
+
+    def go_on(self) -> None:
+        """Such a command has run."""
+        statements, self.later = self.later, []
+        if statements:
+            self.visit(ast.Module(statements, []))
 
     def visit(self, node: ast.AST) -> ast.AST:
         try:
             with own_faults("finding what the cell reads"):
                 if not self._variables.table.is_empty:
-                    self._prepare(node)
+                    self._prepare(self._up_to_a_command(node))
                 self._catch_up()
         except (Exception, KeyboardInterrupt) as error:
             # IPython drops a transformer that raises anything else, and runs the cell regardless.
@@ -36,6 +44,20 @@ class Fetcher(ast.NodeTransformer):
             rejection = type(name, (InputRejected,), {"_render_traceback_": lambda _: [f"{name}: {text}"]})
             raise rejection(text) from None
         return node
+
+    def _up_to_a_command(self, tree: ast.AST) -> ast.AST:
+        for end, statement in enumerate(tree.body if isinstance(tree, ast.Module) else (), 1):
+            match statement:
+                case ast.Expr(
+                    ast.Call(
+                        ast.Attribute(attr="run_line_magic"),
+                        [ast.Constant("cluster"), ast.Constant(str(line))],
+                    )
+                ) if line.split()[:1] in (["cancel"], ["wait"]):
+                    assert isinstance(tree, ast.Module)
+                    self.later = tree.body[end:]
+                    return ast.Module(tree.body[:end], [])
+        return tree
 
     def _prepare(self, tree: ast.AST) -> None:
         variables, table = self._variables, self._variables.table

@@ -19,6 +19,7 @@ history.append(4)""")
     assert kernel.value("seen = nbc.peek('history'); seen.clear(); nbc.peek(' history')") == "[1, 2, 3]"
     assert kernel.value("nbc.peek('[last * n for n in history[-last:]]')") == "[4, 6]"
     assert kernel.value("nbc.peek('lock.locked()'), int(nbc.peek('weights').sum())") == "(False, 1000000)"
+    assert kernel.value("def summary(): return sum(history) * last\nnbc.peek('summary()')") == "12"
     assert kernel.value("type(nbc.peek('entry')) is Entry") == "True"
     assert "`lock` is a _thread.lock" in kernel.attempt("nbc.peek('lock')").error
     assert kernel.attempt("nbc.peek('history[9]')").error.startswith("IndexError")

@@ -12,7 +12,7 @@ from tests.support.needs import need
 def test_wait_waits_for_all_and_raises_the_first_error_once(kernel, gate):
     kernel.run("%cluster wait")
     kernel.attempt(f"%%remote -b\n{gate.as_code}\nlate = 1\nraise KeyError('first')")
-    second = kernel.attempt("%%remote -b\n1 / 0")
+    second = kernel.attempt("%%remote -b --name second\n1 / 0")
     kernel.until(lambda: second.error)
     waiting = kernel.start("%cluster wait")
     kernel.until(lambda: any("Waiting for In[" in line for line in waiting.status_lines))
@@ -20,6 +20,8 @@ def test_wait_waits_for_all_and_raises_the_first_error_once(kernel, gate):
     assert kernel.finish(waiting).error == "KeyError: 'first'"
     assert "raise KeyError('first')" in waiting.traceback and "failed in the background" in waiting.stderr
     assert kernel.value("%cluster wait\nlate") == "1"
+    kernel.run("%cluster wait second")
+    assert "No background cell is called" in kernel.attempt("%cluster wait third").error
     assert "not among the last" in kernel.attempt("%cluster wait 99999").error
 
 
@@ -32,19 +34,21 @@ def test_an_interrupt_ends_only_the_wait_and_a_bare_cancel_keeps_what_cells_assi
     kernel.interrupt()
     assert kernel.finish(waiting).error.startswith("KeyboardInterrupt")
     assert kernel.value("[task.state for task in nbc.tasks()].count('running')") == "2"
-    kernel.run("%cluster cancel\n%cluster wait")
-    assert kernel.value("a, b") == "([1], [1])"
+    assert kernel.value("%cluster cancel\na, b") == "([1], [1])"
 
 
-@pytest.mark.parametrize("magic", ["", "%%remote --cpus 0"])
+@pytest.mark.parametrize("magic", ["", "%%remote --cpus 0", "%%remote --cpus 0 -b"])
 def test_an_interrupted_map_leaves_its_results_in_the_notebook(kernel, gate, magic):
-    kernel.run(f"from tests.support.gates import Gate\ngate = Gate({str(gate._log.parent)!r}, 'gate0')")
-    cell = kernel.start(f"{magic}\nnbc.remote(cpus=2)(lambda n: gate.pause() if n else 'done').map(range(3))")
+    hold = f"nbc.resources() and exec({gate.as_code!r})"  # With that answer, the head has the first result.
+    kernel.run(f"pause = nbc.remote(cpus=2)(lambda n: {hold} if n else {magic!r})")
+    cell = kernel.start(f"{magic}\npause.map(range(500))")
     gate.reached()
-    kernel.interrupt()
-    assert "interrupted with 1 item done. nbc.partial_results()" in kernel.finish(cell).stderr
-    kernel.attempt("a_typo")
-    assert kernel.value("nbc.partial_results()[0], len(nbc.partial_results())") == "('done', 3)"
+    if "-b" not in magic:
+        kernel.interrupt()
+        kernel.finish(cell)
+        kernel.attempt("a_typo")
+    assert kernel.value("%cluster cancel\nnbc.partial_results()[0]") == repr(magic)
+    assert kernel.until(lambda: "interrupted with 1 item done. nbc.partial_results()" in cell.stderr)
 
 
 def test_unattended_a_background_cell_ends_as_a_foreground_one_does(kernel):
@@ -85,3 +89,21 @@ def test_papermill_saves_the_output_and_fails_with_the_last_cell(tmp_path):
     _, said, failed = (cell.outputs for cell in cells if cell.cell_type == "code")
     assert (said[0].text, said[1].data["text/plain"]) == ("said\n", "loss: a 1")
     assert [each.evalue for each in failed] == ["42"]
+
+
+def test_cancel_reaches_a_task_that_goes_on_after_it_was_stopped(kernel, gate):
+    kernel.run(f"""
+@nbc.remote
+def stubborn():
+    for _ in range(2):
+        try:
+            exec({gate.as_code!r})
+        except KeyboardInterrupt:
+            pass
+ref = stubborn.remote()""")
+    gate.reached()
+    kernel.run("ref.stop()")
+    gate.reached(2)
+    assert "Cancelled 1 piece" in kernel.run("%cluster cancel").stdout
+    gate.open()
+    assert kernel.attempt("ref.result()").error.startswith("CancelledError")
