@@ -1,7 +1,9 @@
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -156,6 +158,14 @@ def new_gate(tmp_path):
 @pytest.fixture
 def gate(new_gate):
     return new_gate()
+
+
+@pytest.fixture
+def interrupt():
+    """`interrupt()` is Ctrl-C for this process, even if it was started in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

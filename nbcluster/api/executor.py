@@ -16,7 +16,7 @@ from nbcluster.api.functions import RemoteFunction
 from nbcluster.api.futures import chunking
 from nbcluster.api.futures.future import Future
 from nbcluster.api.futures.workers import Actors, Tasks
-from nbcluster.client.refs import Ref, cancel_all, when_settled
+from nbcluster.client.refs import Ref, cancel_all, client_of, when_settled
 from nbcluster.errors import SerializationError
 from nbcluster.protocol.amounts import parse_count
 from nbcluster.protocol.request import parse_request
@@ -172,8 +172,8 @@ class Executor(concurrent.futures.Executor):
             self._queued.clear()
         for future in queued:
             future._end_unsent(None)
-        if sent:
-            cancel_all(sent[0]._client, [ref for future in sent if (ref := future._ref)])
+        if refs := [ref for future in sent if (ref := future._ref)]:
+            cancel_all(client_of(refs[0]), refs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """The head's state as bytes. The values in it stay the pickles that they are, and are never loaded."""
 
+import enum
 import gc
 import io
 import pickle
@@ -30,6 +31,8 @@ class _Pickler(pickle.Pickler):
         self.blanks: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, enum.Enum):  # Debian 12's Python would name `getattr`, which is not loaded.
+            return type(obj), (obj.value,)
         if type(obj).__module__ != _RECORDS:
             return NotImplemented
         self.blanks.append(obj)

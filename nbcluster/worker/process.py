@@ -88,7 +88,6 @@ def main() -> None:
     client = WorkerClient(
         process, socket.socket(fileno=int(stream_fd)), m.Source(node, path=store), interrupts
     )
-    stacks.listen()
     output_pipe = OutputPipe(client.work.tag, interrupts)
     runner = Runner(client, interrupts, output_pipe)
     session.adopt(session.Session(client, config.Config()))
@@ -101,6 +100,7 @@ def main() -> None:
     when_imported("IPython", _start_shell)
     when_imported("logging", _forward_logs)
     client.listen()
+    stacks.listen()
     assignments = socket.socket(fileno=int(assignments_fd))
     serve()
 

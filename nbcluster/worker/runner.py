@@ -244,11 +244,10 @@ class Runner:
             values = inputs.load(client, run, list(holes.values()), goes_back)
             for place, value in zip(holes, values, strict=True):
                 (args if isinstance(place, int) else kwargs)[place] = value
-        if task_spec.kind != "cell":
-            if self.namespace is None:
-                self.prepare_named((function, args, kwargs), {})
-            self.start_clock(task_spec, run)
         if task_spec.kind != "cell" and self.namespace is None:
+            self.prepare_named((function, args, kwargs), {})
+            if task_spec.kind != "workspace":  # Starting one, or fetching from it, is not the user's time.
+                self.start_clock(task_spec, run)
             self.function = function
         if task_spec.kind == "task":
             client.work.arguments = args

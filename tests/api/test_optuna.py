@@ -1,7 +1,6 @@
 """`nbc.optimize`, against Optuna's own `study.optimize`."""
 
 import os
-import signal
 import threading
 
 import pytest
@@ -79,9 +78,9 @@ def test_errors_crashes_callbacks_and_stop_are_as_in_optuna(optuna):
         nbc.optimize(objective, study)
 
 
-def test_an_interrupt_keeps_the_finished_trials_and_leaves_none_running(optuna, gate):
+def test_an_interrupt_keeps_the_finished_trials_and_leaves_none_running(optuna, gate, interrupt):
     study = optuna.create_study()
-    threading.Thread(target=lambda: gate.reached(2) and os.kill(os.getpid(), signal.SIGINT)).start()
+    threading.Thread(target=lambda: gate.reached(2) and interrupt()).start()
     with pytest.raises(KeyboardInterrupt):
         nbc.optimize(study, lambda trial: gate.pause() if trial.number > 2 else 1, catch=Exception)
     assert [trial.state.name for trial in study.trials] == ["COMPLETE"] * 3 + ["FAIL"] * 2

@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import os
-import signal
 import threading
 from concurrent.futures import CancelledError
 
@@ -94,14 +92,14 @@ def test_a_forced_cancel_kills_a_task_with_no_interrupt_but_never_an_actor(new_g
     assert actor.search.remote(gate).result() == "finished"
 
 
-def test_an_interrupted_map_keeps_its_finished_results(gate, capsys):
-    def interrupt():
+def test_an_interrupted_map_keeps_its_finished_results(gate, capsys, interrupt):
+    def press_stop():
         gate.reached(2)
         until(lambda: sum(task.state == "done" for task in nbc.tasks() if task.name == "half") == 2)
-        os.kill(os.getpid(), signal.SIGINT)
+        interrupt()
 
     half = nbc.remote(lambda n: n / 2 if n < 2 else gate.pause(), name="half")
-    threading.Thread(target=interrupt).start()
+    threading.Thread(target=press_stop).start()
     with pytest.raises(KeyboardInterrupt) as caught:
         half.map(range(5), progress=False)
     assert half.map([1]) == [0.5]

@@ -216,7 +216,7 @@ def test_a_slow_map_shows_progress(gate, monkeypatch):
             return len(text)
 
     monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr("nbcluster.api.functions.EXPLAIN_AFTER", 0.01)
+    monkeypatch.setattr("nbcluster.api.eager_map.EXPLAIN_AFTER", 0.01)
     assert nbc.remote(gate.pause, time_limit=60).map(["seen"]) == ["seen"]
 
 

@@ -44,7 +44,13 @@ def test_the_rule_sees_each_way_in(source):
 
 
 def test_a_ref_has_only_its_documented_attributes():
-    assert [name for name in dir(nbc.Ref) if not name.startswith("_")] == ["cancel", "done", "id", "result"]
+    assert [name for name in dir(nbc.Ref) if not name.startswith("_")] == [
+        "cancel",
+        "done",
+        "id",
+        "result",
+        "stop",
+    ]
 
 
 def test_the_functions_follow_a_ref_until_it_settles(shared_cluster, tmp_path):

@@ -9,6 +9,7 @@ from nbcluster.head import snapshot, state_file
 from nbcluster.head.core import HeadState, Tick
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.request import Request
+from nbcluster.protocol.states import Status
 from nbcluster.transport.hub import Connections
 
 
@@ -46,3 +47,8 @@ def test_a_snapshot_loads_nothing_but_a_heads_own_records():
 def test_a_request_makes_the_same_message_after_a_snapshot():
     for request in (Request(), Request(time_limit=1.5, bundles=(Request(),))):
         assert m.encode(snapshot.loads(snapshot.dumps(request))) == m.encode(request)
+
+
+def test_a_snapshot_loads_where_python_pickles_enums_by_name(monkeypatch):
+    monkeypatch.setattr(Status, "__reduce_ex__", lambda self, _: (getattr, (Status, self.name)))
+    assert snapshot.loads(snapshot.dumps(Status.DONE)) is Status.DONE

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import joblib
 import psutil
 import pytest
 
@@ -80,6 +81,7 @@ def kill(kernel):
     kernel.close()
 
 
+@pytest.mark.parametrize("site", ["ssh"], indirect=True)
 def test_a_notebook_runs_unchanged_and_its_files_are_beside_it(site):
     (site.folder / "data").mkdir()
     (site.folder / "data/train.csv").write_text("x,y\n" + "".join(f"{x},{x * x + 1}\n" for x in range(9)))
@@ -93,6 +95,22 @@ def test_a_notebook_runs_unchanged_and_its_files_are_beside_it(site):
     versions = "import sklearn, sys; print(sklearn.__version__, pd.__version__, sys.version_info[:2])"
     assert kernel.run(f"%%remote\n{versions}").stdout == kernel.run(versions).stdout
     assert kernel.run(f"%%remote\nprint(os.path.exists({sys.executable!r}))").stdout == "False\n"
+    kill(kernel)
+    until(lambda: not site.nodes())
+
+
+@pytest.mark.parametrize("site", ["slurm"], indirect=True)
+def test_a_job_gets_the_notebooks_modules_packages_and_files_and_ends_with_it(site):
+    (site.folder / "input.txt").write_text("21")
+    (site.folder / "features.py").write_text("def double(text):\n    return 2 * int(text)")
+    kernel = site.notebook("")
+    assert any("nbcluster is " in line for line in kernel.added.status_lines)
+    cell = kernel.run(f"""%%remote
+import features, joblib
+joblib.dump(features.double(open('input.txt').read()), 'output.joblib')
+print(joblib.__version__, os.path.exists({sys.executable!r}))""")
+    assert (cell.stdout, cell.stderr) == (f"{joblib.__version__} False\n", "")
+    assert joblib.load(site.folder / "output.joblib") == 42
     kill(kernel)
     until(lambda: not site.nodes())
 

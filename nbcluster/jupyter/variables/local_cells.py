@@ -24,7 +24,7 @@ class Fetcher(ast.NodeTransformer):
         """`catch_up` sets the process state that background cells have left."""
         self._variables, self._catch_up = variables, catch_up
         self.later: list[ast.stmt] = []
-        """What follows a `%cluster cancel` or `wait` in the running cell, whose reads are put off until then."""
+        """What follows a `%cluster cancel` or `wait` in the running cell. Its reads wait for that."""
 
     def go_on(self) -> None:
         """Such a command has run."""

@@ -217,7 +217,7 @@ def test_a_kernel_that_does_not_answer_is_not_shown_as_live(notebook, panel):
 
 def test_a_sweeps_curves_grow_side_by_side_in_its_cell_and_in_the_panel(notebook, panel, folder):
     cell = notebook.start(f"""
-@nbc.remote
+@nbc.remote(cpus=0)
 def fit(rate):
     for step in range(4):
         nbc.report(run=f'{MARKUP} {{rate}}', loss=rate - step / 4)
