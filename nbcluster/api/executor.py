@@ -97,7 +97,7 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
     ) -> Iterator[T]:
         """With `chunksize`, each task makes that many calls."""
-        size = parse_count("chunksize", chunksize, least=1)
+        size = parse_count("chunksize", chunksize or 1, least=1)
         function, options = (fn._function, fn._options) if isinstance(fn, RemoteFunction) else (fn, {})
         if size == 1 or inspect.iscoroutinefunction(function):
             return super().map(fn, *iterables, timeout=timeout)

@@ -300,7 +300,7 @@ def test_chunksize_makes_fewer_tasks_and_an_error_keeps_its_place(pool):
         next(results)
     assert sum(task.name == "chunked" for task in nbc.tasks()) == 3
     with pytest.raises(ValueError, match="chunksize"):
-        pool.map(abs, [1], chunksize=0)
+        pool.map(abs, [1], chunksize=-1)
 
 
 def test_it_keeps_no_callable_argument_or_result_alive(pool, gate):

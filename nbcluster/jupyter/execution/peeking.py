@@ -79,7 +79,7 @@ class Peeker:
         with StatusLine(self._variables.frontend.here) as line:
             while True:
                 with self._variables.lock:
-                    target = self._target(names, where)
+                    target = self._target(named, names, where)
                 if target is None:
                     self._bring(names)
                     return copy.deepcopy(eval(code, self._variables.namespace.copy()))
@@ -98,8 +98,8 @@ class Peeker:
             if version := version_of(variables.namespace.get(name)):
                 variables.fetch(version)
 
-    def _target(self, names: set[str], where: object) -> _Target | None:
-        """None if the notebook itself has the latest values."""
+    def _target(self, named: set[str], names: set[str], where: object) -> _Target | None:
+        """None if the notebook has the latest values. `names` adds what the `named` functions read."""
         runs, workspace = self._background.unfinished, self._workspaces.by_name.get(str(where))
         if where is not None:
             label = f"In[{where}]" if str(where).isdecimal() else str(where)
@@ -113,7 +113,7 @@ class Peeker:
                     f"There are: {listed(known) or 'none'}. Leave it out to read the notebook's variables."
                 )
         else:
-            runs = self._likeliest(runs, names)
+            runs = self._likeliest(runs, named) or self._likeliest(runs, names)
         if runs:
             run = [each for each in runs if each.tasks.refs][-1:] or runs[:1]
             return self._cell(run[0], names)
