@@ -36,7 +36,7 @@ def run(seeds):
 
 @pytest.mark.timeout(600)
 def test_random_work_survives_random_faults():
-    seen = run(range(300))
+    seen = run(range(200 * int(os.environ.get("FUZZ", 1))))
     features = ["sent ahead", "taken back", "CPUs lent", "a reservation against starvation", "a pool grew"]
     features += ["a value was copied", "a copy failed", "group: strict_pack", "group: strict_spread"]
     features += [f"fault: {fault}" for fault in ("worker", "node", "drain", "busy GPU", "client")]

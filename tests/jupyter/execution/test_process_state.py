@@ -159,13 +159,16 @@ def test_a_module_that_was_imported_before_nbcluster_has_its_changes_sent(run_sc
 def test_a_users_entry_travels_and_waits_for_its_module(new_kernel):
     kernel = new_kernel()
     kernel.run("""
-import csv
-nbc.add_state("field size", csv.field_size_limit, csv.field_size_limit, module="csv")
-csv.field_size_limit(77)""")
-    assert kernel.value("nbc.remote(lambda: 'csv' in __import__('sys').modules).remote().result()") == "False"
-    assert kernel.value("nbc.remote(lambda: csv.field_size_limit()).remote().result()") == "77"
-    assert kernel.value("%%remote\ncsv.field_size_limit(88)") == "77"
-    assert kernel.value("csv.field_size_limit()") == "88"
+import colorsys
+from functools import partial
+get, set = (partial(each, colorsys, "ONE_THIRD") for each in (getattr, setattr))
+nbc.add_state("a third", get, set, module="colorsys")
+colorsys.ONE_THIRD = 77""")
+    is_imported = "nbc.remote(lambda: 'colorsys' in __import__('sys').modules).remote().result()"
+    assert kernel.value(is_imported) == "False"
+    assert kernel.value("nbc.remote(lambda: colorsys.ONE_THIRD).remote().result()") == "77"
+    assert kernel.value("%%remote\nold, colorsys.ONE_THIRD = colorsys.ONE_THIRD, 88\nold") == "77"
+    assert kernel.value("colorsys.ONE_THIRD") == "88"
     assert "needs two functions" in kernel.attempt("nbc.add_state('x', 1, 2)").error
 
 
