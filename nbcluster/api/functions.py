@@ -58,9 +58,9 @@ class RemoteFunction(Generic[R]):
         For a generator function, the Ref is a `Stream` of its items. `num_returns=` gives a list of Refs.
         """
         client = session.client()
+        task_spec, call, deps = self._prepare(client, args, kwargs)
         self._code.check(args, kwargs)
         submit: Callable[..., Ref[Any]] = client.submit_stream if self._streams else client.submit
-        task_spec, call, deps = self._prepare(client, args, kwargs)
         ref = submit(task_spec, self._name, call, deps, users=True)
         return ref if self._num_returns == 1 else cast(Any, returns.parts_of(ref, self._num_returns))
 

@@ -16,7 +16,7 @@ from nbcluster.protocol.request import Request
 from nbcluster.values import pickling
 from nbcluster.values.pickling import Pickled, Sealed
 
-_REQUEST = Request(cpus=0, retries=2)
+_REQUEST = Request(cpus=0, retries=2, is_brief=True)
 
 
 def parse(value: Any, streams: bool) -> int:

@@ -170,6 +170,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """How often its client's packages have changed. A worker from before may have imported older ones."""
     outlives_head: bool = False
     """Only a node that has a mailbox will do."""
+    is_brief: bool = False
+    """Its tasks take less time than a process does to start, so one worker on a node serves them all."""
     call_retries: int | None = None
     """For a call, in place of its actor's `retries`."""
 

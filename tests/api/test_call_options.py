@@ -128,3 +128,10 @@ def test_arguments_that_fit_a_decorators_wrapper_do_not_warn():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert nbc.get([nbc.remote(seeded).remote(1), Model.remote(size=2).double.remote(n=2)]) == [1, 4]
+
+
+def test_many_parts_share_one_worker():
+    pair, before = nbc.remote(divmod, num_returns=2), {worker.pid for worker in nbc.workers()}
+    parts = [part for n in range(300) for part in pair.remote(n, 3)]
+    assert nbc.get(parts) == [part for n in range(300) for part in divmod(n, 3)]
+    assert len({worker.pid for worker in nbc.workers()} - before) < 8  # Other tasks with no CPU get 32.

@@ -51,14 +51,17 @@ class Tasks:
     def __init__(self, most: int | None, options: dict[str, Any]) -> None:
         self._room, self._options = most or sys.maxsize, options
         self._last: Callable[[], RemoteFunction[Any] | None] = lambda: None
-        """The latest function stays pickled for as long as a call of it is unfinished."""
+        """The latest function stays pickled while a call of it is unfinished, or while its module has it."""
         self._last_id = 0
 
     def prepare(self, client: Client, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         remote = self._last() if self._last_id == id(function) else None
         if remote is None:
             remote = for_futures(function, self._options)
-            self._last, self._last_id = weakref.ref(remote), id(function)
+            module = sys.modules.get(getattr(function, "__module__", ""))
+            is_alive_anyway = getattr(module, calls.name_of(function), None) is function
+            self._last = (lambda: remote) if is_alive_anyway else weakref.ref(remote)
+            self._last_id = id(function)
         task_spec, pickled, deps = remote._prepare(client, args, kwargs)
         call = Call.of(client, remote._name, pickled, deps)
         call.task_spec = task_spec

@@ -164,7 +164,7 @@ def resume(state: SchedulerState, lease: Lease) -> None:
 
 def _lend(state: SchedulerState, lease: Lease, sign: int) -> None:
     lease.capacity.adjust(lease.lendable, sign)
-    if len(lease.sched_class.leases) >= worker_limits.WORKER_LIMIT:
+    if worker_limits.may_be_at_limit(lease.sched_class, len(lease.sched_class.leases)):
         state.wake_node(lease.node)
     elif sign > 0:
         state.wake(lease.capacity)
@@ -196,7 +196,7 @@ def release(state: SchedulerState, lease: Lease) -> None:
     lease.process = lease.actor = None
     lease.capacity.adjust(lease.grant, +1)
     state.wake(lease.capacity)
-    if node.spec.max_workers or len(sched_class.leases) + 1 >= worker_limits.WORKER_LIMIT:
+    if node.spec.max_workers or worker_limits.may_be_at_limit(sched_class, len(sched_class.leases) + 1):
         state.wake_node(node)
     if lease.capacity.is_bundle:
         group = state.groups[sched_class.request.group]

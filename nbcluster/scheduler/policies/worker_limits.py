@@ -12,22 +12,27 @@ from nbcluster.scheduler.state.scheduler_state import SchedulerState
 WORKER_LIMIT = 32
 
 
-def _bound(node: Node) -> int:
-    return max(WORKER_LIMIT, len(node.capacity.slot_total))
+def may_be_at_limit(sched_class: SchedulingClass, workers: int) -> bool:
+    """With this many in the whole cluster."""
+    return sched_class.request.is_brief or workers >= WORKER_LIMIT
+
+
+def _bound(sched_class: SchedulingClass, node: Node) -> int:
+    return 1 if sched_class.request.is_brief else max(WORKER_LIMIT, len(node.capacity.slot_total))
 
 
 def is_at_limit(sched_class: SchedulingClass, node: Node, grant: Grant | None = None) -> bool:
     if (
-        len(sched_class.leases) < WORKER_LIMIT
+        not may_be_at_limit(sched_class, len(sched_class.leases))
         or sched_class.kind != "task"
         or sched_class.request.reserve_nothing
     ):
         return False
     here = [lease for lease in node.leases if lease.sched_class is sched_class]
     waiting = sum(lease.blocked is not None for lease in here)
-    if grant and not grant.cpus and len(here) - waiting >= _bound(node):
+    if grant and not grant.cpus and len(here) - waiting >= _bound(sched_class, node):
         return True
-    return waiting >= _bound(node) * sched_class.limit_factor
+    return waiting >= _bound(sched_class, node) * sched_class.limit_factor
 
 
 def tick(state: SchedulerState) -> None:
