@@ -117,7 +117,7 @@ class ActorPool:
             with ExitStack() as stack:
                 for number, results, error in stack.enter_context(closing(balancer.run(ordered=False))):
                     done[number], count = results, count + len(results)
-                    if error:
+                    if error is not None:
                         errors[number] = error
                         if fail_fast:
                             break
@@ -154,7 +154,7 @@ class ActorPool:
         def each_result() -> Generator[Any, None, None]:
             with closing(balancer.run(ordered)) as outcomes:
                 for _, results, error in outcomes:
-                    if error and not return_exceptions:
+                    if error is not None and not return_exceptions:
                         raise error
                     yield from results
 

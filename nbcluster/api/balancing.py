@@ -10,6 +10,7 @@ from typing import Any
 
 from nbcluster.api import calls
 from nbcluster.api.actors import ActorMethod
+from nbcluster.client import shipping
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref, cancel_all, mark_read, value_of, when_settled
 from nbcluster.protocol import messages as m
@@ -30,6 +31,8 @@ _BRIEF = 0.2
 class _Call:
     number: int
     arguments: Sequence[Any]
+    packed: tuple[m.Value, tuple[str, ...], list[Any]] | None = None
+    """With its inputs and what it holds. A second attempt must not see what the caller has changed since."""
     sent_at: float = 0.0
     deaths: int = 0
 
@@ -132,11 +135,13 @@ class Balancer:
         member = min(free, key=lambda it: (len(it.calls), it.answered_at))
         client, call.sent_at = self._client, time.monotonic()
         try:
-            arguments = calls.arguments(self._name, call.arguments, self._kwargs)
+            if call.packed is None:
+                pickled, deps = calls.arguments(self._name, call.arguments, self._kwargs)
+                call.packed, call.arguments = (shipping.pack(client, pickled), deps, pickled.refs), ()
         except Exception as error:
             self._finish(call, error)
         else:
-            ref = client.submit(member.method._task_spec(client), self._name, *arguments)
+            ref = client.submit(member.method._task_spec(client), self._name, *call.packed[:2])
             member.calls[self._watch(member, ref)] = call
         return True
 

@@ -11,7 +11,7 @@ from nbcluster.client.refs import Ref, cancel_all, client_of, value_of
 from nbcluster.errors import ClusterError, with_results
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
-from nbcluster.values import pickling
+from nbcluster.values import exceptions
 
 _PROGRESS = "_nbcluster_progress"
 """The attribute by which the interrupt that has ended a map says how far that had got."""
@@ -39,12 +39,9 @@ def forget() -> None:
 
 
 def _without_frames(outcome: Any) -> Any:
-    """An error's traceback leads to its caller's variables, which must not be kept."""
-    if not isinstance(outcome, BaseException):
-        return outcome
-    from nbcluster.values import exceptions
-
-    return pickling.loads(exceptions.without_chain(outcome))
+    if type(outcome) is CancelledError:  # There may be very many.
+        return CancelledError(*outcome.args)
+    return exceptions.copy_without_variables(outcome) if isinstance(outcome, BaseException) else outcome
 
 
 def adopt(error: BaseException) -> str:

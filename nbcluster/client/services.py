@@ -29,7 +29,7 @@ class Service:
         except LookupError as error:
             raise ClusterError(f"The process that started this work cannot be asked: {error}") from None
         result, raised = pickling.loads(layout.from_inline(answer))
-        if raised:
+        if raised is not None:
             raise raised
         return result
 

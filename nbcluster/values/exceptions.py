@@ -17,6 +17,7 @@ from nbcluster.values.pickling import Pickled
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST = 16_000
+_LONGEST_CHAIN = 20
 _DEEPEST = 300
 _MOST_MEMBERS = 15
 """As many as Python shows of an exception group."""
@@ -139,13 +140,18 @@ def pack(error: BaseException, depth: int = 0, here: Whereabouts | None = None) 
     return raised
 
 
+def copy_without_variables(error: BaseException) -> BaseException:
+    """With its traceback's lines, but not its frames or its chain, which lead to its callers' variables."""
+    return unpack(pack(error, depth=_LONGEST_CHAIN))
+
+
 def _history(error: BaseException, depth: int, here: Whereabouts | None = None) -> Raised:
     frames = list(_frames(users_frames(error.__traceback__), here))
     if len(frames) > _DEEPEST:
         frames[_DEEPEST // 2 : -_DEEPEST // 2] = []
     text = "".join(traceback.format_exception_only(type(error), error)).strip()[:_LONGEST]
     raised = Raised(text, None, frames)
-    if depth < 20:
+    if depth < _LONGEST_CHAIN:
         if error.__cause__:
             raised.cause = pack(error.__cause__, depth + 1)
         elif error.__context__ and not error.__suppress_context__:
@@ -162,7 +168,7 @@ class _Salvaged:
     def __init__(self, error: BaseException) -> None:
         def safe(value: Any) -> Any:
             try:
-                without_chain(value)
+                _without_chain(value)
             except Exception:
                 return repr(value)
             return value
@@ -173,7 +179,7 @@ class _Salvaged:
         return self._reduced
 
 
-def without_chain(value: Any) -> Pickled:
+def _without_chain(value: Any) -> Pickled:
     """A `Raised` has the chain, so that each of its exceptions loads or fails by itself."""
     pickler = pickling.Pickler()
     pickler.takes_extras = False
@@ -183,10 +189,10 @@ def without_chain(value: Any) -> Pickled:
 
 def _pickle(error: BaseException) -> Pickled | None:
     try:
-        return without_chain(error)
+        return _without_chain(error)
     except Exception:
         try:
-            return without_chain(_Salvaged(error))
+            return _without_chain(_Salvaged(error))
         except Exception:
             return None
 

@@ -91,6 +91,22 @@ def test_a_dead_actors_items_go_to_another(pool, gate, capsys):
     assert len(pool) == 1
 
 
+def test_an_item_that_is_tried_again_is_as_it_was(pool, gate):
+    class Frame:
+        def __call__(self):
+            if self.number == 0 and not gate.arrivals():
+                gate.arrive()
+                os._exit(1)
+            return self.number
+
+    def refilled(frame):
+        for number in range(20):
+            frame.number = number
+            yield frame
+
+    assert pool.map(refilled(Frame()), method="run") == list(range(20))
+
+
 def test_an_item_that_kills_every_actor_costs_no_other_its_result(pool):
     with pytest.raises(nbc.ActorDiedError, match="exited with code 3") as caught:
         pool.map([int, lambda: os._exit(3), *[int] * 300], method="run")

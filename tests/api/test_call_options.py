@@ -78,7 +78,8 @@ def test_cancelling_or_stopping_a_part_reaches_the_task(gate):
         model.result()
     model, score = search.remote()
     gate.reached(2)
-    score.stop()
+    while not nbc.wait([score], timeout=0.002)[0]:
+        score.stop()
     assert nbc.get([model, score]) == ["model", "score"]
 
 

@@ -36,7 +36,8 @@ def results(futures: list[Future[list[Any]]], timeout: float | None) -> Iterator
 def _results(left: deque[Future[list[Any]]], deadline: float | None) -> Iterator[Any]:
     try:
         while left:
-            if error := left[0].exception(None if deadline is None else deadline - time.monotonic()):
+            error = left[0].exception(None if deadline is None else deadline - time.monotonic())
+            if error is not None:
                 yield from vars(error).pop(_EARLIER, ())
             yield from left.popleft().result()
     finally:

@@ -91,8 +91,7 @@ class BackgroundRuns:
                     session.active.client.prompts.answer()
         chosen = [count for count in self._lines if counts is None or count in counts]
         for count in () if frontend.here.is_attended else chosen:
-            if not self._lines[count].is_seen:
-                self._lines[count].is_seen = True
+            if not self._lines[count].was_shown_again:
                 self.show_output(count)
         failed = {count: self._failures.pop(count)[1] for count in chosen if count in self._failures}
         if failed:
@@ -155,7 +154,7 @@ class BackgroundRuns:
         if line is None:
             known = listed(f"In[{each}]" for each in reversed(self._lines)) or "none"
             raise ValueError(f"Output is kept for the last {_RECORDS} background cells, which are: {known}.")
-        here = self._variables.frontend.here
+        here, line.was_shown_again = self._variables.frontend.here, line.has_ended
         here.show("display_data", {"data": bundle(line.text or "It has just started."), "metadata": {}})
         here.replay(line.record.outputs)
 

@@ -31,6 +31,8 @@ class BackgroundLine(StatusLine):
         self.has_ended = False
         self.is_seen = False
         """Whether a page is known to show the cell's output to its end."""
+        self.was_shown_again = False
+        """Whether all of it has been shown under a later cell."""
         self._widget: Any = None
         self._is_drawn = self._shows_record = False
         destination.on_output = self._before_output

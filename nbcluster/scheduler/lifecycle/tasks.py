@@ -156,6 +156,8 @@ def cancel(
         if task_spec.takes_part and task.deps and (whole := state.tasks.get(task.deps[0])):
             todo.append(whole)  # Its outcome becomes this one's.
             continue
+        if task_spec.takes_part and how == "ask":
+            continue  # The result is there, and stopping must not lose it.
         lease = task.lease if task.state is SENT else None
         running = bool(lease and task in lease.running)
         if lease and how == "unless running":

@@ -66,10 +66,12 @@ def test_unattended_cells_can_stay_in_the_background_and_wait_shows_them(kernel,
         return kernel.finish(kernel.start(code, allow_stdin=False))
 
     run("%cluster wait\n%env NBCLUSTER_BACKGROUND=always")
-    run(f"%%remote -b\n{gate.as_code}\nprint('said')\n1 / 0")
+    background = run(f"%%remote -b\n{gate.as_code}\nprint('said')\n1 / 0")
     gate.open()
+    kernel.until(lambda: any(line.startswith("Failed") for line in background.status_lines))
     cell = run("__import__('os').environ.pop('NBCLUSTER_BACKGROUND')\n%cluster wait")
     assert "said" in cell.stdout and "ZeroDivisionError" in cell.error
+    assert run("%cluster wait").stdout == ""
 
 
 @pytest.mark.slow
