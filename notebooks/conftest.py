@@ -2,7 +2,11 @@ import pytest
 
 from tests.support.needs import need
 
-SLOW = {"fine-tuning.ipynb": ["torch", "transformers"], "search.ipynb": ["optuna"]}
+SLOW = {
+    "background-sweep.ipynb": [],
+    "fine-tuning.ipynb": ["torch", "transformers"],
+    "search.ipynb": ["optuna"],
+}
 """Each with the modules that it needs."""
 
 

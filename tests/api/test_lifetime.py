@@ -13,6 +13,8 @@ import pytest
 import nbcluster as nbc
 from tests.support.waiting import cluster_processes, is_running, named, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def private_tmp():

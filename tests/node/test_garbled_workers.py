@@ -12,6 +12,8 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.peers import OWN_NODE
 from nbcluster.transport import pair
 
+pytestmark = pytest.mark.slow
+
 FRAME = pair.stream_frame([m.Activity("some words")])
 NONSENSE = {
     "text": b"epoch 1, loss 0.25\n",

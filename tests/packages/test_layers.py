@@ -10,6 +10,8 @@ from tests.support.lab import new_lab
 from tests.support.package_index import make_wheel
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site():
@@ -60,7 +62,6 @@ def test_a_failed_install_shows_uvs_reason(site):
         assert "a list of requirements" in site.kernel.attempt(f"%%remote --packages {bad}\n1").error
 
 
-@pytest.mark.slow
 def test_a_node_with_its_own_environment_says_what_differs(site):
     lab, environment = site.lab, site.lab.folder / "notebooks-own"
     lab.here.run(sys.executable, "-m", "venv", "--without-pip", environment)

@@ -11,6 +11,8 @@ import pytest
 from tests.support import macos
 from tests.support.waiting import cluster_processes, is_running, until
 
+pytestmark = pytest.mark.slow
+
 LINUX_ONLY = [
     "open('/proc/self/stat')",
     "os.stat('/sys/fs/cgroup')",

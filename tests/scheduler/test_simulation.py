@@ -56,7 +56,7 @@ def test_random_work_survives_random_faults():
 
 def test_the_worker_limit_stops_no_work(monkeypatch):
     monkeypatch.setattr(worker_limits, "WORKER_LIMIT", 1)
-    monkeypatch.setattr(worker_limits, "_bound", lambda node: 1)
+    monkeypatch.setattr(worker_limits, "_bound", lambda sched_class, node: 1)
     assert run(range(20))["CPUs lent"]
 
 

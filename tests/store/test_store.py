@@ -16,6 +16,8 @@ from nbcluster import system
 from nbcluster.store.object_store import ObjectStore
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 MB = 2**20
 SMALLEST = 2
 """MiB. The store also holds the source of the local modules, which is smaller than that."""

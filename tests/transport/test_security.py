@@ -21,6 +21,8 @@ from nbcluster.transport import cluster_file, keys, link, sockets, uplink
 from tests.support.hosts import command_lines_and_environments
 from tests.support.waiting import is_running, until
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def peer(address, secrets):
