@@ -77,15 +77,18 @@ class ActorMethod:
 
     def options(self, **options: Any) -> "ActorMethod":
         """The same method with a `name`, `num_returns` or `retries` of its own."""
-        *same, old = self.__reduce__()[1]
-        return ActorMethod(*same, {**old, **options})  # type: ignore[call-arg]
+        return ActorMethod(*self._definition(), {**self._options, **options})
+
+    def _definition(self) -> tuple[Ref[Any], str, str, str, bool, Parameters]:
+        """The constructor's arguments, but for the options."""
+        doc = self.__doc__ or ""
+        return self._actor, self._label, self._method, doc, self._streams, self._check.parameters
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self._name} runs in an actor. Use .{self._method}.remote(...).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        described = self._label, self._method, self.__doc__, self._streams, self._check.parameters
-        return ActorMethod, (self._actor, *described, self._options)
+        return ActorMethod, (*self._definition(), self._options)
 
     def __repr__(self) -> str:
         return f"<actor method {self._name}>"

@@ -120,8 +120,9 @@ class Balancer:
         return ref
 
     def _probe(self, member: _Member) -> None:
-        probe = ActorMethod(member.method._actor, member.method._label, "__sizeof__", "")
-        ref = probe.options(name=f"{member.method._label}.ready").remote()
+        """Call a method that every object has, which is answered once the actor is ready."""
+        actor, label = member.method._actor, member.method._label
+        ref = ActorMethod(actor, label, "__sizeof__", "", options={"name": f"{label}.ready"}).remote()
         mark_read(ref)
         member.probe = self._watch(member, ref)
 

@@ -49,10 +49,9 @@ def places(client: Client, request: Request, each: str) -> dict[str, Request]:
 
 def capacity(client: Client, request: Request) -> int:
     """How many such tasks the nodes that are here could run at once, and at least 1."""
-    cpus = UNIT if request.cpus is None else request.cpus
     count = 0
     for node in matching_nodes(client, request):
-        fits = [node.cpus * UNIT // (cpus or UNIT), node.memory // (request.memory or 1)]
+        fits = [node.cpus * UNIT // (request.cpus or UNIT), node.memory // (request.memory or 1)]
         if request.wants_gpu:
             gpus = len(request.gpu_ids or node.gpus) * UNIT * bool(node.gpus)
             fits.append(gpus // (request.gpus or request.gpu_count * UNIT))

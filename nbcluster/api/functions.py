@@ -31,10 +31,16 @@ _STORED_A_SECOND = 1e9
 class _Code:
     """What a function and all its `.options()` share."""
 
-    check: ArgumentCheck
+    name: str
+    function: Callable[..., Any]
     constant: tuple[Capture, Pickled] | None = None
     calls: int = 0
     warned: bool = False
+
+    @functools.cached_property
+    def check(self) -> ArgumentCheck:
+        """Reading a signature is slow, and an executor's calls are never checked."""
+        return ArgumentCheck(self.name, parameters_of(self.function))
 
 
 class RemoteFunction(Generic[R]):
@@ -48,7 +54,7 @@ class RemoteFunction(Generic[R]):
         self._num_returns = returns.parse(options.get("num_returns"), self._streams)
         self._request = parse_request(without(options, "num_returns"), retries=RETRIES)
         self._name = self._request.name or calls.name_of(function)
-        self._code = code or _Code(ArgumentCheck(self._name, parameters_of(function)))
+        self._code = code or _Code(self._name, function)
         self._defined: tuple[Origin, Ref[Any] | None, Pickled | None, Ref[Any]] | None = None
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Ref[R]:

@@ -52,6 +52,10 @@ class Curve:
     def __len__(self) -> int:
         return len(self._even)
 
+    @property
+    def last_value(self) -> float:
+        return self._notable["last"][3]
+
     def points(self) -> list[Point]:
         return sorted({point[0]: point for point in (*self._even, *self._notable.values())}.values())
 
@@ -116,9 +120,8 @@ class Runs:
                 reports: dict[int, dict[str, Any]] = {}
                 for metric, curve in run.curves.items():
                     for number, step, time, value in curve.points():
-                        reports.setdefault(number, {"run": run.name, "step": step, "time": time})[metric] = (
-                            value
-                        )
+                        row = reports.setdefault(number, {"run": run.name, "step": step, "time": time})
+                        row[metric] = value
                 found += (row for _, row in sorted(reports.items(), key=itemgetter(0)))
         return found
 

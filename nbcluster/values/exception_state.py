@@ -16,7 +16,7 @@ from nbcluster.values.introspection import attributes, class_attribute, native_b
 
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # From Python 3.11.
 _LINKS = ("__cause__", "__context__")
-_LONGEST_CHAIN = 20
+LONGEST_CHAIN = 20
 _NOT_STATE = ("obj", "message", "exceptions")
 """An `AttributeError`'s object can be anything, of any size. A group's fields are set when it is made."""
 
@@ -65,7 +65,7 @@ def _has_short_chain(error: BaseException) -> bool:
         for link in (each.__cause__, each.__context__):
             if link is not None and not any(link is seen for seen in chain):
                 chain.append(link)
-        if len(chain) > _LONGEST_CHAIN:
+        if len(chain) > LONGEST_CHAIN:
             return False
     return True
 

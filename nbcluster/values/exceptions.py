@@ -17,7 +17,6 @@ from nbcluster.values.pickling import Pickled
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST = 16_000
-_LONGEST_CHAIN = 20
 _DEEPEST = 300
 _MOST_MEMBERS = 15
 """As many as Python shows of an exception group."""
@@ -142,7 +141,7 @@ def pack(error: BaseException, depth: int = 0, here: Whereabouts | None = None) 
 
 def copy_without_variables(error: BaseException) -> BaseException:
     """With its traceback's lines, but not its frames or its chain, which lead to its callers' variables."""
-    return unpack(pack(error, depth=_LONGEST_CHAIN))
+    return unpack(pack(error, depth=exception_state.LONGEST_CHAIN))
 
 
 def _history(error: BaseException, depth: int, here: Whereabouts | None = None) -> Raised:
@@ -151,7 +150,7 @@ def _history(error: BaseException, depth: int, here: Whereabouts | None = None) 
         frames[_DEEPEST // 2 : -_DEEPEST // 2] = []
     text = "".join(traceback.format_exception_only(type(error), error)).strip()[:_LONGEST]
     raised = Raised(text, None, frames)
-    if depth < _LONGEST_CHAIN:
+    if depth < exception_state.LONGEST_CHAIN:
         if error.__cause__:
             raised.cause = pack(error.__cause__, depth + 1)
         elif error.__context__ and not error.__suppress_context__:

@@ -27,10 +27,13 @@ def _by_metric(runs: list[Run]) -> dict[str, Lines]:
 
 
 def as_text(runs: list[Run]) -> str:
-    return "\n".join(
-        f"{metric}: " + ", ".join(f"{run.name} {it[-1][3]:.4g}" for run, it in [*lines.items()][-_COLOURS:])
-        for metric, lines in _by_metric(runs).items()
-    )
+    """The last value of each curve that has a place in a legend."""
+    latest: dict[str, list[str]] = {}
+    with curves.runs.lock:
+        for run in runs[-_MOST_LINES:]:
+            for metric, curve in run.curves.items():
+                latest.setdefault(metric, []).append(f"{run.name} {curve.last_value:.4g}")
+    return "\n".join(f"{metric}: {', '.join(texts[-_COLOURS:])}" for metric, texts in latest.items())
 
 
 def charts(runs: list[Run]) -> Html:
