@@ -14,7 +14,7 @@ Or, in any Python program:
 
     nbc.get(fit.remote(data))
 
-The names in `__all__` are the whole public API. Every submodule is private.
+The names in `__all__` and `nbcluster.engines` are the whole public API. Every other submodule is private.
 """
 
 import importlib

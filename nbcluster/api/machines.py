@@ -19,21 +19,24 @@ _SINGULAR_FLAGS = {"label": "labels", "resource": "resources"}
 
 
 def add_nodes(kind: str, **options: Any) -> str:
-    """Add a pool of nodes from `"ssh"`, `"slurm"` or `"ray"`, and return its name.
+    """Add a pool of nodes from `"ssh"`, `"slurm"`, `"kubernetes"` or `"ray"`, and return its name.
 
         nbc.add_nodes("ssh", hosts=["gpu-a", "gpu-b"])
         nbc.add_nodes("slurm", nodes=2, gpus=4, time="2h")
         nbc.add_nodes("slurm", gpus=1, time="1h", max_nodes=4, idle="5m")  # only while work waits
+        nbc.add_nodes("kubernetes", gpus=1, max_nodes=4)
         nbc.add_nodes("ray", address="auto", nodes=2, cpus=8)
 
     Every pool: name, nodes, min_nodes, max_nodes, idle, listen; and cpus, memory, resources, labels
     and the other settings of a node, as in `nbc.init`.
     ssh: hosts, python, setup, ssh_args, detached_idle.
     slurm: gpus, time, partition, account, python, setup, sbatch_args, shared_dir, detached_idle.
+    kubernetes: gpus, image, namespace, context, node_selector, tolerations, pod_template, python, setup,
+    detached_idle.
     ray: gpus, address.
 
     Without `python` or `setup`, a host that lacks this nbcluster gets an environment with the notebook's
-    packages. It returns once the hosts have joined, or once Slurm or Ray has taken the request;
+    packages. It returns once the hosts have joined, or once any other engine has taken the request;
     `wait_for_nodes` waits for the rest. The pool's jobs end with this process, unless they have detached
     workspaces. `kind` may also name a pool in the configuration.
     """

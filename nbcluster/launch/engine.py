@@ -15,10 +15,12 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from nbcluster.launch import environment
 from nbcluster.launch.left_running import Machine
 from nbcluster.protocol.request import Parser
 from nbcluster.protocol.settings import NodeSettings, parse_path
-from nbcluster.transport.cluster_file import ClusterFile
+from nbcluster.transport import invitation
+from nbcluster.transport.cluster_file import ClusterFile, dump_line
 
 LOG_TAIL = 3_000
 BOOT = "import sys; sys.path[:] = filter(None, sys.path); from nbcluster.cli import main; main()"
@@ -38,6 +40,24 @@ class Order:
         """For Python. With `-` the node reads one line of cluster file, and ends when its input does."""
         return ["-c", BOOT, "node", cluster_file, "--settings", msgspec.json.encode(self.settings).decode()]
 
+    def script(self, setup: str = "", python: str = "") -> str:
+        """Bash that becomes a node, and builds an environment for that if the machine needs one.
+
+        Write `keys` to its standard input, and keep that open for as long as the node is to run.
+        """
+        return start_script(setup, python, shlex.join(self.arguments()))
+
+    @property
+    def keys(self) -> bytes:
+        """The cluster file, as one line. Whoever reads it can run code, so keep it out of arguments."""
+        return dump_line(self.cluster)
+
+    @property
+    def invitation(self) -> bytes:
+        """What asks a node that was left running to do this job. It holds the keys."""
+        letter = invitation.Invitation(pool=self.settings.pool, job=self.id, cluster=self.cluster)
+        return invitation.dump_line(letter)
+
 
 @dataclass(frozen=True)
 class Report:
@@ -45,9 +65,13 @@ class Report:
 
     text: str
     ended: bool = False
+    is_revoked: bool = False
+    """Its machine is being taken away, or has been, though the pool did not ask for that."""
 
 
 class Engine(ABC):
+    """What gets machines for `nbc.add_nodes`. It starts, watches and ends jobs, and the pool decides when."""
+
     OPTIONS: ClassVar[dict[str, Parser]] = {}
     """Its own options. They arrive parsed, as keywords of the constructor."""
     ALLOCATES: ClassVar[bool] = True
@@ -61,6 +85,10 @@ class Engine(ABC):
     """Its options leave open what a node will offer."""
     mailboxes = ""
     """Where its nodes hear of a new head. With that and the last four methods, they can outlive one."""
+
+    @classmethod  # noqa: B027
+    def check(cls) -> None:
+        """Called before its options are read. Raises ClusterError if a package that it needs is missing."""
 
     def __init__(self, node: NodeSettings, listen: str) -> None:
         self.node = node
@@ -76,7 +104,10 @@ class Engine(ABC):
 
     @abstractmethod
     def poll(self, jobs: Collection[str]) -> dict[str, Report]:
-        """News of jobs that lack a node. It is called often, and may leave any of them out."""
+        """News of jobs that lack a node. It is called often, and may leave any of them out.
+
+        It may add any of its other jobs. If one of those has ended, its work is told why at once.
+        """
 
     @abstractmethod
     def log(self, job: str) -> str:
@@ -93,7 +124,10 @@ class Engine(ABC):
         """Called last, when no job is left."""
 
     def ticket(self, job: str) -> tuple[str, dict[str, Any]]:
-        """What a later pool knows this job by, and the options for a pool of this machine alone."""
+        """What a later pool knows this job by, and the options for a pool of this machine alone.
+
+        It is called again and again while the job has detached workspaces.
+        """
         raise NotImplementedError
 
     def is_for(self, ticket: str) -> bool:
@@ -143,6 +177,13 @@ def node_script(setup: str, python: str, arguments: str, launcher: str = "") -> 
     if not python:
         lines.append('[ -x "$nbcluster_python" ] || nbcluster_python=python3')
     return "\n".join([*lines, f'exec {launcher} "$nbcluster_python" {arguments}', ""])
+
+
+def start_script(setup: str, python: str, arguments: str) -> str:
+    """Like `node_script`, but with neither `setup` nor `python` it finds or builds an environment."""
+    return (
+        node_script(setup, python, arguments) if setup or python else environment.building_script(arguments)
+    )
 
 
 def tail(fd: int) -> str:

@@ -40,6 +40,7 @@ _MAX_FAILURES = 3
 """After this many failures in a row, a pool asks for jobs only when work waits, so someone sees them fail."""
 _UNKNOWN_MEMORY = 2**50
 """Memory that is promised until a node has shown how much there is."""
+_OUTPUT = ". Its output:\n"
 
 
 class Pool:
@@ -108,12 +109,17 @@ class Pool:
         status = listed((f"{text} ({n} times)" if n > 1 else text for text, n in statuses.items()), most=4)
         if not status and self.failure and now < self._retry_at:
             status = f"its last job failed, so the next is put off for {show_duration(self._backoff)}"
+        status = (
+            status
+            or f"has {self.present} of at most {plural(self._max_nodes, 'node')}, and grows when work waits"
+        )
+        if self.failure:
+            status += f". Before that, {self.failure.partition(_OUTPUT)[0]}"
         return m.Promise(
             self._plan.name,
             self._spec,
             self._max_nodes,
-            status
-            or f"has {self.present} of at most {plural(self._max_nodes, 'node')}, and grows when work waits",
+            status,
             open_ended=self._open_ended,
             error=self.failure if now < self._fail_fast_until and not self.coming else "",
             coming=self.coming,
@@ -160,13 +166,17 @@ class Pool:
     def _reconcile(self, now: float, job: PoolJob, nodes: dict[str, float] | None) -> None:
         """`nodes` is None if the head has no node of this job, and empty if it has only draining ones."""
         job.count_nodes(len(nodes or ()))
+        if nodes is not None and job.state is JobState.ENDED and self._engine.ALLOCATES:
+            self._send(m.JobEnded(self._plan.name, job.id, job.status))
         if nodes is not None:
             job.last_seen_at = now
             if job.coming and now > job.last_joined_at + _JOIN_TIMEOUT:
                 self._fail(now, f"{plural(job.coming, 'node')} of a job did not join", job)
                 job.coming = 0
         elif not (job.coming or job.expected):
-            self._stop([job])  # All of its nodes have drained.
+            if job.is_revoked:
+                self._fail(now, job.status, job)
+            self._stop([job], has_ended=job.is_revoked)  # All of its nodes have drained.
         elif job.state is JobState.ENDED:
             self._fail(now, job.status, job)
             self._stop([job], has_ended=self._engine.ALLOCATES)  # A login may end while its node goes on.
@@ -182,7 +192,7 @@ class Pool:
 
     def _fail(self, now: float, what: str, job: PoolJob | None = None) -> None:
         log = self._engine.log(job.id) if job else ""
-        self.failure = f"{what}. Its output:\n{log}" if log else what
+        self.failure = what + _OUTPUT + log if log else what
         self._failures += 1
         self._failed_at = now
         # Only a failure to start suggests that the next job will fail too.

@@ -32,6 +32,8 @@ class PoolJob:
         """It was asked for because work waited, not because the user gave a number."""
         self.status = ""
         """How it stands, in words for the user."""
+        self.is_revoked = False
+        """The engine has said that its machine is being taken away."""
         self.coming = nodes
         """Nodes that have yet to join."""
         self.expected = 0
@@ -61,6 +63,7 @@ class PoolJob:
         if self._state is JobState.ENDED and not report.ended:
             return
         self.status = report.text
+        self.is_revoked |= report.is_revoked
         if report.ended and self._state is not JobState.ENDED:
             self._change_state(JobState.ENDED)
 

@@ -72,6 +72,7 @@ def plan_pool(
 ) -> PoolPlan:
     """`name` serves if the options have none. Raises ValueError or TypeError, and starts nothing."""
     engine_class = _engine_class(kind)
+    engine_class.check()
     node_options = dict(NODE_OPTIONS)
     if engine_class.ALLOCATES:
         del node_options["cpu_ids"], node_options["gpu_ids"]

@@ -53,9 +53,12 @@ class NodeActor:
 class Ray(Engine):
     OPTIONS: ClassVar[dict[str, Parser]] = {"address": amounts.parse_text}
 
-    def __init__(self, node: NodeSettings, listen: str, address: str = "auto") -> None:
+    @classmethod
+    def check(cls) -> None:
         if not importlib.util.find_spec("ray"):
             raise ClusterError("A ray pool needs Ray. Install it with: pip install 'nbcluster[ray]'")
+
+    def __init__(self, node: NodeSettings, listen: str, address: str = "auto") -> None:
         super().__init__(replace(node, cpus=node.cpus or UNIT, gpu_ids=None if node.gpus else ()), listen)
         self._address = address
         self._jobs: dict[str, tuple[Any, Any]] = {}
@@ -84,10 +87,7 @@ class Ray(Engine):
             actor = maker.remote()
         except (ValueError, ray.exceptions.RayError) as error:
             raise ClusterError(f"Ray refused the actor: {error}") from None
-        self._jobs[order.id] = (
-            actor,
-            actor.run.remote(order.arguments(), cluster_file.dump_line(order.cluster)),
-        )
+        self._jobs[order.id] = actor, actor.run.remote(order.arguments(), order.keys)
         held = {"cpus": node.cpus, "gpus": node.gpus * UNIT, "memory": node.memory}
         what = listed(show_resource(name, amount) for name, amount in held.items() if amount)
         return Report(f"Ray has been asked for an actor with {what}")

@@ -133,10 +133,7 @@ class Slurm(Engine):
         self._slurm_ids[order.id] = number
         self._cluster_flags = [f"--clusters={cluster}"] if cluster else []
         try:
-            invitation.leave(
-                machine.mailbox,
-                invitation.Invitation(pool=order.settings.pool, job=order.id, cluster=order.cluster),
-            )
+            invitation.leave(machine.mailbox, order.invitation)
         except FileNotFoundError:
             return Report(f"the node in Slurm job {number} has ended", ended=True)
         return Report(f"the node in Slurm job {number} has been asked to join")

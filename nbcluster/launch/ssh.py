@@ -21,11 +21,11 @@ from msgspec.structs import replace
 
 from nbcluster.errors import ClusterError
 from nbcluster.launch import environment
-from nbcluster.launch.engine import SCRIPT_OPTIONS, Engine, Order, Report, node_script, parse_words, tail
+from nbcluster.launch.engine import SCRIPT_OPTIONS, Engine, Order, Report, parse_words, start_script, tail
 from nbcluster.launch.left_running import Machine
 from nbcluster.protocol.request import Parser
 from nbcluster.protocol.settings import NodeSettings
-from nbcluster.transport import cluster_file, invitation
+from nbcluster.transport import invitation
 
 _DEFAULTS = (
     "BatchMode=yes",  # Nobody could answer a prompt.
@@ -113,19 +113,11 @@ class Ssh(Engine):
             # Through a tunnel the node would take loopback for its own address, which others cannot reach.
             own_address = """ --host="$(echo "$SSH_CONNECTION" | cut -d' ' -f3)\""""
         order = Order(order.id, 1, replace(order.settings, name=_node_name(host)), cluster)
-        arguments, secrets = shlex.join(order.arguments()) + own_address, cluster_file.dump_line(cluster)
-        if self._setup or self._python:
-            script = node_script(self._setup, self._python, arguments)
-        else:
-            script = environment.building_script(arguments)
+        arguments, secrets = shlex.join(order.arguments()) + own_address, order.keys
+        script = start_script(self._setup, self._python, arguments)
         if mailbox:  # If that node has ended, a new one starts.
             script = invitation.delivering_script(mailbox) + script
-            secrets = (
-                invitation.dump_line(
-                    invitation.Invitation(pool=order.settings.pool, job=order.id, cluster=cluster)
-                )
-                + secrets
-            )
+            secrets = order.invitation + secrets
         # ssh keeps the first value that it gets for an option, so the user's come first.
         options = [*self._ssh_args, *(f"-o{option}" for option in _DEFAULTS), "-T", *tunnel]
         output = tempfile.TemporaryFile()  # noqa: SIM115

@@ -118,7 +118,7 @@ class Agent:
         cleanup.callback(lambda: self._mirrors.close() if self._mirrors else None)
         signal.signal(signal.SIGCHLD, self._note_child)
         self._worker_pool = worker_pool = WorkerPool(
-            loop, self._spec, self._devices, settings.idle_timeout, send
+            loop, self._spec, self._devices, settings.idle_timeout, send, pins=not settings.shares_cores
         )
         worker_pool.on_question = self._worker_asks
         cleanup.callback(reaper.kill_all, worker_pool)

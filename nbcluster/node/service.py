@@ -43,7 +43,8 @@ class Service:
             os.path.expandvars(settings.name) if settings.pool else settings.name
         ) or socket.gethostname().partition(".")[0]
         self.settings = replace(settings, name=name, cpus=cpus, cpu_ids=cores)
-        system.pin(os.getpid(), cores)
+        if not settings.shares_cores:
+            system.pin(os.getpid(), cores)
         self._devices = Devices(settings.gpu_ids, settings.simulate_gpus, settings.share)
         if len(self._devices.gpus) < settings.gpus:
             found = self._devices.problem or f"it sees {len(self._devices.gpus)}"

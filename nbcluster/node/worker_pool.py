@@ -55,13 +55,14 @@ class WorkerPool:
         devices: Devices,
         idle_timeout: float,
         send: Callable[[m.Message], None],
+        pins: bool = True,
     ) -> None:
         self.workers: dict[int, WorkerHandle] = {}
         """Every worker that has not been reaped, by its pid."""
         self.leases: dict[str, NodeLease] = {}
         self.trackers = Trackers()
         self._loop, self._spec, self._devices, self._send = loop, spec, devices, send
-        self._idle_timeout = idle_timeout
+        self._idle_timeout, self._pins = idle_timeout, pins
         self._has_gpus = any(not gpu.simulated for gpu in spec.gpus)
         self._whole_cpus = math.ceil(spec.cpus / UNIT)
         self._workers_by_id: dict[str, WorkerHandle] = {}
@@ -190,7 +191,7 @@ class WorkerPool:
         lease.actor = worker.output.actor = message.actor
         lease.pinned_cores, lease.inherited = message.cores, set(lease.tasks)
         self._update_shared_cores()
-        worker.pin(lease.pinned_cores or self._shared_cores)
+        self._pin(worker, lease)
         self._send(m.Opened(lease.id, worker.id, worker.pid))
 
     # Finding a worker for a lease.
@@ -222,7 +223,7 @@ class WorkerPool:
                 reason = f"got no worker: node {self._spec.name} could not start one ({error})."
                 return self._refuse(lease, "UnschedulableError", reason)
         worker.begin_lease(lease.id, lease.key, lease.reason, lease.actor)
-        worker.pin(lease.pinned_cores or self._shared_cores)
+        self._pin(worker, lease)
         self._send(m.Opened(lease.id, worker.id, worker.pid))
         lease.activate(worker)
 
@@ -340,7 +341,11 @@ class WorkerPool:
         self._shared_cores = unpinned or self._spec.cores
         for lease in self.leases.values():
             if lease.worker and not lease.pinned_cores:
-                lease.worker.pin(self._shared_cores)
+                self._pin(lease.worker, lease)
+
+    def _pin(self, worker: WorkerHandle, lease: NodeLease) -> None:
+        if self._pins:
+            worker.pin(lease.pinned_cores or self._shared_cores)
 
     # News of workers.
 

@@ -13,7 +13,7 @@ from nbcluster.protocol.request import Request
 
 T = TypeVar("T")
 
-WIRE_VERSION = 7
+WIRE_VERSION = 8
 INLINE_LIMIT = 256 * 1024
 """A value up to this size rides in messages. A larger one is a segment in a store."""
 CHUNK = 1024 * 1024
@@ -330,6 +330,14 @@ class Drain(Message):
     """The node's allocation is ending, so users are told what is at risk."""
     job: str = ""
     """When the head tells the node's pool."""
+
+
+class JobEnded(Message):
+    """From a pool: the nodes of this job are gone, so the head need not wait for their silence."""
+
+    pool: str
+    job: str
+    reason: str
 
 
 class Write(Message):
@@ -793,7 +801,7 @@ AnyQuery = Union[  # noqa: UP007
 ]  # fmt: skip
 
 AnyMessage = Union[  # noqa: UP007
-    Logged, Yield, Taken, Item, BackUp, Forked, InTheWay,
+    Logged, Yield, Taken, Item, BackUp, Forked, InTheWay, JobEnded,
     TaskSpec, Submit, OnJoin, Put, Announce, Acquire, Release, Watch, Cancel, End, Blocked, Ask, Promise,
     Drain, Write, Read, Settled, Answer, Output, Notice, Open, Run, Recall, Interrupt, Close,
     Forget, Stop, Join, Done, Opened, Returned, Exited, Copied, Replicate, Usage, Relay, Started,

@@ -335,7 +335,7 @@ def describe(request: Request, default_cpus: int = 0) -> str:
     if request.packages:
         what += f" with {amounts.listed(request.packages)}"
     if request.outlives_head:
-        what += " in an SSH or Slurm pool"
+        what += " in an SSH, Slurm or Kubernetes pool"
     if request.labels:
         what += " on a node labelled " + ", ".join(f"{key}={value}" for key, value in request.labels)
     return what

@@ -65,6 +65,8 @@ class NodeSettings(Struct, frozen=True, omit_defaults=True):
     """When its allocation ends, in seconds since the epoch."""
     is_preemptible: bool = False
     """SIGTERM only gives notice of its end."""
+    shares_cores: bool = False
+    """Its CPUs are a share of time on cores that unseen neighbours use too, so it pins nothing."""
     mailboxes: str = ""
     """Given if its detached workspaces are to outlive the head: the folder for its mailbox."""
     detached_idle: float = DETACHED_IDLE

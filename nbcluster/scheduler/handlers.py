@@ -224,6 +224,7 @@ FROM_PROCESS: dict[type, Callable[[SchedulerState, Process, Any], None]] = {
     m.Cool: workers.cool,
     m.Ask: _ask,
     m.Promise: pools.promise,
+    m.JobEnded: nodes.job_ended,
     m.Activity: leases.note_activity,
     m.Forward: lambda state, _, message: queries.forward(state, message),
     m.Answer: lambda state, _, message: queries.answer(state, message),

@@ -27,10 +27,10 @@ def dump_line(invitation: Invitation) -> bytes:
     return msgspec.json.encode(invitation) + b"\n"
 
 
-def leave(mailbox: str, invitation: Invitation) -> None:
+def leave(mailbox: str, line: bytes) -> None:
     path = os.path.join(mailbox, _NAME)
     with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(dump_line(invitation))
+        file.write(line)
     os.replace(f"{path}.new", path)
 
 

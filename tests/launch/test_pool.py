@@ -38,7 +38,7 @@ def test_sizes(kind, options, first, least, most, idle):
 @pytest.mark.parametrize(
     ("kind", "options", "words"),
     [
-        ("pbs", {}, "There are ray, slurm and ssh"),
+        ("pbs", {}, "There are kubernetes, ray, slurm and ssh"),
         ("ssh", {}, "needs hosts"),
         ("ssh", {"hosts": "-oProxyCommand=x"}, "is not HOST"),
         ("ssh", {"hosts": "a;b"}, "is not HOST"),

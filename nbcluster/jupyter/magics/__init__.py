@@ -56,7 +56,7 @@ class ClusterMagics(Magics):
 
         How it runs:
           -w, --workspace NAME    in a process that keeps its resources, variables and state
-          --detached              with --workspace: outlive this kernel, on SSH, Slurm or a standing cluster
+          --detached              with --workspace: outlive this kernel, in a pool or a standing cluster
           -b, --background        return at once; cells that read its results wait for them
           --each node|gpu         once on every matching node or GPU
           --ranks 8               that many copies together, as under torchrun; also --ranks-per-node 4
@@ -98,7 +98,7 @@ class ClusterMagics(Magics):
         %cluster close WORKSPACE [--discard]                fetch what lives only there, then end it
         %cluster attach WORKSPACE                           take a detached workspace's variables and files
 
-        %cluster add ssh|slurm|ray [--gpus 4] ...           get machines; the flags are nbc.add_nodes's
+        %cluster add ssh|slurm|kubernetes|ray ...           get machines; the flags are nbc.add_nodes's
         %cluster remove POOL-OR-NODE [--force]              give them back
         """
         try:

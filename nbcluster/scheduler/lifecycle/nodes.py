@@ -113,6 +113,15 @@ def _keep_last_words(state: SchedulerState, node: Node) -> None:
         del state.last_words[next(iter(state.last_words))]
 
 
+def job_ended(state: SchedulerState, process: Process, message: m.JobEnded) -> None:
+    pool = state.pools.get(message.pool)
+    for node in list(state.nodes.values()) if pool and pool.process == process.id else ():
+        if (node.spec.pool, node.spec.job) == (message.pool, message.job):
+            node.leave_reason = message.reason
+            node_left(state, node, message.reason, may_return=False)
+            state.outbox[node.id].append(m.Stop(message.reason))
+
+
 def node_left(state: SchedulerState, node: Node, reason: str, may_return: bool) -> None:
     expected = node.state is NodeState.DRAINING
     reason = node.leave_reason = node.leave_reason or reason

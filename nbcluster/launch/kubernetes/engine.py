@@ -1,0 +1,167 @@
+"""One pod for each node. Kubernetes' client is slow to import, so only the pool's process does."""
+
+from __future__ import annotations
+
+import gzip
+import importlib.util
+import re
+import secrets
+import shlex
+import socket
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from nbcluster.errors import ClusterError
+from nbcluster.launch.engine import Engine, Order, Report, start_script
+from nbcluster.launch.kubernetes import in_pod, litter, manifests, options
+from nbcluster.launch.kubernetes.options import Json
+from nbcluster.launch.left_running import Machine
+from nbcluster.protocol.settings import NodeSettings
+from nbcluster.transport import cluster_file
+
+if TYPE_CHECKING:
+    from nbcluster.launch.kubernetes.job import PodJob
+
+_POOL = "nbcluster/pool"
+
+
+def _selector(labels: dict[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in labels.items())
+
+
+class Kubernetes(Engine):
+    OPTIONS = options.OPTIONS
+    mailboxes = in_pod.MAILBOXES
+
+    @classmethod
+    def check(cls) -> None:
+        if not importlib.util.find_spec("kubernetes"):
+            raise ClusterError(
+                "A kubernetes pool needs its client. Install it with: pip install 'nbcluster[kubernetes]'"
+            )
+
+    def __init__(
+        self,
+        node: NodeSettings,
+        listen: str,
+        image: str = "",
+        namespace: str = "",
+        context: str = "",
+        node_selector: Json | None = None,
+        tolerations: list[Json] | None = None,
+        pod_template: Json | None = None,
+        python: str = "",
+        setup: str = "",
+    ) -> None:
+        self._template = pod_template or {}
+        self._pod = manifests.with_options(self._template, image, node_selector or {}, tolerations or [])
+        node = manifests.size_node(self._pod, node)
+        super().__init__(replace(node, is_preemptible=True, shares_cores=True), listen)
+        self.vague = manifests.has_other_devices(self._pod)
+        self._namespace = namespace or self._pod.get("metadata", {}).get("namespace", "")
+        self._context, self._python, self._setup = context, python, setup
+        self._labels = {_POOL: secrets.token_hex(8)}
+        self._jobs: dict[str, PodJob] = {}
+
+    def open(self) -> str:
+        from nbcluster.launch.kubernetes.api import Api
+        from nbcluster.launch.kubernetes.job import delete_pod
+        from nbcluster.launch.kubernetes.watcher import Watcher
+
+        api = self._api = Api(self._context, self._namespace)
+        pods = api.call("list_namespaced_pod", label_selector=_selector(litter.MANAGED))["items"]
+        for pod in filter(litter.is_litter, pods):
+            delete_pod(api, pod["metadata"]["name"])
+        own_address = self._take_after_own_pod() if api.own_namespace else "127.0.0.1"
+        self._rehearse()
+        self._watcher = Watcher(api, _selector(self._labels))
+        return f"[{own_address}]:0" if ":" in own_address else f"{own_address}:0"
+
+    def _take_after_own_pod(self) -> str:
+        """Returns its address."""
+        from nbcluster.launch.kubernetes.api import Refused
+
+        api = self._api
+        try:
+            own = api.call("read_namespaced_pod", name=socket.gethostname(), namespace=api.own_namespace)
+        except Refused as error:
+            if "image" in manifests.node_container(self._pod):
+                return socket.gethostbyname(socket.gethostname())
+            raise ClusterError(f"the notebook's own image is not known, so give image=. {error}") from None
+        manifests.inherit(self._pod, own, is_neighbour=api.namespace == api.own_namespace)
+        return str(own["status"]["podIP"])
+
+    def _rehearse(self) -> None:
+        """So that a mistake is raised now, and not when work first needs a node."""
+        from nbcluster.launch.kubernetes.api import Refused
+
+        name = self._new_name("rehearsal")
+        bodies = {"pod": self._manifest(name), "secret": {"metadata": {"name": name}}}
+        for kind, body in bodies.items():
+            try:
+                self._api.call(
+                    f"create_namespaced_{kind}", body=body, dry_run="All", field_validation="Strict"
+                )
+            except Refused as error:
+                if not error.is_over_quota:
+                    raise
+
+    def _new_name(self, pool: str) -> str:
+        return "-".join(["nbcluster", *re.findall("[a-z0-9]+", pool.lower()), secrets.token_hex(3)])
+
+    def _manifest(self, name: str) -> Json:
+        return manifests.node_pod(self._pod, name, litter.MANAGED | self._labels, litter.this_keeper())
+
+    def _new_job(self, order: Order, name: str) -> PodJob:
+        from nbcluster.launch.kubernetes.job import PodJob
+
+        return PodJob(self._api, self._watcher, name, cluster_file.host_and_port(order.cluster.address))
+
+    def start(self, order: Order) -> Report:
+        job = self._new_job(order, self._new_name(order.settings.pool))
+        named = Order(order.id, 1, replace(order.settings, name=job.name), order.cluster)
+        script = start_script(self._setup, self._python, shlex.join(["-c", in_pod.BOOT, *named.arguments()]))
+        files = {manifests.SCRIPT: gzip.compress(script.encode(), 6), in_pod.KEYS: order.keys}
+        job.create(self._manifest(job.name), files)
+        self._jobs[order.id] = job
+        return job.report(lacks_its_node=True)
+
+    def poll(self, jobs: Collection[str]) -> dict[str, Report]:
+        self._watcher.keep_only({job.uid for job in self._jobs.values()})
+        return {name: job.report(name in jobs) for name, job in self._jobs.items()}
+
+    def log(self, job: str) -> str:
+        return self._jobs[job].log() if job in self._jobs else ""
+
+    def stop(self, jobs: Collection[str]) -> None:
+        with ThreadPoolExecutor(4) as threads:
+            for job in jobs:
+                if job in self._jobs:
+                    threads.submit(self._jobs.pop(job).delete)
+
+    def ticket(self, job: str) -> tuple[str, dict[str, Any]]:
+        with suppress(ClusterError):  # It is tried again at the next call.
+            self._jobs[job].detach()
+        place = {"namespace": self._api.namespace, "context": self._api.context}
+        return self._jobs[job].name, {"pod_template": self._template, **{k: v for k, v in place.items() if v}}
+
+    def resume(self, order: Order, machine: Machine) -> Report:
+        from nbcluster.launch.kubernetes.api import Refused
+
+        job = self._new_job(order, machine.ticket)
+        try:
+            job.invite(order.invitation, self._labels | {"nbcluster/invitation": secrets.token_hex(4)})
+        except Refused as error:
+            if error.status != 404:
+                raise
+            return Report(f"pod {job.name} has ended", ended=True)
+        self._jobs[order.id] = job
+        return Report(f"the node in pod {job.name} has been asked to join")
+
+    def leave(self, jobs: Collection[str]) -> None:
+        for job in jobs:
+            self._jobs.pop(job).leave()

@@ -1,0 +1,162 @@
+"""One node's pod, with its Secret and its tunnel."""
+
+import base64
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from nbcluster.errors import ClusterError
+from nbcluster.launch import environment
+from nbcluster.launch.engine import LOG_TAIL, Report
+from nbcluster.launch.kubernetes import in_pod, litter, manifests, status
+from nbcluster.launch.kubernetes.api import Api, Refused
+from nbcluster.launch.kubernetes.options import Json
+from nbcluster.launch.kubernetes.tunnel import Tunnel
+from nbcluster.launch.kubernetes.watcher import Watcher
+
+_GRACE = 2
+"""Seconds for a pod that is given back. Its values and files have left it by then."""
+
+
+def _encoded(files: dict[str, bytes]) -> dict[str, str]:
+    return {name: base64.b64encode(data).decode() for name, data in files.items()}
+
+
+def delete_pod(api: Api, name: str) -> None:
+    """One that is missed here ends by itself, as its node finds no head or no pool."""
+    with suppress(ClusterError):
+        api.call("delete_namespaced_pod", name=name, grace_period_seconds=_GRACE)
+
+
+class PodJob:
+    def __init__(self, api: Api, watcher: Watcher, name: str, head: tuple[str, int]) -> None:
+        self.name = name
+        self.uid = ""
+        """Empty while a quota keeps the pod from being made."""
+        self._api, self._watcher, self._head = api, watcher, head
+        self._unmade: tuple[Json, dict[str, bytes]] | None = None
+        self._over_quota = self._detail = ""
+        self._is_starting = False
+        self._tunnel: Tunnel | None = None
+        self._is_detached = False
+        self._changed_at = self._looked_at = time.monotonic()
+
+    def create(self, manifest: Json, files: dict[str, bytes]) -> None:
+        """The pod is made first, and waits for its Secret. It owns that, so the Secret cannot outlive it."""
+        self._unmade, pod = (manifest, files), None
+        try:
+            pod = self._api.call("create_namespaced_pod", body=manifest, field_validation="Strict")
+            metadata = {
+                "name": self.name,
+                "labels": litter.MANAGED,
+                "ownerReferences": [manifests.as_owner(pod)],
+            }
+            self._api.call("create_namespaced_secret", body={"metadata": metadata, "data": _encoded(files)})
+        except ClusterError as error:
+            if pod or not isinstance(error, Refused):  # With no answer, it may have been made.
+                with suppress(ClusterError):
+                    self._api.call("delete_namespaced_pod", name=self.name, grace_period_seconds=0)
+            if not (isinstance(error, Refused) and error.is_over_quota):
+                raise
+            self._over_quota = error.message.rpartition("forbidden: ")[2]
+        else:
+            self._unmade = None
+            self._follow(pod)
+
+    def _follow(self, pod: Json) -> None:
+        self.uid = pod["metadata"]["uid"]
+        self._watcher.follow(pod)
+
+    def invite(self, invitation: bytes, labels: dict[str, str]) -> None:
+        """Take over a detached pod. Any change to it makes the kubelet read its Secret anew."""
+        text = invitation + secrets.token_hex(8).encode()
+        data = _encoded({in_pod.INVITATION: text})
+        self._api.call("patch_namespaced_secret", name=self.name, body={"data": data})
+        self._follow(self._patch({"labels": labels}))
+        self._is_detached = True
+
+    def detach(self) -> None:
+        """From now on it outlives this process, and the notebook's pod."""
+        if not self._is_detached:
+            self._patch({"annotations": {litter.KEEPER: None}, "ownerReferences": None})
+            self._is_detached = True
+
+    def _patch(self, metadata: Json) -> Json:
+        return self._api.call("patch_namespaced_pod", name=self.name, body={"metadata": metadata})
+
+    def _is_time_to_look(self) -> bool:
+        """The API server serves a whole site, so a pod that has waited long is looked at less often."""
+        now = time.monotonic()
+        if now - self._looked_at < min(10, max(0.25, (now - self._changed_at) / 20)):
+            return False
+        self._looked_at = now
+        return True
+
+    def report(self, lacks_its_node: bool) -> Report:
+        if self._unmade and self._is_time_to_look():
+            try:
+                self.create(*self._unmade)
+            except ClusterError as error:
+                return Report(str(error), ended=True)
+        if self._unmade:
+            return Report(f"pod {self.name} is over quota, and waits for room ({self._over_quota})")
+        pod, is_gone = self._watcher.latest(self.uid)
+        report = status.report(pod, is_gone)
+        if report.ended or report.is_revoked or not lacks_its_node:
+            return report
+        if self._watcher.problem:
+            return Report(self._watcher.problem)
+        if status.is_starting(pod) != self._is_starting:
+            self._is_starting, self._detail, self._changed_at = not self._is_starting, "", time.monotonic()
+        if self._is_time_to_look():
+            self._detail = self._progress() if status.is_running(pod) else self._last_event(pod)
+        if self._tunnel and self._tunnel.problem:
+            with suppress(ClusterError):
+                if not self._api.may_forward_ports():
+                    return Report(
+                        f"pod {self.name} cannot reach this machine, and a tunnel to it is forbidden. "
+                        "Ask for pods/portforward, as in the Role in nbcluster's docs/kubernetes.md",
+                        ended=True,
+                    )
+            return replace(report, text=f"{report.text}, but a tunnel to it fails ({self._tunnel.problem})")
+        return replace(report, text=report.text + self._detail)
+
+    def _progress(self) -> str:
+        log = self._read_log()
+        if not self._tunnel and (port := in_pod.tunnel_port(log)):
+            self._tunnel = Tunnel(partial(self._api.forward, self.name, port), self._head)
+        progress = environment.progress(log)
+        return f", where {progress}" if progress else ""
+
+    def _last_event(self, pod: Json) -> str:
+        """It tells of an image that is being pulled, or a volume that cannot be mounted."""
+        if not status.is_starting(pod):
+            return ""
+        try:
+            events = self._api.call("list_namespaced_event", field_selector=f"involvedObject.uid={self.uid}")
+        except ClusterError:
+            return ""  # The Role need not allow it.
+        told = [
+            it for it in events["items"] if it.get("lastTimestamp") and manifests.VOLUME not in it["message"]
+        ]
+        return f" ({max(reversed(told), key=lambda it: it['lastTimestamp'])['message']})" if told else ""
+
+    def _read_log(self) -> str:
+        try:
+            return self._api.log(self._watcher.latest(self.uid)[0]).strip() if self.uid else ""
+        except ClusterError as error:
+            return str(error) if isinstance(error, Refused) and error.lacks_permission else ""
+
+    def log(self) -> str:
+        return environment.without_progress(self._read_log())[-LOG_TAIL:]
+
+    def leave(self) -> None:
+        if self._tunnel:
+            self._tunnel.close()
+
+    def delete(self) -> None:
+        self.leave()
+        if self.uid:
+            delete_pod(self._api, self.name)
