@@ -21,6 +21,8 @@ from benchmarks import (
     fine_tuning,
     gpu,
     libraries,
+    link,
+    nodes,
     report,
     runtime,
     scale,
@@ -31,11 +33,13 @@ from benchmarks.workloads import WORKERS
 
 FINDINGS = {"runtime": runtime, "experiments": experiments}
 """The parts whose rows each yield findings."""
-PARTS = ("table", *FINDINGS, "variables", "fine_tuning", "libraries", "gpu", "files", "scale", "panel")
+DEFAULT_PARTS = ("table", *FINDINGS, "variables", "gpu", "files", "link", "nodes")
+PARTS = (*DEFAULT_PARTS, "fine_tuning", "libraries", "scale", "panel")
 ROWS = {
     "table": table.ROWS,
     **{part: module.MEASUREMENTS for part, module in FINDINGS.items()},
     "variables": variables.VALUES,
+    "link": link.MEASUREMENTS,
     "scale": scale.MEASUREMENTS,
 }
 PEERS = ("ray", "distributed", "ipyparallel")
@@ -47,7 +51,7 @@ def parse_arguments():
         "--parts",
         nargs="+",
         choices=PARTS,
-        help="default: table, runtime, experiments, variables, gpu and files, or those of --rows",
+        help=f"default: {', '.join(DEFAULT_PARTS)}, or those of --rows",
     )
     parser.add_argument(
         "--rows", nargs="+", choices=list(itertools.chain(*ROWS.values())), help="default: all"
@@ -61,7 +65,7 @@ def parse_arguments():
     if arguments.rows:
         named = {part for part, rows in ROWS.items() if rows.keys() & arguments.rows}
         arguments.parts = {*named, *(arguments.parts or ())}
-    arguments.parts = arguments.parts or ["table", *FINDINGS, "variables", "gpu", "files"]
+    arguments.parts = arguments.parts or DEFAULT_PARTS
     arguments.systems = arguments.systems or list(table.SYSTEMS)
     beside_ray = any(
         module.BESIDE_RAY & {*(arguments.rows or ROWS[part])}
@@ -71,7 +75,7 @@ def parse_arguments():
     if ("table" in arguments.parts or beside_ray) and arguments.systems != [table.US]:
         if missing := [peer for peer in PEERS if not importlib.util.find_spec(peer)]:
             parser.error(f"{', '.join(missing)} missing: pip install '.[bench]', or use --systems nbcluster")
-        links = {name for name, link in psutil.net_if_stats().items() if link.isup}
+        links = {name for name, card in psutil.net_if_stats().items() if card.isup}
         if links != {socket.if_indextoname(1)}:
             parser.error("the peers open ports and Ray calls out, so run this under tests/bin/loopback-only")
     return arguments
@@ -136,6 +140,19 @@ def run_files(arguments):
     return f"{report.findings(found)}\n\n{report.machine()}", all(each.holds for each in found)
 
 
+def run_link(arguments):
+    if missing := link.missing():
+        return f"The slow link was not measured, as that needs {missing}.", True
+    found = list(link.measure([row for row in link.MEASUREMENTS if row in (arguments.rows or [row])]))
+    return f"{report.findings(found)}\n\n{report.machine()}", all(it.holds is not False for it in found)
+
+
+def run_nodes(arguments):
+    if missing := nodes.missing():
+        return f"Many nodes were not measured, as that needs {missing}.", True
+    return f"{report.findings(list(nodes.measure()))}\n\n{report.machine()}", True
+
+
 def run_scale(arguments):
     found = []
     for name, measurement in scale.MEASUREMENTS.items():
@@ -158,10 +175,12 @@ def main():
             run_table,
             *(partial(run_findings, module) for module in FINDINGS.values()),
             run_variables,
-            run_fine_tuning,
-            run_libraries,
             run_gpu,
             run_files,
+            run_link,
+            run_nodes,
+            run_fine_tuning,
+            run_libraries,
             run_scale,
             run_panel,
         )

@@ -10,6 +10,9 @@ from benchmarks.sampling import check
 from benchmarks.workloads import FLOATS, WORKERS
 from tests.support.kernel import Kernel
 
+LOCAL = "local"
+"""Stands for a system: the cell without its magic, in nbcluster's kernel."""
+
 
 class Magic(NamedTuple):
     start: str
@@ -76,3 +79,6 @@ def measure(systems, rows):
                 figure = sample(kernels[name], MAGICS[name], number)
                 if number >= 0:  # The first run only warms up.
                     yield row, name, figure
+                    if (row, name) == ("cell", "nbcluster"):
+                        plain = MAGICS[name]._replace(line="")
+                        yield row, LOCAL, cell(kernels[name], plain, repeats + number)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.cells import LOCAL
 from benchmarks.table import ROWS, SYSTEMS, US, verdict
 from benchmarks.variables import STEPS
 
@@ -38,7 +39,7 @@ def table(medians):
         losses += [
             f"- {row.title}: {SYSTEMS[peer]}, {_number(figure)} against {_number(figures[US])} {row.unit}."
             for peer, figure in figures.items()
-            if US in figures and peer != US and row.advantage(figures[US], figure) < 1
+            if US in figures and peer not in (US, LOCAL) and row.advantage(figures[US], figure) < 1
         ]
     if US not in systems or len(systems) == 1:
         return _markdown(*lines)
@@ -87,9 +88,8 @@ def plot(medians):
     picture = Figure(figsize=(10, 7), dpi=100, layout="constrained")
     for number, (key, figures) in enumerate(medians.items(), 1):
         row, axes = ROWS[key], picture.add_subplot(4, 3, number)
-        bars = axes.barh(
-            [SYSTEMS[name] for name in figures], figures.values(), color=[_COLOURS[name] for name in figures]
-        )
+        names = [SYSTEMS.get(name, "A local cell") for name in figures]
+        bars = axes.barh(names, figures.values(), color=[_COLOURS.get(name, "#cccccc") for name in figures])
         axes.bar_label(bars, map(_number, figures.values()), padding=3, fontsize=9)
         better = "more" if row.unit.endswith("/s") else "less"
         axes.set_title(f"{row.title}\n{row.unit}, {better} is better", loc="left", fontsize=10)

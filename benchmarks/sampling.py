@@ -25,6 +25,11 @@ def timed(work, expected):
     return seconds
 
 
+def cpu_seconds(*processes):
+    # Each process's own clock, as `clock_getcpuclockid` numbers it. `cpu_times` moves in steps of 10 ms.
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+
 def repeat(sample, least=3, most=15):
     """`sample(number)` gives one figure. A fast system gets more samples in the same time."""
     samples, began = [], time.monotonic()

@@ -14,7 +14,7 @@ from benchmarks import cells
 US = "nbcluster"
 SYSTEMS = {US: US, "ray": "Ray", "dask": "Dask", "ipyparallel": "ipyparallel"}
 TURNS = 3
-BY_TURNS = ("start", "round_trip", "tasks", "actor_round_trip")
+BY_TURNS = ("start", "round_trip", "tasks", "chain", "actor_round_trip", "actor_calls")
 """Rows that are measured in several processes, by turns, lest a slow minute fall on one system."""
 
 
@@ -25,6 +25,8 @@ class Row(NamedTuple):
     """The best of these is the one to beat."""
     lead: float
     """How many times better than that. With no rivals, the most that the figure may be."""
+    over_local: bool = False
+    """Whether that limit is on what the figure adds to a local cell's."""
 
     def advantage(self, ours, theirs):
         better, worse = (ours, theirs) if self.unit.endswith("/s") else (theirs, ours)
@@ -32,16 +34,16 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "tasks": Row("4,000 trivial tasks", "tasks/s", ("ray",), 10),
-    "round_trip": Row("One task's round trip", "ms", ("ray",), 2.5),
-    "chain": Row("A chain of 500 tasks", "steps/s", ("ray",), 3),
-    "actor_calls": Row("4,000 calls to one actor", "calls/s", ("ray",), 4),
-    "actor_round_trip": Row("One actor call's round trip", "ms", ("ray",), 1),
-    "put": Row("Put 400 MB, read it in 4 tasks", "ms", ("dask", "ray"), 1),
+    "tasks": Row("4,000 trivial tasks", "tasks/s", ("ray",), 25),
+    "round_trip": Row("One task's round trip", "ms", ("ray",), 4),
+    "chain": Row("A chain of 500 tasks", "steps/s", ("ray",), 10),
+    "actor_calls": Row("4,000 calls to one actor", "calls/s", ("ray",), 12),
+    "actor_round_trip": Row("One actor call's round trip", "ms", ("ray",), 2.5),
+    "put": Row("Put 400 MB, read it in 4 tasks", "ms", ("ray",), 1.2),
     "start": Row("From import to first result", "ms", ("dask",), 2),
     "idle_memory": Row("Idle memory (PSS)", "MB", ("dask",), 4 / 3),
-    "idle_cpu": Row("Idle CPU", "% of a core", (), 1),
-    "cell": Row("A trivial cell", "ms", ("ipyparallel",), 1),
+    "idle_cpu": Row("Idle CPU", "% of a core", (), 0.2),
+    "cell": Row("A trivial cell", "ms", (), 2, over_local=True),
     "rerun": Row("A cell re-run over 400 MB", "ms", ("ipyparallel",), 8),
 }
 
@@ -74,6 +76,12 @@ def in_new_process(module, system, rows):
 
 def verdict(row, figures):
     """The target in words, our lead in words, and whether it holds: None if a side was not measured."""
+    if row.over_local:
+        target = f"at most {row.lead:g} over a local cell"
+        if US not in figures:
+            return target, "", None
+        extra = figures[US] - figures[cells.LOCAL]
+        return target, f"{extra:.2f} over {figures[cells.LOCAL]:.2f}", extra <= row.lead
     if not row.rivals:
         return f"at most {row.lead:g}", "", figures[US] <= row.lead if US in figures else None
     target = f"{row.lead:.3g}x {' and '.join(SYSTEMS[rival] for rival in row.rivals)}"

@@ -9,13 +9,15 @@ import json
 import sys
 import time
 
-from benchmarks.sampling import check, repeat, timed
+from benchmarks.sampling import check, cpu_seconds, repeat, timed
 
 WORKERS = 2
 CALLS = 4000
 STEPS = 500
 ITEMS = 10_000
 FLOATS = 50_000_000
+WARM_PUTS = 10
+"""Untimed rounds of `put`. Ray's store grows in the first few, and then mostly reuses its pages."""
 IDLE_SECONDS = 6
 
 
@@ -120,8 +122,9 @@ def put(system):
         array = numpy.full(FLOATS, number + 1.0)
         return 1000 * timed(lambda: share(array), [FLOATS * (number + 1.0)] * 4)
 
-    check(share(numpy.ones(10**6)), [1e6] * 4)
-    return repeat(sample, least=5)
+    for number in range(WARM_PUTS):
+        sample(number)
+    return repeat(lambda number: sample(WARM_PUTS + number), least=5)
 
 
 def idle():
@@ -131,15 +134,10 @@ def idle():
     time.sleep(2)
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     processes = [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
-
-    def cpu_seconds():
-        # Each process's own clock, as `clock_getcpuclockid` numbers it. `cpu_times` moves in steps of 10 ms.
-        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
-
-    before = cpu_seconds()
+    before = cpu_seconds(*processes)
     time.sleep(IDLE_SECONDS)
     return {
-        "idle_cpu": [100 * (cpu_seconds() - before) / IDLE_SECONDS],
+        "idle_cpu": [100 * (cpu_seconds(*processes) - before) / IDLE_SECONDS],
         "idle_memory": [sum(process.memory_full_info().pss for process in processes) / 1e6],
     }
 
