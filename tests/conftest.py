@@ -20,6 +20,7 @@ from tests.support.waiting import cluster_processes, is_running, until
 pytest.register_assert_rewrite("tests.support.differential")
 LONG_FILES = """
     tests/jupyter/execution/test_cases.py
+    tests/launch/test_kubernetes.py
     tests/launch/test_bare_machines.py
     tests/jupyter/execution/test_distributed_training.py
     tests/transport/test_faults.py

@@ -163,6 +163,9 @@ class Client:
         """Surrounds each wait for `count` of these Refs. A worker lends its CPUs meanwhile."""
         yield
 
+    def wait_briefly(self, slot: Slot) -> None:
+        """Called before a wait for one Ref. A channel may have a quicker way to hear of it."""
+
     def report_awaits(self) -> None:
         """Called now and then from an `await`. A worker says if all its work waits for Refs."""
 
@@ -391,6 +394,13 @@ class Client:
     def get(self, refs: Sequence[Ref[Any]], timeout: float | None) -> list[Any]:
         """Raises the error of the first Ref that has one, as soon as all before it are known to have none."""
         deadline = None if timeout is None else time.monotonic() + timeout
+        if len(refs) == 1 and (timeout is None or timeout > 0.1):
+            slot = refs[0]._slot
+            slot.unread = False
+            if slot.value is None:
+                self.wait_briefly(slot)
+            if (value := slot.value) and not (value.segment or value.withheld):
+                return [self.load(value, slot.name)]
         needed = refs
         for ref in refs:
             ref._slot.unread = False
@@ -405,6 +415,9 @@ class Client:
                 raise self.timeout_error(f"No result after {timeout:g} s.", unsettled[0].id)
         if self.absence and deadline is not None:
             self._wait_for_head(refs, deadline)
+        values: list[Any] = [ref._slot.value for ref in refs]
+        if not any(value.segment or value.withheld for value in values):
+            return [self.load(value, ref._slot.name) for ref, value in zip(refs, values, strict=True)]
         return [load() for load in self.loaders(refs, deadline)]
 
     def _wait_for_head(self, refs: Sequence[Ref[Any]], deadline: float) -> None:

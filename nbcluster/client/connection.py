@@ -1,4 +1,4 @@
-"""A client whose channel is ZeroMQ. One thread owns the socket, so bursts of calls travel as batches."""
+"""A client that has a socket to the head. One thread owns that, so bursts of calls travel as batches."""
 
 import os
 import threading
@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from nbcluster.client import shortcut
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Frontend
 from nbcluster.client.peers import Peers
-from nbcluster.client.refs import Ref
+from nbcluster.client.refs import Ref, Slot
 from nbcluster.errors import ClusterLostError
 from nbcluster.process_state import built_in
 from nbcluster.process_state.registry import settings
@@ -18,13 +19,15 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.protocol.peers import Origin
 from nbcluster.transport.keys import Keys
+from nbcluster.transport.local_uplink import HeadEnded, LocalUplink
 from nbcluster.transport.loop import Loop
-from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
+from nbcluster.transport.uplink import HEAD_SILENCE, new_uplink
 from nbcluster.values import pickling
 from nbcluster.values.runtime_env import InstallationWatcher, Sources, Watcher
 
 _WARN_AFTER = 10
 _TICK = 0.25
+"""The most seconds until the head hears of Refs that were dropped."""
 _BURST_GAP = 20e-6
 _BACKLOG = 64 * 1024 * 1024
 
@@ -54,15 +57,28 @@ class Connection(Client):
         self._awake = self._closing = self._warned = self._told_to_restart = False
         self._way_to_head = address, keys
         self._network_down_at = _WARN_AFTER
-        self._uplink = Uplink(address, keys, "client", self.id)
-        self._uplink.connect(timeout, check)
+        self._uplink = uplink = new_uplink(address, keys, "client", self.id)
+        uplink.connect(timeout, check)
         self._loop = Loop()
+        self._socket_lock = threading.RLock()
+        self._has_waited = False
+        """Since the last message, so the next is not part of a burst."""
+        self._shortcut: shortcut.Shortcut | None = None
+        if shortcut.IS_POSSIBLE and isinstance(uplink, LocalUplink):
+            self._shortcut = shortcut.Shortcut(uplink, self.holds, self._outbox, self._socket_lock)
+        fd = uplink.attach(self._loop)
+        self._loop.watch(self._shortcut.fileno() if self._shortcut else fd)
         self._thread = threading.Thread(target=self._run, name="nbcluster-client", daemon=True)
         self._thread.start()
 
     def send(self, message: m.Message) -> None:
         if self.ended:
             return
+        if self._has_waited:
+            self._has_waited = False
+            if self._shortcut and type(message) is m.Submit and self._shortcut.send(message):
+                self._submitted_at = time.perf_counter()
+                return
         self._outbox.append(message)
         if not self._awake:
             self._awake = True
@@ -71,6 +87,11 @@ class Connection(Client):
             while self._uplink.backlog > _BACKLOG and not self.lost:
                 time.sleep(0.01)
         self._submitted_at = time.perf_counter()
+
+    def wait_briefly(self, slot: Slot) -> None:
+        if self._shortcut and not self.ended and slot.id in self.holds.unsettled:
+            self._has_waited = True
+            self._shortcut.wait(slot)
 
     def origin(self) -> Origin:
         return self.peers.origin()
@@ -112,33 +133,57 @@ class Connection(Client):
         return sent[1]
 
     def _run(self) -> None:
-        uplink, outbox, holds = self._uplink, self._outbox, self.holds
-        self._loop.watch(uplink.fileno())
-        beaten = time.monotonic()
         reason = "The cluster was shut down."
         try:
-            while True:
-                self._awake = False
-                closing = self._closing
-                if not holds.dropped.empty():
-                    holds.release_dropped(outbox.append)
-                if outbox:
-                    uplink.send([outbox.popleft() for _ in range(len(outbox))])
-                if closing:
-                    break
-                for messages in uplink.receive(self._loop.wait(uplink.readable, _TICK, 64)):
-                    self.receive(messages)
-                if time.monotonic() >= beaten + 1:
-                    beaten = time.monotonic()
-                    self._heartbeat()
+            self._serve()
         except ClusterLostError as error:
-            reason = f"The cluster is gone: {str(error).rstrip('.')}. Its Refs and actors have gone with it."
+            reason = f"The cluster is gone: {self._cause(error)}. Its Refs and actors have gone with it."
         except Exception as error:
             reason = f"The connection to the cluster failed: {error!r}."
             raise
         finally:
+            self.holds.on_drop = None
             self.set_lost(reason, for_good=True)
-            uplink.close()
+            with self._socket_lock:
+                self._uplink.close()
+
+    def _cause(self, error: ClusterLostError) -> str:
+        """A process's sockets close a moment before its exit code can be read."""
+        try:
+            for _ in range(50 if isinstance(error, HeadEnded) else 0):
+                self._check()
+                time.sleep(0.01)
+        except ClusterLostError as fuller:
+            error = fuller
+        return str(error).rstrip(".")
+
+    def _serve(self) -> None:
+        uplink, outbox, holds = self._uplink, self._outbox, self.holds
+        beaten = time.monotonic()
+        while True:
+            self._awake = False
+            closing = self._closing
+            if has_drops := not holds.dropped.empty():
+                holds.release_dropped(outbox.append)
+            if outbox:
+                with self._socket_lock:
+                    uplink.send([outbox.popleft() for _ in range(len(outbox))])
+            if closing:
+                return
+            # While Refs are being dropped, looking now and then is cheaper than being woken for each.
+            holds.on_drop = None if has_drops else self._loop.wake
+            is_quiet = not has_drops and holds.dropped.empty()
+            frames = self._loop.wait(
+                uplink.readable, beaten + 1 - time.monotonic() if is_quiet else _TICK, 64
+            )
+            with self._socket_lock:
+                for messages in uplink.receive(frames):
+                    self.receive(messages)
+                if (now := time.monotonic()) >= beaten + 1:
+                    beaten = now
+                    self._heartbeat()
+                    if self._shortcut:
+                        self._shortcut.ring_again()
 
     def _heartbeat(self) -> None:
         """A silent head is reported within 30 s. A dead network or a restart is waited for, for the grace."""
@@ -198,5 +243,7 @@ class Connection(Client):
             self._loop.wake()
             self._thread.join()
             self._loop.close()
+            if self._shortcut:
+                self._shortcut.close()
             self.peers.close()
             self._sent_sources = self._sent_runtime_env = None

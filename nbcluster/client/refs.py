@@ -139,9 +139,13 @@ class Ref(Generic[T]):
         return f"<Ref {self._slot.name}, {'cancelled' if value and value.error == m.CANCELLED else state}>"
 
     def __del__(self) -> None:
-        # Finalizers run inside whatever lock is held, so this may only append.
-        try:  # noqa: SIM105 (this runs for every task)
-            self._holds.dropped.put(self._slot)
+        # Finalizers run inside whatever lock is held, so this may take none.
+        try:
+            holds = self._holds
+            holds.dropped.put(self._slot)
+            if wake := holds.on_drop:
+                holds.on_drop = None
+                wake()
         except AttributeError:  # An interrupt cut `__init__` short.
             pass
 
@@ -204,6 +208,8 @@ class Holds:
         """`unread` gets the name and the error of work that has failed unseen."""
         self.client = client
         self.dropped: queue.SimpleQueue[Slot] = queue.SimpleQueue()
+        self.on_drop: Callable[[], None] | None = None
+        """Called once, at the next drop. It wakes a thread that would otherwise have to look for drops."""
         self.unsettled: dict[str, Slot] = {}
         """This process's own submissions, held or not."""
         self._watched: dict[str, Slot] = {}
@@ -322,6 +328,22 @@ class Holds:
                 _give(slot, value)
                 if value.error and slot.unread and not slot.count:
                     self._unread(slot.name, value)
+
+    def settle_if_plain(self, messages: list[m.AnyMessage]) -> bool:
+        """Only if all are small results that nothing else waits for. Safe to interrupt and to repeat."""
+        with self._lock:
+            plain = []
+            for message in messages:
+                if type(message) is not m.Settled or message.value.error or message.value.refs:
+                    return False
+                slot = self.unsettled.get(message.id)
+                if slot is None or slot.callbacks:
+                    return False
+                plain.append((slot, message.value))
+            for slot, value in plain:
+                slot.value = value
+                del self.unsettled[slot.id]
+        return True
 
     def reopen(self) -> None:
         """After `settle_all`, there is a cluster again."""

@@ -59,7 +59,7 @@ class Head:
         """If it ended now, another head could go on. Its peers are then not told."""
         self.has_pool = self._scheduler.has_pool
         if settings.directory:
-            self._loop.watch(self._hub.listen(f"ipc://{settings.directory}/head", None)[0])
+            self._hub.listen_locally(f"ipc://{settings.directory}/head", self._loop)
 
     def listen(self, address: str, name: str = "private") -> ClusterFile:
         """Open a TCP port, unless one was opened for this address already."""

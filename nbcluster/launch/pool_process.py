@@ -31,7 +31,8 @@ from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
 from nbcluster.protocol.settings import Parent
 from nbcluster.transport.cluster_file import ClusterFile
-from nbcluster.transport.uplink import Uplink
+from nbcluster.transport.loop import Loop
+from nbcluster.transport.uplink import new_uplink
 
 T = TypeVar("T")
 _STEP = 0.25
@@ -106,7 +107,9 @@ class _PoolClient:
         self._id = new_process_id()
         cluster = settings.cluster
         address, keys = (cluster, None) if isinstance(cluster, str) else (cluster.address, cluster.keys)
-        self._uplink = Uplink(address, keys, "client", self._id)
+        self._uplink = new_uplink(address, keys, "client", self._id)
+        self._loop = Loop()
+        self._loop.watch(self._uplink.attach(self._loop))
         self._inbox: deque[m.Message] = deque()
         self._query_numbers = itertools.count()
         self._last_heartbeat = 0.0
@@ -155,10 +158,8 @@ class _PoolClient:
                 uplink.heartbeat()
                 if uplink.given_up:
                     raise ClusterLostError("the head does not answer")
-            if uplink.readable():
-                self._inbox.extend(next(uplink.receive(1)))
-            else:
-                select.select([uplink.fileno()], [], [], _STEP)
+            for messages in uplink.receive(self._loop.wait(uplink.readable, _STEP, 1)):
+                self._inbox += messages
 
     def _publish(self, pool: Pool, now: float) -> None:
         if (promise := pool.promise(now)) != self._promised:

@@ -32,7 +32,7 @@ from nbcluster.transport.invitation import Invitation
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
 from nbcluster.transport.replies import Replies
-from nbcluster.transport.uplink import HEAD_SILENCE, Uplink
+from nbcluster.transport.uplink import HEAD_SILENCE, AnyUplink
 
 if TYPE_CHECKING:
     from nbcluster.node.mirrors import Mirrors
@@ -230,7 +230,7 @@ class Agent:
         log.info("joined with %s CPUs on cores %s, %d GPUs", show_amount(spec.cpus), cores, len(spec.gpus))
         self._on_joined()
 
-    def serve(self, uplink: Uplink, check: Callable[[], None], joined: Callable[[], None]) -> None:
+    def serve(self, uplink: AnyUplink, check: Callable[[], None], joined: Callable[[], None]) -> None:
         """Ends only by an exception: `Stopped` from the head or `check`, `Refused`, or `ClusterLostError`."""
         self._on_joined = joined
         self._storage.head_address = uplink.address
@@ -278,7 +278,7 @@ class Agent:
         if self._mirrors:
             self._mirrors.tick(now)
 
-    def _heartbeat(self, uplink: Uplink, now: float) -> None:
+    def _heartbeat(self, uplink: AnyUplink, now: float) -> None:
         uplink.heartbeat()
         if uplink.silent > HEAD_SILENCE and not (self._settings.directory or uplink.awaits_restart):
             raise ClusterLostError(f"the head was silent for {uplink.silent - 1} s")

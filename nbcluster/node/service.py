@@ -26,7 +26,7 @@ from nbcluster.protocol.ids import new_process_id
 from nbcluster.protocol.settings import NodeSettings
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
-from nbcluster.transport.uplink import Uplink
+from nbcluster.transport.uplink import AnyUplink, new_uplink
 
 log = logging.getLogger("nbcluster")
 CONNECT_TIMEOUT = 15.0
@@ -127,7 +127,7 @@ class Service:
 
     def _connect_and_serve(self, timeout: float, joined: Callable[[], None]) -> None:
         process = new_process_id()
-        uplink = Uplink(self._address, self._keys, "node", process)
+        uplink = new_uplink(self._address, self._keys, "node", process)
         agent = Agent(self.settings, self._devices, self._loop, process)
         with ExitStack() as cleanup:
             cleanup.callback(lambda: uplink.close(self._stop_reason or "it stopped"))
@@ -146,8 +146,8 @@ class Service:
                     raise
                 log.warning("left the cluster and stopped all work: %s", error)
 
-    def _serve(self, agent: Agent, uplink: Uplink, joined: Callable[[], None]) -> None:
-        self._loop.watch(fd := uplink.fileno())
+    def _serve(self, agent: Agent, uplink: AnyUplink, joined: Callable[[], None]) -> None:
+        self._loop.watch(fd := uplink.attach(self._loop))
         try:
             agent.serve(uplink, partial(self._check, agent), joined)
         finally:
@@ -159,7 +159,7 @@ class Service:
         while agent.can_go_on_alone:
             invitation, name = agent.wait_for_invitation(self._check), self.settings.name
             agent.accept(invitation, name)
-            uplink = Uplink(invitation.cluster.address, invitation.cluster.keys, "node", process)
+            uplink = new_uplink(invitation.cluster.address, invitation.cluster.keys, "node", process)
             try:
                 uplink.connect(CONNECT_TIMEOUT, self._check)
                 self._serve(agent, uplink, lambda: None)

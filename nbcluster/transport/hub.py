@@ -13,6 +13,8 @@ from nbcluster.protocol import messages as m
 from nbcluster.transport import link, sockets
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.link import Hello, Link, ProtocolError
+from nbcluster.transport.local import LocalLink, LocalListener
+from nbcluster.transport.loop import Loop
 
 NODE_SILENCE = 10
 """Heartbeats that a node may miss. They are counted, not timed, so a machine that sleeps loses nothing."""
@@ -24,9 +26,9 @@ log = logging.getLogger("nbcluster")
 class Peer:
     hello: Hello
     is_secure: bool
-    """Which of the two sockets it is on."""
+    """It came by TCP, and not by an embedded head's private socket."""
     token: bytes
-    link: Link = field(default_factory=Link)
+    link: Link | LocalLink
     silent: int = 0
     unreachable: int = 0
 
@@ -60,35 +62,39 @@ class Hub:
 
     def __init__(self, connections: Connections) -> None:
         self._context: zmq.Context[sockets.Socket] = zmq.Context()
-        self._sockets: dict[bool, sockets.Socket] = {}
+        self._router: sockets.Socket | None = None
+        self._local: LocalListener | None = None
         self.connections = connections
         self._peers, self._by_token = connections.peers, connections.by_token
 
-    def listen(self, address: str, keys: Keys | None) -> tuple[int, str]:
-        """Returns the descriptor to poll, and the address with its port filled in."""
-        secure = keys is not None
-        if secure not in self._sockets:
-            self._sockets[secure] = sockets.listener(self._context, address, keys)
-        return self._sockets[secure].fileno(), sockets.bind(self._sockets[secure], address)
+    def listen(self, address: str, keys: Keys) -> tuple[int, str]:
+        """On TCP. Returns the descriptor to poll, and the address with its port filled in."""
+        self._router = self._router or sockets.listener(self._context, address, keys)
+        return self._router.fileno(), sockets.bind(self._router, address)
+
+    def listen_locally(self, address: str, loop: Loop) -> None:
+        self._local = LocalListener(address, loop)
 
     def readable(self) -> bool:
-        return any(map(sockets.readable, self._sockets.values()))
+        return self._router is not None and sockets.readable(self._router)
 
     def frames(self, most: int) -> Iterator[tuple[bool, bytes, bytes]]:
-        """What has come in, for `take`: at most that many frames a socket, so a flood delays nothing else."""
-        for is_secure, socket in list(self._sockets.items()):
-            for _ in range(most):
-                if (token := sockets.receive(socket)) is None:
-                    break
-                part = socket.recv(copy=False)
-                frame = part.bytes
-                while part.more:
-                    part, frame = socket.recv(copy=False), b""
-                yield is_secure, token, frame
+        """What has come in, for `take`: at most that many frames by TCP, so a flood delays nothing else."""
+        while self._local and self._local.arrived:
+            yield False, *self._local.arrived.popleft()
+        router = self._router
+        while router and most and (token := sockets.receive(router)) is not None:
+            most -= 1
+            part = router.recv(copy=False)
+            frame = part.bytes
+            while part.more:
+                part, frame = router.recv(copy=False), b""
+            yield True, token, frame
 
     def _transmit(self, is_secure: bool, token: bytes, frame: bytes) -> bool:
-        socket = self._sockets.get(is_secure)
-        return socket is not None and sockets.send(socket, frame, token)
+        if is_secure:
+            return self._router is not None and sockets.send(self._router, frame, token)
+        return self._local is not None and self._local.send(token, frame)
 
     def take(
         self, is_secure: bool, token: bytes, frame: bytes
@@ -143,7 +149,8 @@ class Hub:
         self._transmit(is_secure, token, link.WELCOME + msgspec.json.encode(terms))
         if token in self._by_token:
             return None
-        self._by_token[token] = self._peers[hello.process] = Peer(hello, is_secure, token)
+        own_link = Link() if is_secure or not self._local else LocalLink(self._local.sockets[token])
+        self._by_token[token] = self._peers[hello.process] = Peer(hello, is_secure, token, own_link)
         return hello.process, Arrived(hello)
 
     def send(self, process: str, messages: Sequence[m.Message]) -> None:
@@ -205,6 +212,8 @@ class Hub:
             self._transmit(peer.is_secure, peer.token, link.BYE + reason.encode())
 
     def close(self) -> None:
-        for socket in self._sockets.values():
-            socket.close(linger=500)
+        if self._local:
+            self._local.close()
+        if self._router:
+            self._router.close(linger=500)
         self._context.term()

@@ -7,7 +7,7 @@ nothing follows it. There are no sockets here.
 
 import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -64,15 +64,48 @@ def _stand_in(message: m.Message, size: int) -> m.Message:
     return m.Stop(f"a {type(message).__name__} message could not be sent: {problem}")
 
 
-def _payloads(messages: Sequence[m.Message]) -> Iterator[bytes]:
+def _payloads(messages: Sequence[m.Message]) -> list[bytes]:
     payload = m.encode(messages)
     if len(payload) <= BATCH or len(messages) == 1:
         fits = len(payload) + _HEADER.size <= FRAME_LIMIT
-        yield payload if fits else m.encode([_stand_in(messages[0], len(payload))])
-        return
+        return [payload if fits else m.encode([_stand_in(messages[0], len(payload))])]
     step = max(1, len(messages) * BATCH // (2 * len(payload)))
-    for start in range(0, len(messages), step):
-        yield from _payloads(messages[start : start + step])
+    return [it for start in range(0, len(messages), step) for it in _payloads(messages[start : start + step])]
+
+
+def decode(payload: memoryview) -> list[m.AnyMessage]:
+    try:
+        return m.decode_batch(payload)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise ProtocolError(f"a malformed message ({error})") from None
+
+
+class Batcher:
+    """Encodes what one peer is sent. While that peer is far behind, it drops printed output, and says so."""
+
+    def __init__(self) -> None:
+        self._shed: dict[str, int] = {}
+
+    def payloads(self, messages: Sequence[m.Message], backlog: int) -> list[bytes]:
+        if backlog > SHED_ABOVE:
+            messages = self._without_prints(messages)
+        elif self._shed:
+            note = "[nbcluster: the connection was too slow; {:,} characters of output dropped]\n"
+            messages = [
+                *(m.Output(tag, "stderr", note.format(n)) for tag, n in self._shed.items()),
+                *messages,
+            ]
+            self._shed.clear()
+        return _payloads(messages) if messages else []
+
+    def _without_prints(self, messages: Sequence[m.Message]) -> list[m.Message]:
+        kept = []
+        for message in messages:
+            if isinstance(message, m.Output):
+                self._shed[message.tag] = self._shed.get(message.tag, 0) + len(message.text)
+            else:
+                kept.append(message)
+        return kept
 
 
 class Link:
@@ -85,32 +118,13 @@ class Link:
         self._owed = 0
         self._asked_at: int | None = None
         self._control: list[bytes] = []
-        self._shed: dict[str, int] = {}
+        self._batcher = Batcher()
         self.backlog = 0
 
     def queue(self, messages: Sequence[m.Message]) -> None:
-        if self.backlog > SHED_ABOVE:
-            messages = self._without_prints(messages)
-        elif self._shed:
-            note = "[nbcluster: the connection was too slow; {:,} characters of output dropped]\n"
-            messages = [
-                *(m.Output(tag, "stderr", note.format(n)) for tag, n in self._shed.items()),
-                *messages,
-            ]
-            self._shed.clear()
-        if messages:
-            for payload in _payloads(messages):
-                self._waiting.append(payload)
-                self.backlog += len(payload)
-
-    def _without_prints(self, messages: Sequence[m.Message]) -> list[m.Message]:
-        kept = []
-        for message in messages:
-            if isinstance(message, m.Output):
-                self._shed[message.tag] = self._shed.get(message.tag, 0) + len(message.text)
-            else:
-                kept.append(message)
-        return kept
+        for payload in self._batcher.payloads(messages, self.backlog):
+            self._waiting.append(payload)
+            self.backlog += len(payload)
 
     def frames(self) -> list[bytes]:
         """What to put on the wire now."""
@@ -148,10 +162,7 @@ class Link:
         if kind == DATA and number == self._received + 1:
             self._received = number
             self._owed += len(frame)
-            try:
-                return m.decode_batch(memoryview(frame)[_HEADER.size :])
-            except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-                raise ProtocolError(f"a malformed message ({error})") from None
+            return decode(memoryview(frame)[_HEADER.size :])
         if kind == RESEND:
             first = self._sent - len(self._unacknowledged) + 1
             if first > acknowledged + 1:

@@ -21,6 +21,10 @@ class Loop:
         self._handlers[fd] = handler
         self._poll.register(fd, select.POLLIN | select.POLLOUT * write)
 
+    def when_writable(self, fd: int, handler: Callable[[], None]) -> None:
+        self._handlers[fd] = handler
+        self._poll.register(fd, select.POLLOUT)
+
     def ignore(self, fd: int) -> None:
         if fd in self._handlers:
             del self._handlers[fd]

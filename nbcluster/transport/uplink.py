@@ -12,10 +12,12 @@ from zmq.utils.monitor import recv_monitor_message
 from nbcluster import system
 from nbcluster.errors import AuthenticationError, ClusterLostError
 from nbcluster.protocol import messages as m
-from nbcluster.transport import link, sockets
+from nbcluster.transport import link, local, sockets
 from nbcluster.transport.cluster_file import host_and_port
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.link import Hello, Link, ProtocolError
+from nbcluster.transport.local_uplink import LocalUplink
+from nbcluster.transport.loop import Loop
 
 HEAD_SILENCE = 20
 """Heartbeats after which a head has given a node up, and a client reports the head as lost."""
@@ -25,10 +27,10 @@ _HANG_UPS_LAST = 2.0
 
 
 class Uplink:
-    """Belongs to one thread at a time."""
+    """By TCP. It belongs to one thread at a time."""
 
-    def __init__(self, address: str, keys: Keys | None, role: str, process: str) -> None:
-        self.address = address
+    def __init__(self, address: str, keys: Keys | None, hello: Hello) -> None:
+        self.address, self._hello = address, hello
         self.silent = 0
         """Heartbeats since the head was last heard."""
         self.grace = 0.0
@@ -39,10 +41,6 @@ class Uplink:
         self._context: zmq.Context[sockets.Socket] = zmq.Context()
         self._socket = sockets.dealer(self._context, address, keys)
         self._socket.routing_id = os.urandom(16).hex().encode()
-        pid = os.getpid()
-        self._hello = Hello(
-            m.WIRE_VERSION, sockets.PYTHON, role, process, system.machine_id(), pid, system.birth(pid)
-        )
 
     def connect(self, timeout: float, check: Callable[[], None] = lambda: None) -> None:
         """Greet the head. `check` is called meanwhile, and raises to give up early."""
@@ -94,7 +92,8 @@ class Uplink:
             f"No head answers at {self.address}. Check that `nbcluster head` runs there, {advice}."
         )
 
-    def fileno(self) -> int:
+    def attach(self, loop: Loop) -> int:
+        """Returns the descriptor for the loop to watch."""
         return self._socket.fileno()
 
     def readable(self) -> bool:
@@ -150,11 +149,11 @@ class Uplink:
     @property
     def given_up(self) -> bool:
         """Whether a head on another machine, if it still runs, has surely dropped this connection."""
-        return self.address.startswith("tcp://") and self.silent > self.grace + HEAD_SILENCE
+        return self.silent > self.grace + HEAD_SILENCE
 
     def network_is_down(self) -> bool:
         """Whether the head's silence may be the network's doing, as nothing at its address answers at all."""
-        error = self._knock() if self.address.startswith("tcp://") else None
+        error = self._knock()
         return error is not None and not isinstance(error, ConnectionRefusedError)
 
     def _knock(self) -> OSError | None:
@@ -166,8 +165,6 @@ class Uplink:
 
     def own_host(self) -> str:
         """This machine's address on the way to the head. No packet is sent to find it."""
-        if not self.address.startswith("tcp://"):
-            return "127.0.0.1"
         host, port = host_and_port(self.address)
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((host, port))
@@ -178,3 +175,12 @@ class Uplink:
             sockets.send(self._socket, link.BYE + reason.encode())
             self._socket.close(linger=0 if self.silent > 2 else 300)
             self._context.term()
+
+
+AnyUplink = Uplink | LocalUplink
+
+
+def new_uplink(address: str, keys: Keys | None, role: str, process: str) -> AnyUplink:
+    pid = os.getpid()
+    hello = Hello(m.WIRE_VERSION, sockets.PYTHON, role, process, system.machine_id(), pid, system.birth(pid))
+    return LocalUplink(address, hello) if address.startswith(local.SCHEME) else Uplink(address, keys, hello)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support import engine_suite
 from tests.support.hosts import BIN, Host, end, need_namespaces
 from tests.support.lab import new_lab
 from tests.support.waiting import is_running, until
@@ -92,3 +93,11 @@ def test_no_actor_outlives_a_killed_program(kernel):
 def test_an_address_without_a_ray_is_refused_at_once(kernel):
     error = kernel.attempt("nbc.add_nodes('ray', address='127.0.0.1:1')").error
     assert "Ray cannot be reached at 127.0.0.1:1" in error
+
+
+def test_it_passes_the_tests_of_every_engine(_site):
+    kernel, host = _site
+    prefix = ["nsenter", "--net", f"--target={host.holder}"]
+    beside = Host(host.folder, prefix=prefix, env=kernel.get("dict(os.environ)"))
+    listing = f"pgrep --ns {host.holder} --nslist net -f '^ray::NodeActor'"
+    engine_suite.check(beside, "ray", {"address": "127.0.0.2:6379"}, listing)

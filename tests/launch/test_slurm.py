@@ -7,6 +7,7 @@ import stat
 
 import pytest
 
+from tests.support import engine_suite
 from tests.support.hosts import command_lines_and_environments
 from tests.support.waiting import until
 
@@ -79,3 +80,7 @@ def test_a_failed_job_shows_its_state_and_log(slurm, options, words):
     for code, kind in (("ref.result()", "UnschedulableError"), ("nbc.wait_for_nodes(1)", "ClusterError")):
         error = slurm.kernel.attempt(code).error
         assert error.startswith(kind) and "ended as FAILED" in error and words in error
+
+
+def test_it_passes_the_tests_of_every_engine(slurm):
+    engine_suite.check(slurm.login, "slurm", {"cpus": 1}, "squeue -h -o %i")

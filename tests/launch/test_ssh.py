@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from tests.support import engine_suite
 from tests.support.hosts import end
 from tests.support.lab import new_lab
 from tests.support.sshd import serve_ssh
@@ -29,7 +30,9 @@ def _site():
             kernel.run(f"SSH = dict(ssh_args=['-F', {str(config)!r}], cpus=1)")
             return kernel
 
-        yield SimpleNamespace(lab=lab, laptop=laptop, servers=servers, notebook=notebook, kernel=notebook())
+        yield SimpleNamespace(
+            lab=lab, laptop=laptop, servers=servers, notebook=notebook, kernel=notebook(), config=config
+        )
 
 
 @pytest.fixture
@@ -132,3 +135,8 @@ def test_nothing_remote_outlives_a_kill(site, victims):
     end([process for process in family if re.search(victims, " ".join(process.cmdline()))])
     until(lambda: not server.cluster_processes() and not sleeping())
     until(lambda: not named("ssh", site.laptop.processes()))
+
+
+def test_it_passes_the_tests_of_every_engine(_site):
+    options = {"hosts": "gpu-a", "ssh_args": ["-F", str(_site.config)], "cpus": 1, "name": "tested"}
+    engine_suite.check(_site.laptop, "ssh", options, f"pgrep -f '[-]F {_site.config}.*gpu-a'")

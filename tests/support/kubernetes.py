@@ -17,8 +17,9 @@ import tarfile
 from functools import cached_property
 from pathlib import Path
 
+import pytest
+
 from tests.support.hosts import BIN, Host, hold, need_namespaces
-from tests.support.needs import need
 from tests.support.waiting import until
 
 ADDRESS = "10.96.0.1"
@@ -110,7 +111,7 @@ class Kubernetes:
         """It ends with the lab."""
         need_namespaces(*PROGRAMS.split(), "openssl", f"{CNI}/bridge", "/usr/bin/python3")
         if not Path("/sys/fs/cgroup/memory").is_dir():
-            need("cgroup v1")
+            pytest.skip("the test node is set up for cgroup v1")
         self.lab, self.folder, self._count = lab, lab.folder / "kubernetes", 0
         (self.folder / "cni").mkdir(parents=True)
         self._configure_control_plane()

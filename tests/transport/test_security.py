@@ -84,7 +84,7 @@ def test_a_few_broken_handshakes_are_not_taken_for_a_wrong_key(lab, monkeypatch)
     head.kill()
     head.wait()
     file = cluster_file.read(lab.file)
-    client = uplink.Uplink(file.address, file.keys, "client", new_process_id())
+    client = uplink.new_uplink(file.address, file.keys, "client", new_process_id())
     with ThreadPoolExecutor() as pool:
         with socket.create_server(cluster_file.host_and_port(file.address)) as flaky:
             connecting = pool.submit(client.connect, 120)

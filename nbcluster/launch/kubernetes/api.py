@@ -10,7 +10,8 @@ from typing import Any
 
 import urllib3
 import yaml
-from kubernetes import client, config, stream
+from kubernetes import client, config, dynamic
+from kubernetes.stream import ws_client
 
 from nbcluster.errors import ClusterError
 from nbcluster.launch.kubernetes.options import Json
@@ -69,7 +70,10 @@ class Api:
             )
         self._configuration.retries = 1
         self.namespace = namespace or default
-        self._core = client.CoreV1Api(client.ApiClient(self._configuration))
+        # The typed client would refuse any field of a template that is newer than it is.
+        self._client = dynamic.DynamicClient(
+            client.ApiClient(self._configuration), discoverer=lambda *_: None
+        )
 
     def _load_kubeconfig(self, name: str) -> tuple[str, str]:
         """Returns the context's name and its namespace."""
@@ -101,62 +105,63 @@ class Api:
                 f"Kubernetes at {self._configuration.host} does not answer ({cause})"
             ) from None
 
-    def _request(self, method: str, timeout: float = _TIMEOUT, **arguments: Any) -> Any:
-        call = getattr(self._core, method)
-        arguments.setdefault("namespace", self.namespace)
-        response = call(**arguments, _preload_content=False, _request_timeout=timeout)
-        if response.status >= 400:
-            error = client.ApiException(response.status, response.reason)
-            error.body = response.data
-            raise error
-        return response
+    def _request(
+        self, method: str, path: str, body: Json | None, query: Json, timeout: float = _TIMEOUT
+    ) -> Any:
+        return self._client.request(
+            method,
+            self._full(path),
+            body,
+            query_params=list(query.items()),
+            content_type="application/merge-patch+json" if method == "PATCH" else "application/json",
+            serialize=False,
+            _request_timeout=timeout,
+        )
 
-    def call(self, method: str, **arguments: Any) -> Json:
-        """`method` is one of `CoreV1Api`'s."""
+    def _full(self, path: str) -> str:
+        return path if path.startswith("/") else f"/api/v1/namespaces/{self.namespace}/{path}"
+
+    def call(self, method: str, path: str, body: Json | None = None, **query: object) -> Json:
+        """A relative path, such as `pods/name`, is in the pool's namespace."""
         with self._errors():
-            answer: Json = json.loads(self._request(method, **arguments).data)
+            answer: Json = json.loads(self._request(method, path, body, query).data)
         return answer
 
+    def own_pod(self) -> Json:
+        return self.call("GET", f"/api/v1/namespaces/{self.own_namespace}/pods/{socket.gethostname()}")
+
     def log(self, pod: Json) -> str:
-        name, container = pod["metadata"]["name"], pod["spec"]["containers"][0]["name"]
+        query = {"container": pod["spec"]["containers"][0]["name"], "tailLines": 50}
         with self._errors():
-            response = self._request("read_namespaced_pod_log", name=name, container=container, tail_lines=50)
+            response = self._request("GET", f"pods/{pod['metadata']['name']}/log", None, query)
             return str(response.data.decode(errors="replace"))
 
     def changes(self, selector: str, version: str) -> Iterator[tuple[str, Json]]:
         """What happens to these pods after that version, for a minute or so."""
-        arguments = {"label_selector": selector, "resource_version": version, "timeout_seconds": _WATCH_FOR}
-        with self._errors():
-            response = self._request("list_namespaced_pod", _WATCH_FOR + _TIMEOUT, watch=True, **arguments)
-            with closing(response):
-                for event in map(json.loads, response):
-                    if event["type"] == "ERROR":  # That version is too old.
-                        return
-                    yield event["type"], event["object"]
-
-    def may_forward_ports(self) -> bool:
-        wanted = {
-            "namespace": self.namespace,
-            "verb": "get",
-            "resource": "pods",
-            "subresource": "portforward",
+        query = {
+            "watch": 1,
+            "labelSelector": selector,
+            "resourceVersion": version,
+            "timeoutSeconds": _WATCH_FOR,
         }
-        reviews = client.AuthorizationV1Api(self._core.api_client)
-        with self._errors():
-            review = reviews.create_self_subject_access_review(
-                {"spec": {"resourceAttributes": wanted}}, _request_timeout=_TIMEOUT
-            )
-        return bool(review.status.allowed)
+        with (
+            self._errors(),
+            closing(self._request("GET", "pods", None, query, _WATCH_FOR + _TIMEOUT)) as lines,
+        ):
+            for event in map(json.loads, lines):
+                if event["type"] == "ERROR":  # That version is too old.
+                    return
+                yield event["type"], event["object"]
 
     def forward(self, pod: str, port: int) -> socket.socket:
         """A connection to a port on the pod's loopback."""
-        core = client.CoreV1Api(client.ApiClient(self._configuration))  # `portforward` alters its client.
+        url = self._configuration.host.rstrip("/") + self._full(f"pods/{pod}/portforward")
+        headers = {it["key"]: it["value"] for it in self._configuration.auth_settings().values()}
         try:
-            forwarding = stream.portforward(
-                core.connect_get_namespaced_pod_portforward, pod, self.namespace, ports=str(port)
+            forwarding = ws_client.portforward_call(
+                self._configuration, "GET", url, headers=headers, query_params=[("ports", str(port))]
             )
         except client.ApiException as error:
-            status, _, body = str(error.reason).partition(" -+-+- ")
-            raise ClusterError(f"{status} {body.rpartition(' -+-+- ')[2]}".strip()) from None
+            raise ClusterError(str(error.reason).partition(" -+-+- ")[0]) from None  # Headers follow that.
         connection: socket.socket = forwarding.socket(port)
         return connection

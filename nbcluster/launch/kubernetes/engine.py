@@ -73,7 +73,7 @@ class Kubernetes(Engine):
         from nbcluster.launch.kubernetes.watcher import Watcher
 
         api = self._api = Api(self._context, self._namespace)
-        pods = api.call("list_namespaced_pod", label_selector=_selector(litter.MANAGED))["items"]
+        pods = api.call("GET", "pods", labelSelector=_selector(litter.MANAGED))["items"]
         for pod in filter(litter.is_litter, pods):
             delete_pod(api, pod["metadata"]["name"])
         own_address = self._take_after_own_pod() if api.own_namespace else "127.0.0.1"
@@ -87,7 +87,7 @@ class Kubernetes(Engine):
 
         api = self._api
         try:
-            own = api.call("read_namespaced_pod", name=socket.gethostname(), namespace=api.own_namespace)
+            own = api.own_pod()
         except Refused as error:
             if "image" in manifests.node_container(self._pod):
                 return socket.gethostbyname(socket.gethostname())
@@ -100,12 +100,10 @@ class Kubernetes(Engine):
         from nbcluster.launch.kubernetes.api import Refused
 
         name = self._new_name("rehearsal")
-        bodies = {"pod": self._manifest(name), "secret": {"metadata": {"name": name}}}
+        bodies = {"pods": self._manifest(name), "secrets": {"metadata": {"name": name}}}
         for kind, body in bodies.items():
             try:
-                self._api.call(
-                    f"create_namespaced_{kind}", body=body, dry_run="All", field_validation="Strict"
-                )
+                self._api.call("POST", kind, body, dryRun="All", fieldValidation="Strict")
             except Refused as error:
                 if not error.is_over_quota:
                     raise

@@ -18,6 +18,10 @@ from nbcluster.launch.kubernetes.watcher import Watcher
 
 _GRACE = 2
 """Seconds for a pod that is given back. Its values and files have left it by then."""
+_NO_TUNNEL = (
+    "cannot reach this machine, and a tunnel to it is forbidden. "
+    "Ask for pods/portforward, as in the Role in nbcluster's docs/kubernetes.md"
+)
 
 
 def _encoded(files: dict[str, bytes]) -> dict[str, str]:
@@ -27,7 +31,7 @@ def _encoded(files: dict[str, bytes]) -> dict[str, str]:
 def delete_pod(api: Api, name: str) -> None:
     """One that is missed here ends by itself, as its node finds no head or no pool."""
     with suppress(ClusterError):
-        api.call("delete_namespaced_pod", name=name, grace_period_seconds=_GRACE)
+        api.call("DELETE", f"pods/{name}", gracePeriodSeconds=_GRACE)
 
 
 class PodJob:
@@ -47,17 +51,17 @@ class PodJob:
         """The pod is made first, and waits for its Secret. It owns that, so the Secret cannot outlive it."""
         self._unmade, pod = (manifest, files), None
         try:
-            pod = self._api.call("create_namespaced_pod", body=manifest, field_validation="Strict")
+            pod = self._api.call("POST", "pods", manifest)
             metadata = {
                 "name": self.name,
                 "labels": litter.MANAGED,
                 "ownerReferences": [manifests.as_owner(pod)],
             }
-            self._api.call("create_namespaced_secret", body={"metadata": metadata, "data": _encoded(files)})
+            self._api.call("POST", "secrets", {"metadata": metadata, "data": _encoded(files)})
         except ClusterError as error:
             if pod or not isinstance(error, Refused):  # With no answer, it may have been made.
                 with suppress(ClusterError):
-                    self._api.call("delete_namespaced_pod", name=self.name, grace_period_seconds=0)
+                    self._api.call("DELETE", f"pods/{self.name}", gracePeriodSeconds=0)
             if not (isinstance(error, Refused) and error.is_over_quota):
                 raise
             self._over_quota = error.message.rpartition("forbidden: ")[2]
@@ -73,7 +77,7 @@ class PodJob:
         """Take over a detached pod. Any change to it makes the kubelet read its Secret anew."""
         text = invitation + secrets.token_hex(8).encode()
         data = _encoded({in_pod.INVITATION: text})
-        self._api.call("patch_namespaced_secret", name=self.name, body={"data": data})
+        self._api.call("PATCH", f"secrets/{self.name}", {"data": data})
         self._follow(self._patch({"labels": labels}))
         self._is_detached = True
 
@@ -84,7 +88,7 @@ class PodJob:
             self._is_detached = True
 
     def _patch(self, metadata: Json) -> Json:
-        return self._api.call("patch_namespaced_pod", name=self.name, body={"metadata": metadata})
+        return self._api.call("PATCH", f"pods/{self.name}", {"metadata": metadata})
 
     def _is_time_to_look(self) -> bool:
         """The API server serves a whole site, so a pod that has waited long is looked at less often."""
@@ -113,13 +117,8 @@ class PodJob:
         if self._is_time_to_look():
             self._detail = self._progress() if status.is_running(pod) else self._last_event(pod)
         if self._tunnel and self._tunnel.problem:
-            with suppress(ClusterError):
-                if not self._api.may_forward_ports():
-                    return Report(
-                        f"pod {self.name} cannot reach this machine, and a tunnel to it is forbidden. "
-                        "Ask for pods/portforward, as in the Role in nbcluster's docs/kubernetes.md",
-                        ended=True,
-                    )
+            if "403 Forbidden" in self._tunnel.problem:
+                return Report(f"pod {self.name} {_NO_TUNNEL}", ended=True)
             return replace(report, text=f"{report.text}, but a tunnel to it fails ({self._tunnel.problem})")
         return replace(report, text=report.text + self._detail)
 
@@ -135,7 +134,7 @@ class PodJob:
         if not status.is_starting(pod):
             return ""
         try:
-            events = self._api.call("list_namespaced_event", field_selector=f"involvedObject.uid={self.uid}")
+            events = self._api.call("GET", "events", fieldSelector=f"involvedObject.uid={self.uid}")
         except ClusterError:
             return ""  # The Role need not allow it.
         told = [

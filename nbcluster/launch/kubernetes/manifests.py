@@ -43,7 +43,8 @@ def size_node(pod: Json, node: NodeSettings) -> NodeSettings:
     resources = node_container(pod).setdefault("resources", {})
     in_template = resources.get("requests", {}) | resources.get("limits", {})
     cpus = node.cpus or (0 if "cpu" in in_template else UNIT)
-    asked = {"cpu": cpus and f"{math.ceil(1000 * cpus / UNIT)}m", "memory": node.memory, GPU: node.gpus}
+    memory = node.memory and f"{math.ceil(node.memory / 2**20)}Mi"
+    asked = {"cpu": cpus and f"{math.ceil(1000 * cpus / UNIT)}m", "memory": memory, GPU: node.gpus}
     for part in ("requests", "limits"):
         resources[part] = resources.get(part, {}) | {name: str(it) for name, it in asked.items() if it}
     gpus = node.gpus or _amount(in_template, GPU)

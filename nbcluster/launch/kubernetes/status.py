@@ -56,9 +56,7 @@ def report(pod: Json, is_gone: bool) -> Report:
     if state.get("terminated", {}).get("reason") == "OOMKilled":
         limit = pod["spec"]["containers"][0].get("resources", {}).get("limits", {}).get("memory")
         over = f"over its limit of {limit}" if limit else "as its machine ran short"
-        return Report(
-            f"{who} was killed for memory, {over} (OOMKilled). Give the pool a larger memory=", True
-        )
+        return Report(f"{who} was killed for memory, {over} (OOMKilled). Give the pool more memory", True)
     if is_gone or pod["metadata"].get("deletionTimestamp"):
         return Report(f"{who} {was} deleted", ended, is_revoked=True)
     if end := state.get("terminated"):

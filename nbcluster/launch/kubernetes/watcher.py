@@ -54,7 +54,7 @@ class Watcher:
     def _list_and_watch(self) -> None:
         with self._lock:
             known = dict(self._pods)
-        listing = self._api.call("list_namespaced_pod", label_selector=self._selector)
+        listing = self._api.call("GET", "pods", labelSelector=self._selector)
         self.problem = ""
         listed = {pod["metadata"]["uid"]: pod for pod in listing["items"]}
         for uid, pod in (known | listed).items():
