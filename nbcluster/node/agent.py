@@ -242,6 +242,9 @@ class Agent:
         last_tick = last_heartbeat = time.monotonic()
         while True:
             due = last_heartbeat + 1 if self._worker_pool.quiet and not outbox else last_tick + TICK
+            if self._worker_pool.is_streaming:
+                self._worker_pool.is_streaming = False
+                time.sleep(float(os.environ.get("NAP", 0.001)))
             for messages in uplink.receive(self._loop.wait(uplink.readable, due - time.monotonic(), 16)):
                 for message in messages:
                     handlers[type(message)](message)

@@ -328,7 +328,7 @@ class WorkerHandle:
         if self._is_garbled:
             return False
         try:
-            data = self._stream.recv(256 * 1024)
+            data = self._stream.recv(pair.READ_SIZE)
         except BlockingIOError:
             return False
         except OSError:

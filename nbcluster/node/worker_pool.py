@@ -44,6 +44,7 @@ _SPARE_RETRY = 5.0
 """Seconds between two starts of a spare, so that one that dies at once is not started in a tight loop."""
 _MOST_WITH_FRAMES = 8
 """Idle workers that are kept only for their frames, on a node with fewer CPUs than this."""
+_DEEP_QUEUE, _SHORT_TASK = 64, 1e-4
 _LEFT_RUNNING = "This cell was not run. The one that it waited for goes on."
 
 
@@ -61,6 +62,8 @@ class WorkerPool:
         """Every worker that has not been reaped, by its pid."""
         self.leases: dict[str, NodeLease] = {}
         self.trackers = Trackers()
+        self.is_streaming = False
+        """A worker is running through a long queue of tiny tasks, whose results are best read in batches."""
         self._loop, self._spec, self._devices, self._send = loop, spec, devices, send
         self._idle_timeout, self._pins = idle_timeout, pins
         self._has_gpus = any(not gpu.simulated for gpu in spec.gpus)
@@ -359,6 +362,7 @@ class WorkerPool:
                     self._send(m.Relay(worker.id, m.Activity("")))
                 if lease:
                     lease.task_finished(message.id)
+                    self.is_streaming = len(lease.tasks) > _DEEP_QUEUE and message.seconds < _SHORT_TASK
                 self._send(message)
             elif isinstance(message, m.Started):
                 if lease:

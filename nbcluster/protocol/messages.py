@@ -65,6 +65,8 @@ ACTOR_ENDED = "actor ended"
 """The `ActorDiedError` of an actor that was ended on purpose."""
 INPUT_LOST = "input lost"
 """The `ObjectLostError` of a task that could not load the `segment`, and so never began."""
+NOT_HANDED_ON = "not handed on"
+"""In a `Run`, it stands for the result of the task before. A worker that lacks that answers with it."""
 
 
 def failure(error: str, message: str) -> Value:

@@ -19,6 +19,7 @@ from nbcluster.scheduler.lifecycle import (
     leases,
     nodes,
     objects,
+    parking,
     pools,
     queues,
     small_values,
@@ -140,6 +141,7 @@ def _ask(state: SchedulerState, process: Process, message: m.Ask) -> None:
     """An answer must not depend on whether earlier messages came in the same batch."""
     consequences.follow(state)
     dispatch.dispatch(state)
+    parking.close(state)
     queries.ask(state, process, message)
 
 

@@ -35,7 +35,7 @@ def _check_grants(state: SchedulerState) -> None:
                 expected[bundle.node.capacity].adjust(grant, -1)
     for lease in state.leases.values():
         assert lease.node.alive and lease in lease.node.leases and lease in lease.sched_class.leases
-        assert lease.tasks or lease.actor or lease.state is not LeaseState.OPEN, (
+        assert lease.tasks or lease.actor or lease.state is not LeaseState.OPEN or lease is state.parked, (
             "an idle lease holds resources"
         )
         expected[lease.capacity].adjust(lease.grant, -1)
@@ -103,6 +103,7 @@ def _check_values(state: SchedulerState) -> None:
 
 def _check_waits(state: SchedulerState) -> None:
     """Nothing waits that could be placed now: every release has looked again at what waits for it."""
+    assert not (state.parked and (state.parked.tasks or state.waiting)), "a lease is parked, and work waits"
     for sched_class in state.waiting:
         task = next((task for task in sched_class.queue if task.state is QUEUED), None)
         places = placement.places(state, sched_class.request)

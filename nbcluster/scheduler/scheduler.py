@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from nbcluster.protocol import messages as m
 from nbcluster.scheduler import handlers
 from nbcluster.scheduler.lifecycle import (
+    ahead,
     clients,
     consequences,
     copies,
     dispatch,
     nodes,
     objects,
+    parking,
     pools,
     queues,
     reminders,
@@ -55,7 +57,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.state.tasks or self.state.draining or self.state.copying)
+        return bool(self.state.tasks or self.state.parked or self.state.draining or self.state.copying)
 
     @property
     def node_ids(self) -> list[str]:
@@ -111,7 +113,8 @@ class Scheduler:
     def tick(self, now: float) -> None:
         state = self.state
         state.now = now
-        dispatch.tick(state)
+        parking.close(state)
+        ahead.tick(state)
         pools.tick(state)
         copies.tick(state)
         # A sweep looks at every class, so with very many it is made less often.

@@ -19,6 +19,8 @@ from nbcluster import system
 from nbcluster.protocol import messages as m
 
 DATAGRAM_LIMIT = 32 * 1024
+READ_SIZE = 120 * 1024
+"""From 128 kB on, `malloc` would map and unmap memory for each read."""
 _STREAM_MARK = b"\xfe\xc1nb"
 """It starts each frame on the stream, so that stray bytes are never taken for a length and waited for."""
 _STREAM_HEADER = struct.Struct(f"<{len(_STREAM_MARK)}sI")

@@ -185,7 +185,7 @@ class WorkerClient(Client):
         try:
             while True:
                 if poll.poll(_FLUSH_INTERVAL * 1000):
-                    data = self._stream.recv(1 << 20)
+                    data = self._stream.recv(pair.READ_SIZE)
                     if not data:
                         break
                     messages = reader.feed(data)

@@ -12,16 +12,27 @@ _BRIEF = 1.0
 
 
 class InputLost(ObjectLostError):
-    """The task has not begun, so the head can send it again when the value has been computed again."""
+    """The task has not begun, so the head can send it again when it has the value."""
 
-    def __init__(self, text: str, segment: str) -> None:
-        super().__init__(text)
-        self.outcome = m.Value(segment=segment, error=m.INPUT_LOST, note=text)
+    def __init__(self, outcome: m.Value) -> None:
+        super().__init__(outcome.note)
+        self.outcome = outcome
+
+
+def hand_on(run: m.Run, last_id: str, last: m.Value) -> None:
+    """Fill in the input that is the result of this worker's last task, if the task is part of a chain."""
+    for place, (dep, value) in enumerate(run.deps):
+        if value and value.error == m.NOT_HANDED_ON:
+            if dep != last_id or last.error or last.refs:
+                raise InputLost(value)
+            run.deps = (*run.deps[:place], (dep, last), *run.deps[place + 1 :])
 
 
 def load(client: Client, run: m.Run, wanted: list[str], goes_back: bool) -> list[Any]:
     """If one has been lost, work that `goes_back` gives up its worker. Any other waits for it here."""
     values = dict(run.deps)
+    if all(value and value.data and not value.error for value in values.values()):
+        return [client.load(values[dep] or m.Value(), "an input") for dep in wanted]
     if left_out := [refs.restore(dep, "an input") for dep, value in run.deps if value is None]:
         client.wait(left_out, len(left_out), _BRIEF, lend=False)
         client.wait(left_out, len(left_out), None)
@@ -35,7 +46,7 @@ def load(client: Client, run: m.Run, wanted: list[str], goes_back: bool) -> list
             pickled = shipping.unpack(client, value)
         except ObjectLostError as error:
             if goes_back:
-                raise InputLost(str(error), value.segment) from None
+                raise InputLost(m.Value(segment=value.segment, error=m.INPUT_LOST, note=str(error))) from None
             loaded.append(refs.restore(dep, "an input").result())
         else:
             loaded.append(client.load(value, "an input", pickled))

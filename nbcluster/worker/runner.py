@@ -92,6 +92,7 @@ class Runner:
         """It must take no more work."""
         self._runtime_env: tuple[refs.Ref[Any], RuntimeEnv] | None = None
         self._last_function = ""
+        self._last_result = "", _NONE
         self._importer = Importer()
         self._flush_c = system.c_flusher()
         self._allocation_bytes = b""
@@ -220,6 +221,8 @@ class Runner:
 
     def load(self, task_spec: m.TaskSpec, run: m.Run) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         client = self.client
+        if run.deps:
+            inputs.hand_on(run, *self._last_result)
         if self.post_mortems.failures and (task_spec.kind == "cell" or self.namespace is None):
             self.post_mortems.make_way()
         if task_spec.kind != "cell" or task_spec.request.memory:
@@ -369,6 +372,7 @@ class Runner:
         self._hand_over(task_spec)
         if self.gpus.has_failed and self._actor is None:  # An actor's owner decides what is to be saved.
             self.spend("was stopped, as its GPU had failed.")
+        self._last_result = run.id, value
         self.client.send(m.Done(run.lease, run.id, value, seconds))
         del pickled  # This kept the Refs in the result alive until the message was sent.
 

@@ -12,7 +12,7 @@ class Faults:
         self.nodes_crash = simulation.preempted or self._world.chance(0.7)
         self.killed_clients = set()
         self._kinds = ["worker"] * 4 + ["drain", "busy GPU", "client", "full store", "full disk"]
-        self._kinds += ["node", "node", "freeze", "freeze"] * self.nodes_crash
+        self._kinds += ["node", "node", "job", "job", "freeze", "freeze"] * self.nodes_crash
         self._kinds += ["preemption"] * 12 * simulation.preempted
         if self._world.chance(0.5):
             self._kinds += ["head", "head", "snapshot", "snapshot"]
@@ -30,6 +30,12 @@ class Faults:
             node.leave("it crashed", returns, lingering=rng.choice([0, 2]))
             if returns and world.chance(0.7):
                 world.after(rng.uniform(1, 4), lambda: simulation.add(node.spec))
+        elif fault == "job" and (
+            pooled := [it for it in simulation.nodes if it.spec.job and it.id in world.peers]
+        ):
+            node = rng.choice(pooled)
+            node.freeze(rng.uniform(0.5, 3))
+            simulation.pool.send(m.JobEnded("pool", node.spec.job, "its job has ended"))
         elif fault == "freeze" and may_fail:
             node.freeze(rng.uniform(0.5, 3))
         elif fault == "preemption" and node.spec.labels and not world.connections[node.id].is_mute:

@@ -17,6 +17,7 @@ class NodeLease:
     running: dict = field(default_factory=dict)
     interrupted: set = field(default_factory=set)
     last_call: dict = field(default_factory=dict)
+    last_result: tuple = ("", None)
     has_lent: bool = False
     dying: bool = False
 
@@ -151,7 +152,7 @@ class Node:
             lease.last_call[task.caller] = task.number
 
         def program(frame):
-            if failure := (yield from self._load_inputs(frame, run, task_spec)):
+            if failure := (yield from self._load_inputs(lease, frame, run, task_spec)):
                 return failure
             if task:
                 self._count_start(task, task_spec, stamp)
@@ -166,9 +167,18 @@ class Node:
 
         lease.worker.start(frame, program, ended)
 
-    def _load_inputs(self, frame, run, task_spec):
+    def _load_inputs(self, lease, frame, run, task_spec):
         """Returns the outcome of work that cannot begin."""
         for dep, value in run.deps:
+            if value.error == m.NOT_HANDED_ON:
+                last, result = lease.last_result
+                is_kept = last == dep and not (result.error or result.refs)
+                self.world.seen[f"a result was {'' if is_kept else 'not '}handed on"] += 1
+                if not is_kept:
+                    return m.Value(error=m.NOT_HANDED_ON)
+        for dep, value in run.deps:
+            if value.error == m.NOT_HANDED_ON:
+                continue
             if value.error and value.error != m.INPUT_LOST:
                 assert value.error == "ObjectLostError", "it started without an input"
                 return m.Value(error=m.RAISED, note=value.note)
@@ -194,6 +204,7 @@ class Node:
 
     def _finish(self, lease, frame, value, seconds):
         del lease.running[frame.task]
+        lease.last_result = frame.task, value
         self.send(m.Done(lease.order.lease, frame.task, value, seconds))
         frame.drop(*list(frame.held))
         self.world.after(0, lambda: self._take(lease))

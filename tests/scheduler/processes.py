@@ -39,6 +39,8 @@ class SimulatedTask:
     number: int
     repeats: int
     """How often it may run again."""
+    deps: tuple = ()
+    has_failed: bool = False
     starts: int = 0
     latest_start: bytes = b""
     was_large: bool = False
@@ -103,16 +105,18 @@ class Frame:
         )
         return made
 
-    def submit(self, kind, name, request, program=None, deps=(), refs=(), actor="", count=1):
+    def submit(self, kind, name, request, program=None, deps=(), refs=(), actor="", count=1, task_spec=""):
         process, streams = self.process, hasattr(program, "count")
-        task_spec = self.define(kind, name, request, actor, streams)
+        if task_spec:
+            self.acquire(task_spec)
+        task_spec = task_spec or self.define(kind, name, request, actor, streams)
         repeats = request.restarts if kind in ("actor", "workspace") else request.retries
         if actor:
             repeats = process.submitted[actor].request.retries
         made = [self._new() for _ in range(count)]
         for each in made:
             process.submitted[each] = SimulatedTask(
-                name, request, program, self, len(process.submitted), repeats
+                name, request, program, self, len(process.submitted), repeats, tuple(deps)
             )
             if streams:
                 process.inboxes[each] = Inbox()

@@ -85,6 +85,13 @@ class Simulation:
         if self.tame and not self.world.seen["work waited in its worker for a lost input"]:
             assert value.error != "DeadlockError", f"no deadlock: {value.note}"
         known = self.submitted.get(task)
+        if known and value.error == m.CANCELLED and not known.was_large:
+            known.has_failed = True
+        if known and not value.error:
+            inputs = filter(None, map(self.submitted.get, known.deps))
+            assert not any(each.has_failed for each in inputs), (
+                "it has a result, though an input was cancelled"
+            )
         if value.data and not value.error and known and not (known.request.restarts or known.was_large):
             assert value.data.strip() == known.latest_start, "a stale attempt's result was taken"
 

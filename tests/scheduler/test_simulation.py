@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from nbcluster.scheduler.lifecycle import actors, leases, tasks
+from nbcluster.scheduler.lifecycle import actors, ahead, leases, tasks
 from nbcluster.scheduler.policies import placement, worker_limits
 from nbcluster.scheduler.state.resources import Grant, ResourceSet
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
@@ -50,6 +50,7 @@ def test_random_work_survives_random_faults():
     features += ["a task went back for a lost input", "a value was read after it was computed again"]
     features += ["a withheld value was fetched", "a chore was done twice", "ObjectLostError"]
     features += [f"ran unheard, and must not run again: {kind}" for kind in KINDS]
+    features += ["a result was handed on", "a result was not handed on", "a lease was parked", "fault: job"]
     features += ["a result", "UnschedulableError", "ActorDiedError", "WorkerLostError", "DeadlockError"]
     assert [feature for feature in features if not seen[feature]] == []
 
@@ -126,4 +127,10 @@ def test_it_fails_if_a_lost_nodes_work_is_taken_not_to_have_started(monkeypatch,
 def test_it_fails_if_a_retried_stream_does_not_resume(monkeypatch):
     monkeypatch.setattr(leases.m, "Resume", lambda *_, resume=leases.m.Resume: resume(10**9))
     with pytest.raises(AssertionError, match="ended without all its items"):
+        run(range(300))
+
+
+def test_it_fails_if_a_chain_goes_on_past_a_cancelled_task(monkeypatch):
+    monkeypatch.setattr(ahead, "input_failed", lambda *_: None)
+    with pytest.raises(AssertionError, match="an input was cancelled"):
         run(range(300))

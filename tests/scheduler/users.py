@@ -38,7 +38,19 @@ BUNDLES = [Request(cpus=UNIT), Request(cpus=2 * UNIT), Request(cpus=UNIT, gpus=U
 
 _ACTS = ["task"] * 6 + ["call", "read"] * 3 + ["actor", "group", "member", "look", "cancel"] * 2
 _ACTS += ["chain", "stream", "cell", "back up", "get"] * 2
-_ACTS += ["burst", "put", "drop", "end", "wait", "find", "share", "on_join"]
+_ACTS += [
+    "burst",
+    "quick chain",
+    "quick chain",
+    "one by one",
+    "put",
+    "drop",
+    "end",
+    "wait",
+    "find",
+    "share",
+    "on_join",
+]
 _ACTS_AT_RISK = _ACTS + ["chain", "read", "call"] * 10 + ["stream", "actor", "cell", "get", "back up"] * 4
 _LOOKS = (m.GetSnapshot(), m.ListTasks(), m.ListActors(), m.ListGroups(), m.ListNodes(), m.Why())
 
@@ -70,6 +82,12 @@ class Users:
         if self.world.chance(0.07):
             return m.Value(error=m.RAISED, note="ValueError: no")
         return self._value(frame)
+
+    def link(self, frame):
+        yield from self.quick(frame)
+        if self.world.chance(0.02):
+            return m.Value(error=m.RAISED, note="ValueError: no")
+        return frame.value(store=True) if self.world.chance(0.03) else None
 
     def large(self, frame):
         yield self.rng.choice([0.001, 0.05, 0.3])
@@ -148,6 +166,27 @@ class Users:
         frame.drop(*dropped)
         return [each for each in made if each not in known and each not in dropped]
 
+    def _quick_chain(self, frame):
+        """For `yield from`. It is sent ahead, and may be cancelled in the middle of that."""
+        name, request = self._request(CPUS_ONLY)
+        made = []
+        for _ in range(20):
+            made += frame.submit("task", name, request, self.link, made[-1:])
+        if self.world.chance(0.3):
+            yield Wait([made[9]], timeout=1.0)
+            frame.process.send(m.Cancel(self.rng.choice(made[10:]), self.rng.choice(["cancel", "ask"])))
+        return made
+
+    def _one_by_one(self, frame):
+        """For `yield from`. Each call may find the lease of the last."""
+        name, request = self._request(CPUS_ONLY)
+        made, task_spec = [], frame.define("task", name, request)
+        for _ in range(4):
+            made += frame.submit("task", name, request, self.link, task_spec=task_spec)
+            yield Wait(made[-1:], timeout=0.5)
+        frame.drop(task_spec)
+        return made
+
     def _stream(self, frame, known, actors, requests=FEASIBLE, counts=(0, 3, 10, streams.ENDLESS)):
         program = streams.Generator(self.rng.choice(counts), self._value, self.rng.choice([0.001, 0.1]))
         deps = self._some(known, 1)
@@ -222,6 +261,10 @@ class Users:
                     yield from stores.get(frame, each, 0.3)
             elif act == "burst":
                 refs += frame.submit("task", *self._request(), self.quick, count=25)
+            elif act == "quick chain":
+                refs += yield from self._quick_chain(frame)
+            elif act == "one by one":
+                refs += yield from self._one_by_one(frame)
             elif act == "put":
                 refs.append(
                     frame.put(frame.value(self._some(refs), rng.choice([None, ANCHOR, m.HEAD]), COUNTED))

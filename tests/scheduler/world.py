@@ -163,6 +163,7 @@ class World:
         self.seen["steps"] += 1
         if self.head.is_up and self.seen["steps"] % self.check_every == 0:
             invariants.check(self.state)
+        self.seen["a lease was parked"] += bool(self.state.parked)
         self.seen["a reservation against starvation"] += bool(self.state.reservation)
 
     def kill_head(self, seconds, in_a_chore=False):

@@ -1,7 +1,7 @@
 """Clients joining and leaving, and what ends when its owner does."""
 
 from nbcluster.protocol import messages as m
-from nbcluster.scheduler.lifecycle import actors, groups, objects, queues, tasks
+from nbcluster.scheduler.lifecycle import actors, groups, objects, parking, queues, tasks
 from nbcluster.scheduler.state.records import Owner, Process
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 
@@ -37,6 +37,7 @@ def forget_process(state: SchedulerState, process: Process) -> None:
 def owner_ended(state: SchedulerState, owner: Owner) -> None:
     """End what an owner made, except detached actors, calls on them, and results that others wait for."""
     owner.alive = False
+    parking.close(state)
     for actor in [actor for actor in state.actors.values() if actor.owner is owner]:
         actors.end(state, actor, "ended with the notebook or program that made it.")
     groups.creator_ended(state, owner.id)

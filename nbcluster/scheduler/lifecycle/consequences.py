@@ -7,10 +7,12 @@ circle, and keeps a long chain of failures off the stack.
 from nbcluster.protocol import messages as m
 from nbcluster.scheduler.lifecycle import (
     actors,
+    ahead,
     clients,
     groups,
     nodes,
     objects,
+    parking,
     queues,
     recipes,
     streams,
@@ -18,7 +20,7 @@ from nbcluster.scheduler.lifecycle import (
 )
 from nbcluster.scheduler.state.records import Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
-from nbcluster.scheduler.state.transitions import ENDED, NEEDS_INPUTS
+from nbcluster.scheduler.state.transitions import ENDED, NEEDS_INPUTS, SENT
 
 
 def follow(state: SchedulerState) -> None:
@@ -49,6 +51,12 @@ def follow(state: SchedulerState) -> None:
 
 def _unblocked(state: SchedulerState, task: Task) -> None:
     if task.state is not NEEDS_INPUTS:
+        if (
+            task.state is SENT
+            and not task.definition.task_spec.actor
+            and (error := tasks.failed_input(state, task))
+        ):
+            ahead.input_failed(state, task, error)
         return
     task_spec = task.definition.task_spec
     if task.deps and (error := tasks.failed_input(state, task)):
@@ -64,7 +72,7 @@ def _unblocked(state: SchedulerState, task: Task) -> None:
             return
         if task.lease or task.loss:
             tasks.requeue(state, task)
-        else:
+        elif not (state.parked and parking.take(state, state.parked, task)):
             queues.enqueue(state, task)
 
 

@@ -2,21 +2,15 @@
 
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import GroupState, NodeState
-from nbcluster.scheduler.lifecycle import actors, consequences, groups, leases
+from nbcluster.scheduler.lifecycle import actors, ahead, consequences, groups, leases, parking
 from nbcluster.scheduler.lifecycle.waitlists import Round
 from nbcluster.scheduler.policies import admission, placement, starvation
 from nbcluster.scheduler.state.records import Capacity, Lease, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant, Occupant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import (
-    QUEUED,
     LeaseState,
 )
-
-AHEAD_SECONDS = 0.02
-"""A worker is sent about this much work ahead, so that it never waits for the head."""
-MOST_AHEAD = 512
-_STALLED = 0.1
 
 
 def dispatch(state: SchedulerState) -> None:
@@ -34,18 +28,23 @@ def _dispatch_once(state: SchedulerState) -> None:
     for lease in changed_leases:
         if lease.actor:
             state.changed_actors[lease.actor] = None
-        elif lease.state is LeaseState.OPEN:
+        elif lease.state is LeaseState.OPEN and lease is not state.parked:
             if _may_continue(state, lease):
                 refill.append(lease)
-            elif not lease.tasks:
-                leases.close(state, lease)
+            elif lease.tasks:
+                ahead.send_chain(state, lease)
+            else:
+                parking.park_or_close(state, lease)
             leases.note_sent_ahead(state, lease)
     while state.woken or state.freed:
+        if state.waiting:
+            parking.close(state)
         refill += _place_all(state)
         if state.reservation:
             starvation.drop_if_served(state)
     for lease in refill:
-        _send_ahead(state, lease)
+        ahead.send_queued(state, lease)
+        ahead.send_chain(state, lease)
     if state.changed_actors:
         changed_actors, state.changed_actors = state.changed_actors, {}
         for actor in changed_actors:
@@ -71,9 +70,10 @@ def _may_continue(state: SchedulerState, lease: Lease) -> bool:
         if other.request.priority > sched_class.request.priority:
             return False
     if not lease.tasks:
-        if _input_location(state, task) not in (None, lease.node.capacity):
+        if placement.input_location(state, task) not in (None, lease.node.capacity):
             return False
         leases.send(state, lease, sched_class.queue.popleft())
+        state.first_queued(sched_class)
     return True
 
 
@@ -92,19 +92,6 @@ def _place_all(state: SchedulerState) -> list[Lease]:
     return opened
 
 
-def _input_location(state: SchedulerState, task: Task) -> Capacity | None:
-    """The node that has the task's largest input."""
-    if not task.args.refs or len(state.nodes) < 2:
-        return None
-    values = (entry.value for ref in task.args.refs if (entry := state.entries.get(ref)))
-    names = [task.args.segment, *(value.segment for value in values if value)]
-    segments = [state.segments[name] for name in names if name in state.segments]
-    if not segments:
-        return None
-    stores = max(segments, key=lambda segment: segment.size).stores
-    return next((state.nodes[store].capacity for store in stores if store in state.nodes), None)
-
-
 def _displaced(request: Request, capacity: Capacity, grant: Grant) -> Occupant:
     return max(capacity.occupant(index, request) for index, _ in grant.gpus)
 
@@ -114,7 +101,7 @@ def _find_room(
 ) -> tuple[Capacity, Grant] | None:
     candidates, request = sched_class.candidates, sched_class.request
     warm = state.processes.get(request.near)
-    nearest = warm.node.capacity if warm and warm.node else _input_location(state, task)
+    nearest = warm.node.capacity if warm and warm.node else placement.input_location(state, task)
     last_resorts: dict[Capacity, Grant] = {}
     room = None
     while candidates and not room:
@@ -171,30 +158,6 @@ def _place_group(state: SchedulerState, sched_class: SchedulingClass, task: Task
     return True
 
 
-def _send_ahead(state: SchedulerState, lease: Lease) -> None:
-    sched_class = lease.sched_class
-    queue, request = sched_class.queue, sched_class.request
-    if (
-        not queue
-        or sched_class.kind != "task"
-        or not request.retries
-        or request.time_limit
-        or request.single_use
-    ):
-        return
-    if lease.blocked or lease.recalling or lease.state is not LeaseState.OPEN:
-        return
-    depth = min(MOST_AHEAD, int(AHEAD_SECONDS / (sched_class.seconds + 1e-5)))
-    if len(lease.tasks) > depth // 2:
-        return
-    for _ in range(min(depth - len(lease.tasks), -(-len(queue) // len(sched_class.leases)))):
-        task = queue.popleft()
-        if task.state is QUEUED:
-            leases.send(state, lease, task)
-    state.first_queued(sched_class)
-    leases.note_sent_ahead(state, lease)
-
-
 def _take_back_for(state: SchedulerState, sched_class: SchedulingClass, turns: Round) -> None:
     """Recall tasks that were sent ahead, if they stand before more urgent work or a CPU is idle."""
     if sched_class.queue:
@@ -206,12 +169,3 @@ def _take_back_for(state: SchedulerState, sched_class: SchedulingClass, turns: R
         lease = max(sched_class.sent_ahead, key=lambda each: len(each.tasks) * (not each.recalling))
         if lease.current and _find_room(state, sched_class, lease.current, turns):
             leases.recall(state, lease)
-
-
-def tick(state: SchedulerState) -> None:
-    """Tasks that were sent ahead of one that turns out to be long go back to their queue."""
-    for sched_class in state.sent_ahead:
-        for lease in sched_class.sent_ahead:
-            if state.now - lease.progressed > _STALLED:
-                sched_class.seconds = max(sched_class.seconds, state.now - lease.progressed)
-                leases.recall(state, lease)

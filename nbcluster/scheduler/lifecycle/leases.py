@@ -12,6 +12,7 @@ from nbcluster.scheduler.state.wording import capitalized, label
 
 _INLINE_INPUTS = 1024 * 1024
 _BEING_RECOMPUTED = m.failure(m.INPUT_LOST, "An input was lost with its node.")
+_HANDED_ON = m.Value(error=m.NOT_HANDED_ON)
 _DONE, _FAILED, _CANCELLED = Status.DONE, Status.FAILED, Status.CANCELLED
 """Looking up a member is slow, and `record` runs for every task."""
 
@@ -86,9 +87,9 @@ def _inputs(state: SchedulerState, task: Task) -> tuple[tuple[str, m.Value | Non
     inputs = []
     size = 0
     for dep in task.deps:
-        value = state.entries[dep].value or _BEING_RECOMPUTED
+        value = state.entries[dep].value or (_HANDED_ON if task.missing else _BEING_RECOMPUTED)
         size += len(value.data)
-        inputs.append((dep, value if size <= _INLINE_INPUTS else None))
+        inputs.append((dep, value if size <= _INLINE_INPUTS or value is _HANDED_ON else None))
     return tuple(inputs)
 
 
@@ -187,6 +188,8 @@ def release(state: SchedulerState, lease: Lease) -> None:
     resume(state, lease)
     node, sched_class = lease.node, lease.sched_class
     lease.tasks = {}
+    if state.parked is lease:
+        state.parked = None
     transition(lease, LeaseState.RELEASED)
     note_sent_ahead(state, lease)
     del state.leases[lease.id], sched_class.leases[lease], node.leases[lease]

@@ -87,6 +87,8 @@ def wait_for_inputs(state: SchedulerState, task: Task) -> None:
             if entry.dependents is None:
                 entry.dependents = []
             entry.dependents.append(task)
+            if (producer := state.tasks.get(dep)) and producer.state is SENT and producer.lease:
+                state.changed_leases[producer.lease] = None  # This task may be sent right behind it.
 
 
 def failed_input(state: SchedulerState, task: Task) -> m.Value | None:
@@ -104,6 +106,9 @@ def requeue(state: SchedulerState, task: Task) -> None:
     group = state.groups.get(task.definition.request.group)
     if task.definition.request.group and (group is None or group.state is GroupState.REMOVED):
         objects.settle(state, task, m.failure(m.CANCELLED, "Its placement group was removed."))
+    elif task.state is SENT and task.missing:  # It was part of a chain.
+        transition(task, NEEDS_INPUTS)
+        task.lease = None
     else:
         queues.enqueue(state, task, front=True)
 
@@ -124,6 +129,14 @@ def done(state: SchedulerState, lease: Lease, task: Task, message: m.Done) -> No
         successor.started = state.now
     state.changed_leases[lease] = None
     value = message.value
+    lease.last_succeeded = None if value.error else task.definition
+    sched_class.plain_results = 0 if value.error or value.refs else sched_class.plain_results + 1
+    if value.error == m.NOT_HANDED_ON:
+        if task.state is SENT and task.interrupted:
+            objects.settle(state, task, _cancellation(task))
+        elif task.state is SENT:
+            requeue(state, task)
+        return
     if value.error == m.INPUT_LOST:
         if task.state is SENT and not task.interrupted and not _reads(state, task, value.segment):
             transition(task, NEEDS_INPUTS)  # It never began, so this uses no retry.
@@ -170,11 +183,15 @@ def cancel(
         # An actor or a group is ended by its own rules, not by the task that made it.
         todo += [child for child in children if child and child.definition.task_spec.kind in ("task", "call")]
         if not (running and how in ("interrupt", "ask", "abort")):
-            text = f"{capitalized(label(task.definition))} was cancelled{reason and ': ' + reason}."
-            objects.settle(state, task, m.failure(m.CANCELLED, text))
+            objects.settle(state, task, _cancellation(task, reason))
         else:
             task.interrupted = True
         how = "kill" if how == "kill" else "cancel"
+
+
+def _cancellation(task: Task, reason: str = "") -> m.Value:
+    text = f"{capitalized(label(task.definition))} was cancelled{reason and ': ' + reason}."
+    return m.failure(m.CANCELLED, text)
 
 
 def taken_back(state: SchedulerState, lease: Lease, message: m.Returned) -> list[Task]:
@@ -186,9 +203,7 @@ def taken_back(state: SchedulerState, lease: Lease, message: m.Returned) -> list
         state.changed_leases[lease] = None
     for task in returned:
         if task.state is SENT and task.interrupted:
-            objects.settle(
-                state, task, m.failure(m.CANCELLED, f"{capitalized(label(task.definition))} was cancelled.")
-            )
+            objects.settle(state, task, _cancellation(task))
     return [task for task in returned if task.state is SENT]
 
 

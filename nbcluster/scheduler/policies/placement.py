@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import GroupState, NodeState
-from nbcluster.scheduler.state.records import Capacity, Node, Pool, SchedulingClass
+from nbcluster.scheduler.state.records import Capacity, Node, Pool, SchedulingClass, Task
 from nbcluster.scheduler.state.resources import Grant
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import PoolState
@@ -178,3 +178,16 @@ def is_feasible(state: SchedulerState, sched_class: SchedulingClass) -> bool:
                 return True
             wholes += promised(state, sched_class, pool)
     return fits_ever(sched_class, wholes)
+
+
+def input_location(state: SchedulerState, task: Task) -> Capacity | None:
+    """The node that has the task's largest input."""
+    if not task.args.refs or len(state.nodes) < 2:
+        return None
+    values = (entry.value for ref in task.args.refs if (entry := state.entries.get(ref)))
+    names = [task.args.segment, *(value.segment for value in values if value)]
+    segments = [state.segments[name] for name in names if name in state.segments]
+    if not segments:
+        return None
+    stores = max(segments, key=lambda segment: segment.size).stores
+    return next((state.nodes[store].capacity for store in stores if store in state.nodes), None)

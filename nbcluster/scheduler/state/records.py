@@ -200,6 +200,8 @@ class SchedulingClass:
     """Its leases that were sent tasks ahead."""
     seconds: float = 1.0
     """How long its tasks have lately taken."""
+    plain_results: int = 0
+    """How many of its latest results were small values with no Ref inside."""
     used: float = 0.0
     moved: float = 0.0
     """When a task of it last ended, or it was last seen below its worker limit."""
@@ -253,6 +255,8 @@ class Lease:
     """What its worker waits for, while it has lent its CPUs."""
     recalling: bool = False
     """Its node has yet to answer a `Recall`."""
+    last_succeeded: TaskDefinition | None = None
+    """That of the last task to end here, unless it failed."""
     busy_span: BusySpan | None = None
     activity: str = ""
     """What its current task waits for on the node, such as files or packages."""

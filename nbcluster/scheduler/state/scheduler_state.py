@@ -79,6 +79,8 @@ class SchedulerState:
     sent_ahead: dict[SchedulingClass, None] = field(default_factory=dict)
     """Scheduling classes with tasks sent ahead."""
     blocked: dict[Lease, None] = field(default_factory=dict)
+    parked: Lease | None = None
+    """One that runs nothing, and is kept for its function's next call."""
     reservation: Reservation | None = None
     last_lapse: tuple[str, float, float] = ("", 0.0, 0.0)
     """The last task whose reservation lapsed, how long that one lasted, and when it may have another."""

@@ -18,7 +18,6 @@ from nbcluster.scheduler.state.transitions import (
     DONE,
     ENDED,
     FAILED,
-    NEEDS_INPUTS,
     QUEUED,
     SENT,
 )
@@ -143,9 +142,9 @@ class Explainer:
             return f"{who} failed{where}: {task.note}"
         if task.state is CANCELLED:
             return task.note or f"{who} was cancelled."
-        if task.state is NEEDS_INPUTS:
+        if task.missing:
             root = task
-            while root.state is NEEDS_INPUTS and (inputs := [d for d in root.deps if d in state.tasks]):
+            while root.missing and (inputs := [d for d in root.deps if d in state.tasks]):
                 root = state.tasks[inputs[0]]
             waits = f"{who} waits for {plural(task.missing, 'input')}."
             return waits if root is task else f"{waits} {self.task(root)}"
