@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import gc
 import mmap
 import os
 import re
@@ -25,8 +26,10 @@ _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 # Python has these only if it was built against a recent C library, which conda's is not.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_WRITE = 1033, 2, 4, 8
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_WRITE, _F_SEAL_FUTURE_WRITE = 1033, 2, 4, 8, 16
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _HUGE_PAGE = 2 * 1024 * 1024
+_LEAST_HUGE = 4 * _HUGE_PAGE
 _CORE_CLAIM = "nbcluster-core"
 _DATAGRAM_ROOM = 256 * 1024
 
@@ -47,6 +50,12 @@ def c_flusher() -> Callable[[None], object]:
     """C's `fflush`. Called with None, it empties what C code has printed into a buffer."""
     flush: Callable[[None], object] = _libc().fflush
     return flush
+
+
+def collect_garbage_rarely() -> None:
+    """For a process that runs no user code. Else it searches each burst of tasks for cycles many times."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def allowed_cores() -> list[int]:
@@ -321,7 +330,7 @@ def use_huge_pages(fd: int, size: int) -> None:
     Only a collapse gives them under the usual settings. Before Linux 6.1 it fails, and does no harm.
     """
     whole = size - size % _HUGE_PAGE
-    if not LINUX or whole < 4 * _HUGE_PAGE:
+    if not LINUX or whole < _LEAST_HUGE:
         return
     import ctypes
 
@@ -346,24 +355,56 @@ def has_loaded_cuda() -> bool:
     return True
 
 
-def seal(fd: int) -> None:
+def seal(fd: int, against_others: bool = False) -> None:
+    """With `against_others`, a mapping that exists already can still change the file."""
     if has_memory_files():
-        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_WRITE | _F_SEAL_GROW | _F_SEAL_SHRINK)
+        writing = _F_SEAL_FUTURE_WRITE if against_others else _F_SEAL_WRITE
+        fcntl.fcntl(fd, _F_ADD_SEALS, writing | _F_SEAL_GROW | _F_SEAL_SHRINK)
 
 
-def map_private(fd: int) -> memoryview:
-    """Map a file copy-on-write. An `mmap` object would hold a descriptor for as long as the value lives."""
+@cache
+def can_seal_against_others() -> bool:
+    """Before Linux 5.5, such a file could not be mapped copy-on-write."""
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    return LINUX and release >= (5, 5) and has_memory_files() and os.path.isdir("/proc/self/fd")
+
+
+def _map(fd: int, flags: int) -> memoryview:
+    """An `mmap` object would hold a descriptor for as long as the value lives.
+
+    It starts on the border of a huge page, or else the file's huge pages would be mapped in small pieces.
+    """
     import ctypes
     import weakref
 
-    size = os.fstat(fd).st_size
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
+    size, libc, failed = os.fstat(fd).st_size, _libc(), ctypes.c_void_p(-1).value
+    slack = _HUGE_PAGE if size >= _LEAST_HUGE else 0  # A process can have only so many mappings.
+    room = libc.mmap(None, size + slack, 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+    address = room + (slack and -room % slack)
+    if room == failed or libc.mmap(address, size, _READ_WRITE, flags | _MAP_FIXED, fd, 0) == failed:
+        number = ctypes.get_errno()
+        libc.munmap(room, size + slack)
+        raise OSError(number, f"cannot map {size} bytes: {os.strerror(number)}")
     # ctypes keeps one array type for each length for ever, so lengths are rounded to a power of two.
     pages = (ctypes.c_char * (1 << size.bit_length())).from_address(address)
-    weakref.finalize(pages, _libc().munmap, address, size).atexit = False
+    weakref.finalize(pages, libc.munmap, room, size + slack).atexit = False
     return memoryview(pages).cast("B")[:size]
+
+
+def map_private(fd: int) -> memoryview:
+    """Map a file copy-on-write."""
+    return _map(fd, mmap.MAP_PRIVATE)
+
+
+def map_shared(fd: int) -> memoryview:
+    return _map(fd, mmap.MAP_SHARED)
+
+
+def unmap_pages(shared: memoryview) -> None:
+    """The file keeps them, and the next access maps them again."""
+    import ctypes
+
+    _libc().madvise(ctypes.addressof(ctypes.c_char.from_buffer(shared)), len(shared), mmap.MADV_DONTNEED)
 
 
 def raise_descriptor_limit() -> int:

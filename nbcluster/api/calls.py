@@ -53,10 +53,11 @@ def define(
     if client.installations:
         request = replace(request, installations=client.installations)
     folder = client.origin().root if request.detached else ""
+    listing = client.digest_of_folder(request.files) if kind == "cell" else b""
     return client.define(
         lambda id: m.TaskSpec(
             id, kind, name, request, value, constant, actor.id if actor else "", method, *origin,
-            runtime_env.id if runtime_env else "", held, folder, streams, num_returns, takes_part,
+            runtime_env.id if runtime_env else "", held, folder, streams, num_returns, takes_part, listing,
         )
     )  # fmt: skip
 

@@ -138,6 +138,10 @@ class Client:
             for each in patterns
         )
 
+    def digest_of_folder(self, patterns: tuple[str, ...] | None) -> bytes:
+        """For a cell's task spec."""
+        return b""
+
     def runtime_env(self, state: State | None = None) -> Ref[Any]:
         """For work that is submitted now. `state` has its settings, if those are not this process's now."""
         sources = self.sources(with_data=state is None)

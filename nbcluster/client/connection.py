@@ -106,6 +106,9 @@ class Connection(Client):
         self.peers.named.add_patterns(patterns)
         return super().choose_files(patterns)
 
+    def digest_of_folder(self, patterns: tuple[str, ...] | None) -> bytes:
+        return self.peers.digest_of_folder(patterns)
+
     def sources(self, with_data: bool) -> Ref[Any]:
         """Look at the disk, and into modules' data, for each call, except in a burst or if that is slow."""
         now, sent = time.perf_counter(), self._sent_sources
@@ -159,7 +162,6 @@ class Connection(Client):
 
     def _serve(self) -> None:
         uplink, outbox, holds = self._uplink, self._outbox, self.holds
-        beaten = time.monotonic()
         while True:
             self._awake = False
             closing = self._closing
@@ -174,13 +176,12 @@ class Connection(Client):
             holds.on_drop = None if has_drops else self._loop.wake
             is_quiet = not has_drops and holds.dropped.empty()
             frames = self._loop.wait(
-                uplink.readable, beaten + 1 - time.monotonic() if is_quiet else _TICK, 64
+                uplink.readable, uplink.beat_at - time.monotonic() if is_quiet else _TICK, 64
             )
             with self._socket_lock:
                 for messages in uplink.receive(frames):
                     self.receive(messages)
-                if (now := time.monotonic()) >= beaten + 1:
-                    beaten = now
+                if time.monotonic() >= uplink.beat_at:
                     self._heartbeat()
                     if self._shortcut:
                         self._shortcut.ring_again()

@@ -1,5 +1,6 @@
 """Where a client shows things: a script's terminal here, a notebook or a task in the layers above."""
 
+import functools
 import json
 import linecache
 import sys
@@ -23,9 +24,14 @@ class Origin(NamedTuple):
     parent: str = ""
 
 
+@functools.cache
+def _script_origin(client_id: str) -> Origin:
+    return Origin(f"{client_id}-0")
+
+
 class Frontend:
     def origin(self, client_id: str) -> Origin:
-        return Origin(f"{client_id}-0")
+        return _script_origin(client_id)
 
     def output(self, output: m.Output) -> None:
         """Called on the client's thread, and followed by `flush` after each batch."""

@@ -125,6 +125,11 @@ class Peers:
             return self._take(asker, folder, query)
         return folder.digests(query) if isinstance(query, p.GetDigests) else folder.read(query)
 
+    def digest_of_folder(self, patterns: tuple[str, ...] | None) -> bytes:
+        """Empty unless a node mirrors the notebook's folder."""
+        is_mirrored = any(root == self._root for _, root in list(self._users))
+        return self._home(self._root).digest_now(patterns) if is_mirrored else b""
+
     def _home(self, root: str) -> "Home":
         from nbcluster.files.home import Home
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from nbcluster import system
+from nbcluster.client import segment_files
 from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError, ClusterLostError, ObjectLostError, SerializationError
 from nbcluster.protocol import messages as m
@@ -59,12 +60,13 @@ def _store(client: Client, pickled: Pickled, is_code: bool) -> str:
     parts = layout.pieces(pickled)
     size = sum(map(len, parts))
     is_for_head = is_code and size <= _LARGEST_CODE and not client.is_embedded
-    fd = None
+    # What a worker kept would escape its node's watch over memory.
+    fd, write = None, layout.write_segment if client.in_worker else segment_files.write
     try:
         for store in [] if is_for_head else _nearby_stores(client):
             ref = _announce(client, size, store.name)
             try:
-                fd = layout.write_segment(parts) if fd is None else fd
+                fd = write(parts) if fd is None else fd
                 store_server.put(
                     store.path,
                     store.name,

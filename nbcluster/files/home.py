@@ -12,7 +12,7 @@ from pathlib import Path
 from platformdirs import user_state_path
 
 from nbcluster.files import paths, rules, transfer
-from nbcluster.files.listing import Lister
+from nbcluster.files.listing import Lister, digest_of_listing
 from nbcluster.files.receiving import Receiver
 from nbcluster.files.staying import Staying
 from nbcluster.protocol import peers as p
@@ -39,7 +39,9 @@ class Home:
     def __init__(self, root: str, named: rules.Names, staying: Staying, submitted: Callable[[], int]) -> None:
         self._root, self._named, self._submitted = root, named, submitted
         self._lister = Lister(root, staying.amend)
-        self._listing = threading.Lock()
+        self._listing = threading.RLock()
+        self._versions: dict[str, bytes] = {}
+        """Those of the directories that the last node to ask has."""
         self.receiver = Receiver(root, named)
 
     def probe(self, query: p.Probe) -> bool:
@@ -56,7 +58,18 @@ class Home:
             submitted = self._submitted()
             matches = {each: list(filter(self._locate, self._lister.match(each))) for each in query.patterns}
             chosen = [path for found in matches.values() for path in found]
-            return p.Listing(self._lister.changes(query, chosen), matches, submitted)
+            changes = self._lister.changes(query, chosen)
+            known = query.known if "" in query.known else self._versions
+            known = known | {path: it.version if it else b"" for path, it in changes.items()}
+            self._versions = {path: version for path, version in known.items() if version}
+            return p.Listing(changes, matches, submitted)
+
+    def digest_now(self, patterns: tuple[str, ...] | None) -> bytes:
+        """Of the listing that the last node would get, which it can compare without asking."""
+        with self._listing:
+            known = {"": b""} | self._versions
+            listing = self.list_folder(p.ListFolder(self._root, known, [], list(patterns or ())))
+            return digest_of_listing(self._versions, listing.matches)
 
     def _locate(self, path: str) -> str | None:
         """None if a node may not read it."""

@@ -48,6 +48,11 @@ def _entries(place: str) -> list[_Entry]:
     return found
 
 
+def digest_of_listing(versions: dict[str, bytes], matches: dict[str, list[str]]) -> bytes:
+    """`versions` are those of the directories."""
+    return xxhash.xxh3_128_digest(m.encode((sorted(versions.items()), matches)))
+
+
 class Lister:
     def __init__(self, root: str, amend: Callable[[str, dict[str, Item]], None]) -> None:
         """`amend` is given each directory's absolute path and items, and may change those."""

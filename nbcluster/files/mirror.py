@@ -11,7 +11,7 @@ from nbcluster.errors import ClusterError
 from nbcluster.files import outline, paths, rules, staying, transfer
 from nbcluster.files.contents import Contents
 from nbcluster.files.job import Job
-from nbcluster.files.listing import MOST_SCANNED
+from nbcluster.files.listing import MOST_SCANNED, digest_of_listing
 from nbcluster.files.outline import Outline, Selection
 from nbcluster.files.returning import Returner
 from nbcluster.protocol import peers as p
@@ -91,13 +91,15 @@ class Mirror:
             self._complete.clear()
         return p.Listing({}, listing.matches, listing.submitted)
 
-    def update(self, job: Job, patterns: Patterns, submitted: int | None) -> int:
+    def update(self, job: Job, patterns: Patterns, submitted: int | None, digest: bytes) -> int:
         with self._turn(job):
             others_are_busy = self._users.are_busy(job.worker)
             self._look(others_are_busy)
             if not others_are_busy:
                 self._send(job, done=job.worker)  # What an earlier worker, or an earlier session, left.
             listing = self._listed.get((job.origin.client, patterns))
+            if listing and digest and digest == digest_of_listing(self._outline.versions(), listing.matches):
+                submitted = listing.submitted
             for _ in range(_TRIES):
                 if listing is None or submitted is None or listing.submitted < submitted:
                     known = self._outline.versions() or {paths.split(it)[0]: b"" for it in self.contents.held}

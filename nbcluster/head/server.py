@@ -83,6 +83,7 @@ class Head:
         self._loop.stop_on_signals(lambda _: self._stop("the head was stopped"))
         if self._state_file:
             self._state_file.save(self._state)
+        system.collect_garbage_rarely()
         ready()
         try:
             self._serve()

@@ -112,7 +112,6 @@ class _PoolClient:
         self._loop.watch(self._uplink.attach(self._loop))
         self._inbox: deque[m.Message] = deque()
         self._query_numbers = itertools.count()
-        self._last_heartbeat = 0.0
         self._pool: Pool | None = None
         self._promised: m.Promise | None = None
         self._leave_at = float("inf")
@@ -153,8 +152,7 @@ class _PoolClient:
                 if isinstance(message, m.Drain) and self._pool:
                     self._pool.released(message)
             self._leave_if_due()
-            if time.monotonic() >= self._last_heartbeat + 1:
-                self._last_heartbeat = time.monotonic()
+            if time.monotonic() >= uplink.beat_at:
                 uplink.heartbeat()
                 if uplink.given_up:
                     raise ClusterLostError("the head does not answer")

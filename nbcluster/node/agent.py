@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("nbcluster")
 TICK = 0.1
+_BATCH_FOR = 0.001
+"""Seconds for which tiny tasks' results pile up. Waking for each would cost more than the task does."""
 DRAIN_AHEAD = 120.0
 """The most seconds before its allocation ends at which a node starts to drain."""
 
@@ -239,12 +241,13 @@ class Agent:
         uplink.send([m.Join(self._spec, gpus, survivors.requests(self._spec.name))])
         # The head answers only a node that it has taken in, so the first answer is the welcome.
         uplink.send([m.Ask(f"{self._process}-welcome", m.Ping())])
-        last_tick = last_heartbeat = time.monotonic()
+        last_tick = time.monotonic()
+        was_quiet = False
         while True:
-            due = last_heartbeat + 1 if self._worker_pool.quiet and not outbox else last_tick + TICK
+            due = max(uplink.beat_at, last_tick + TICK) if was_quiet and not outbox else last_tick + TICK
             if self._worker_pool.is_streaming:
                 self._worker_pool.is_streaming = False
-                time.sleep(float(os.environ.get("NAP", 0.001)))
+                time.sleep(_BATCH_FOR)
             for messages in uplink.receive(self._loop.wait(uplink.readable, due - time.monotonic(), 16)):
                 for message in messages:
                     handlers[type(message)](message)
@@ -255,10 +258,10 @@ class Agent:
                 self._tick(now)
                 if uplink.silent < 3 and (news := journal.take_news()):
                     outbox.append(m.Logged(news))
-                if now >= last_heartbeat + 1:
-                    last_heartbeat = now
+                if now >= uplink.beat_at:
                     self._heartbeat(uplink, now)
                 check()
+            was_quiet = tick and self._worker_pool.quiet
             if self._stop_reason and not (self._mirrors and self._mirrors.is_busy):
                 raise Stopped(self._stop_reason)
             # A lone `Opened` waits for the next message or tick, so that a short task wakes the head once.

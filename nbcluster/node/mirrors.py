@@ -162,7 +162,7 @@ class Mirrors:
                 return None
             assert use
             if isinstance(query, p.Update):
-                return use.mirror.update(job, query.patterns, query.submitted)
+                return use.mirror.update(job, query.patterns, query.submitted, query.listing)
             if isinstance(query, p.WhyMissing):
                 return use.mirror.why_missing(job, query.paths)
             if isinstance(query, p.Need):

@@ -19,6 +19,8 @@ from nbcluster.store.object_store import ObjectStore
 log = logging.getLogger("nbcluster")
 _HEADROOM = 0.05
 """The share of the machine's or cgroup's memory that is kept free, so that the OOM killer never runs."""
+_AT_REST_EVERY = 10.0
+"""Seconds between two samples of a worker that has done nothing since the last."""
 
 
 def _sample_cpu(worker: WorkerHandle, pids: list[int], now: float) -> None:
@@ -47,6 +49,8 @@ class Monitor:
         self._spiller: threading.Thread | None = None
         self._spilled_at = -60.0
         self._meter = MemoryMeter()
+        self._trees: dict[int, list[int]] = {}
+        """Each worker's processes, at its last sample."""
 
     def close(self) -> None:
         self._meter.close()
@@ -76,11 +80,14 @@ class Monitor:
 
     def usage(self, now: float, kernel: int) -> m.Usage:
         workers = self._worker_pool.workers.values()
-        pids: set[int] = set()
         for worker in workers:
-            tree = self._sample_memory(worker)
-            _sample_cpu(worker, tree, now)
-            pids.update(tree)
+            sampled_at = worker.last_cpu_sample[0]
+            is_at_rest = not worker.lease and worker.cpu < 0.01 and worker.idle_since < sampled_at
+            if not is_at_rest or (worker.key and worker.key.gpus) or now > sampled_at + _AT_REST_EVERY:
+                self._trees[worker.pid] = tree = self._sample_memory(worker)
+                _sample_cpu(worker, tree, now)
+        self._trees = {worker.pid: self._trees[worker.pid] for worker in workers}
+        pids = {pid for tree in self._trees.values() for pid in tree}
         object_store = self.object_store
         return m.Usage(
             round(sum(worker.cpu for worker in workers), 2),

@@ -86,6 +86,7 @@ class Service:
     def run(self, joined: Callable[[], None] = lambda: None) -> str:
         """Serve until told to stop, and return why. `joined` is called once the head has taken it in."""
         system.adopt_orphans()
+        system.collect_garbage_rarely()
         if caches.is_built_environment():
             self._environment = caches.claim(Path(sys.prefix), shared=True)
             arguments = (Path(sys.prefix).parent, _ENVIRONMENTS_SIZE)

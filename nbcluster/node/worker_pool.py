@@ -451,7 +451,7 @@ class WorkerPool:
     @property
     def quiet(self) -> bool:
         """Whether one tick a second is enough, as no deadline is near and no spare is due."""
-        return not self.leases and self._spare() is not None
+        return not any(lease.tasks for lease in self.leases.values()) and self._spare() is not None
 
     def processes(self) -> tuple[m.Process, ...]:
         return tuple(worker.describe() for worker in self.workers.values())

@@ -15,7 +15,7 @@ _mirror = ""
 _ON_THE_NODE = "on the node: "
 """It marks a directory outside the mirror, where the same path means another place."""
 _getcwd, _path_buffer = ctypes.PyDLL(None).getcwd, ctypes.create_string_buffer(4096)
-_getcwd.argtypes, _getcwd.restype = (ctypes.c_char_p, ctypes.c_size_t), ctypes.c_void_p
+_getcwd.restype, _path_size = ctypes.c_void_p, ctypes.c_size_t(len(_path_buffer))
 
 
 def use_mirror(prefix: str) -> None:
@@ -47,7 +47,7 @@ def _set_directory(key: str, path: str) -> None:
 
 def _stamp_directory() -> tuple[bytes, str]:
     """`os.getcwd` lets other threads run, after which each task of a burst would be sent by itself."""
-    return _path_buffer.value if _getcwd(_path_buffer, len(_path_buffer)) else b"", _mirror
+    return _path_buffer.value if _getcwd(_path_buffer, _path_size) else b"", _mirror
 
 
 def keep_own_path() -> None:

@@ -46,6 +46,7 @@ class Registry:
         """Values that came for entries whose modules have not been imported."""
         self._state: State | None = None
         self._stamps: list[Callable[[], Any]] = []
+        self._has_users_data = False
         self._stamped: list[Any] = []
         """What they gave when the state was last read."""
 
@@ -59,6 +60,7 @@ class Registry:
             self._loaded = {**self._loaded, entry.name: _Loaded(entry)}
             entries = (each.entry for each in self._loaded.values())
             self._stamps = list(dict.fromkeys(it.shared_stamp or it.stamp or object for it in entries))
+            self._has_users_data |= entry.is_users_data
             self._state = None
             self.on_load(entry.name)
 
@@ -75,7 +77,7 @@ class Registry:
         """It gives the same object until something changes. Without `thoroughly`, it trusts all stamps."""
         with self.lock:
             try:  # This runs twice for each task.
-                stamped = [] if thoroughly else [stamp() for stamp in self._stamps]
+                stamped = [] if thoroughly and self._has_users_data else [stamp() for stamp in self._stamps]
             except Exception:
                 stamped = []
             if self._state and stamped and stamped == self._stamped:

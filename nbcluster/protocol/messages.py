@@ -161,6 +161,8 @@ class TaskSpec(Message):
     """With more than 1, the result is that many pickles, from each of which a further task makes a value."""
     takes_part: bool = False
     """It is such a task. Stopping it stops the one whose result it waits for."""
+    listing: bytes = b""
+    """For a cell, a digest of the notebook's folder. A mirror that has the same need not ask for news."""
 
 
 class Submit(Message):

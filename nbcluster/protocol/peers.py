@@ -185,6 +185,8 @@ class Update(Query[int]):
     submitted: int | None
     """A listing that is as new as this will do."""
     tag: str
+    listing: bytes = b""
+    """So will one with this digest."""
 
 
 class Need(Query[bool]):

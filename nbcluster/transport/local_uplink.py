@@ -15,6 +15,8 @@ from nbcluster.transport.link import Hello, ProtocolError
 from nbcluster.transport.local import FrameSocket, LocalLink
 from nbcluster.transport.loop import Loop
 
+_PING_IS_LATE = 1.2
+
 
 class HeadEnded(ClusterLostError):
     """It has said no goodbye."""
@@ -30,6 +32,8 @@ class LocalUplink:
         self.address, self._hello = address, hello
         self.silent = 0
         """Heartbeats since the head was last heard."""
+        self.beat_at = time.monotonic() + 1
+        """When to call `heartbeat`. It follows the head's ping, so that an idle process wakes only once."""
         self.socket = FrameSocket(socket.socket(socket.AF_UNIX))
         self._link = LocalLink(self.socket)
         self._frames: deque[bytes] = deque()
@@ -85,6 +89,8 @@ class LocalUplink:
             self._read()
         while self._frames:
             frame, self.silent = self._frames.popleft(), 0
+            if frame == link.PING:
+                self.beat_at = 0.0
             if frame[:1] == link.BYE:
                 raise ClusterLostError(frame[1:].decode(errors="replace"))
             try:
@@ -96,9 +102,10 @@ class LocalUplink:
         self._link.queue(messages)
 
     def heartbeat(self) -> None:
-        """Call once a second."""
+        """The head needs no ping: a node sends its usage, and a dead peer hangs up."""
+        self.beat_at = time.monotonic() + (1 if self.silent else _PING_IS_LATE)
         self.silent += 1
-        self._link.heartbeat()
+        self._link.queue([])
 
     def network_is_down(self) -> bool:
         return False

@@ -33,6 +33,8 @@ class Uplink:
         self.address, self._hello = address, hello
         self.silent = 0
         """Heartbeats since the head was last heard."""
+        self.beat_at = time.monotonic() + 1
+        """When to call `heartbeat`."""
         self.grace = 0.0
         self._head_can_restart = False
         self._found_absent_at = 0
@@ -131,7 +133,7 @@ class Uplink:
             sockets.send(self._socket, frame)
 
     def heartbeat(self) -> None:
-        """Call once a second."""
+        self.beat_at = time.monotonic() + 1
         self.silent += 1
         self._link.heartbeat()
         self._flush()

@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from nbcluster import system
@@ -10,13 +11,24 @@ from nbcluster.values.pickling import Pickled
 
 _HEADER = struct.Struct("<cQ")
 _MARK = b"N"
-_ALIGN = 64
+_ALIGN, _PAGE = 64, 4096
+_LARGE = 1024 * 1024
 
 
 def pieces(pickled: Pickled) -> list[Any]:
     parts = [pickled.data, *pickled.buffers]
     table = _HEADER.pack(_MARK, len(parts)) + struct.pack(f"<{len(parts)}Q", *map(len, parts))
-    return [piece for part in (table, *parts) for piece in (part, bytes(-len(part) % _ALIGN)) if len(piece)]
+    found, offset = [table], len(table)
+    for part in parts:
+        gap = _gap_before(len(part), offset)
+        found += (piece for piece in (bytes(gap), part) if len(piece))
+        offset += gap + len(part)
+    return found
+
+
+def _gap_before(size: int, offset: int) -> int:
+    """A large part starts a page, as copying to just past the source's place in a page can be slow."""
+    return -offset % (_PAGE if size >= _LARGE else _ALIGN)
 
 
 def inline(pickled: Pickled) -> bytes:
@@ -38,14 +50,21 @@ def chunks(parts: list[Any], size: int) -> Iterator[bytes]:
         yield bytes(chunk)
 
 
-def write_segment(parts: list[Any]) -> int:
-    """Fill a new memory file once, and seal it. `write` fails cleanly where a mapping would raise SIGBUS."""
+@contextmanager
+def filled_file(parts: list[Any]) -> Iterator[int]:
+    """A new memory file. `write` fails cleanly where a mapping would raise SIGBUS."""
     with open(system.memory_file(), "wb") as file:
         system.use_huge_pages(file.fileno(), sum(map(len, parts)))
         file.writelines(parts)
         file.flush()
-        system.seal(file.fileno())
-        return os.dup(file.fileno())
+        yield file.fileno()
+
+
+def write_segment(parts: list[Any]) -> int:
+    """Fill a new memory file once, and seal it."""
+    with filled_file(parts) as fd:
+        system.seal(fd)
+        return os.dup(fd)
 
 
 def from_inline(data: bytes) -> Pickled:
@@ -65,7 +84,7 @@ def _split(view: memoryview) -> Pickled:
     offset = _HEADER.size + 8 * count
     parts = []
     for size in struct.unpack_from(f"<{count}Q", view, _HEADER.size):
-        offset += -offset % _ALIGN
+        offset += _gap_before(size, offset)
         parts.append(view[offset : offset + size])
         offset += size
     return Pickled(parts[0], parts[1:])

@@ -21,12 +21,14 @@ from nbcluster.protocol import peers as p
 from nbcluster.protocol import steering
 from nbcluster.store import store_server
 from nbcluster.transport import pair
+from nbcluster.transport.loop import Loop
 from nbcluster.transport.replies import Replies
 from nbcluster.worker import stacks
 from nbcluster.worker.interrupts import Interrupts
 
 _FLUSH_INTERVAL = 0.5
 """The most seconds until the head hears of Refs that were dropped."""
+_LONG = 3600.0
 _MOST_BLOCKED_IDS = 100_000
 _NO_HEAD = (
     "This detached workspace's notebook has gone, and with it the cluster. Until one attaches, its cells "
@@ -176,15 +178,14 @@ class WorkerClient(Client):
                 self._stream.sendall(pair.stream_frame([outbox.popleft() for _ in range(len(outbox))]))
 
     def _read(self) -> None:
-        import select
-
-        reader = pair.StreamReader()
-        poll = select.poll()
-        poll.register(self._stream, select.POLLIN)
-        flushed = time.monotonic()
+        reader, loop, holds = pair.StreamReader(), Loop(), self.holds
+        loop.watch(self._stream.fileno())
+        flush_at = 0.0
         try:
             while True:
-                if poll.poll(_FLUSH_INTERVAL * 1000):
+                if not flush_at and not holds.on_drop:
+                    flush_at = time.monotonic() + _FLUSH_INTERVAL
+                if loop.wait(bool, flush_at - time.monotonic() if flush_at else _LONG, 0):
                     data = self._stream.recv(pair.READ_SIZE)
                     if not data:
                         break
@@ -205,8 +206,8 @@ class WorkerClient(Client):
                         elif isinstance(message, m.HeadChanged):
                             self._head_changed(message.is_there)
                     self.receive(messages)
-                if time.monotonic() > flushed + _FLUSH_INTERVAL:
-                    flushed = time.monotonic()
+                if 0 < flush_at <= time.monotonic():
+                    flush_at, holds.on_drop = 0.0, loop.wake
                     self.flush()
         except OSError:
             pass

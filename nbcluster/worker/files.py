@@ -90,7 +90,8 @@ class Files:
         is_clients = maker_of(run.id) == self.origin.client and not run.has_waited and not run.attempt
         number = int(run.id.partition("-")[2]) if is_clients else None
         if number is None or number > self._submitted or patterns != self._patterns:
-            self._submitted = self._ask(p.Update(self.origin, patterns, number, task_spec.tag))
+            listing = task_spec.listing if is_clients else b""
+            self._submitted = self._ask(p.Update(self.origin, patterns, number, task_spec.tag, listing))
             self._patterns, self._needed, self._texts, self._warnings = patterns, set(), set(), set()
 
     def bring_named(self, texts: set[str]) -> set[str]:

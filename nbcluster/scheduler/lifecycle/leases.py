@@ -10,6 +10,7 @@ from nbcluster.scheduler.state.scheduler_state import SchedulerState
 from nbcluster.scheduler.state.transitions import CANCELLED, SENT, LeaseState, transition
 from nbcluster.scheduler.state.wording import capitalized, label
 
+_AT_ONCE = 0.05
 _INLINE_INPUTS = 1024 * 1024
 _BEING_RECOMPUTED = m.failure(m.INPUT_LOST, "An input was lost with its node.")
 _HANDED_ON = m.Value(error=m.NOT_HANDED_ON)
@@ -68,6 +69,8 @@ def send(state: SchedulerState, lease: Lease, task: Task) -> None:
     lease.tasks[task.id] = task
     inputs = _inputs(state, task) if task.deps else ()
     run = m.Run(lease.id, task.id, definition.task_spec.id, task.args, inputs, task.attempt, task.has_waited)
+    if definition.task_spec.listing and state.now > task.since + _AT_ONCE:
+        run.has_waited = True  # The notebook's folder may have changed since.
     if (stream := task.stream) and stream.produced:
         run.resume = m.Resume(None if task.loss else stream.produced, tuple(sorted(stream.lost)))
         if not task.loss:
