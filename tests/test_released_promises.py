@@ -57,7 +57,7 @@ def test_an_engine_from_another_package_finds_what_it_imports():
     assert [name for name in ENGINE_NAMES.split() if not hasattr(engine, name)] == []
     assert engine.Engine.__abstractmethods__ == {"start", "poll", "log", "stop"}
     assert [it.name for it in dataclasses.fields(engine.Order)] == ["id", "count", "settings", "cluster"]
-    assert [it.name for it in dataclasses.fields(engine.Report)] == ["text", "ended"]
+    assert [it.name for it in dataclasses.fields(engine.Report)][:2] == ["text", "ended"]
 
 
 @pytest.mark.parametrize("name", ["ray", "slurm", "ssh"])

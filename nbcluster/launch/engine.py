@@ -86,10 +86,6 @@ class Engine(ABC):
     mailboxes = ""
     """Where its nodes hear of a new head. With that and the last four methods, they can outlive one."""
 
-    @classmethod  # noqa: B027
-    def check(cls) -> None:
-        """Called before its options are read. Raises ClusterError if a package that it needs is missing."""
-
     def __init__(self, node: NodeSettings, listen: str) -> None:
         self.node = node
         self.listen = listen

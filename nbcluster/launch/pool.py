@@ -11,7 +11,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from nbcluster.errors import ClusterError
-from nbcluster.launch.engine import Order
+from nbcluster.launch.engine import Order, Report
 from nbcluster.launch.left_running import Machine
 from nbcluster.launch.pool_detached import DetachedMachines
 from nbcluster.launch.pool_job import JobState, PoolJob
@@ -140,7 +140,11 @@ class Pool:
     def poll(self) -> None:
         """Call it before asking for the demand, so that the head's news is never older than the engine's."""
         lacking = [job.id for job in self.jobs.values() if job.lacks_a_node]
-        for job_id, report in self._engine.poll(lacking).items():
+        try:
+            reports = self._engine.poll(lacking)
+        except (ClusterError, OSError) as error:
+            reports = dict.fromkeys(lacking, Report(f"its jobs cannot be checked ({error})"))
+        for job_id, report in reports.items():
             self.jobs[job_id].take_report(report)
 
     def step(self, now: float, demand: Demand) -> bool:

@@ -1,5 +1,6 @@
 """From what the user typed to a pool's size and its engine."""
 
+import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -63,7 +64,12 @@ def _engine_class(kind: object) -> type[Engine]:
         raise ValueError(
             f"There is no kind of pool called {kind!r}. There are {amounts.listed(sorted(known))}."
         )
-    engine: type[Engine] = known[kind.lower()].load()
+    try:
+        engine: type[Engine] = known[kind.lower()].load()
+    except (ImportError, AttributeError) as error:
+        raise ValueError(
+            f"The engine {kind!r} cannot be loaded from {known[kind.lower()].value}: {error}."
+        ) from error
     return engine
 
 
@@ -72,7 +78,6 @@ def plan_pool(
 ) -> PoolPlan:
     """`name` serves if the options have none. Raises ValueError or TypeError, and starts nothing."""
     engine_class = _engine_class(kind)
-    engine_class.check()
     node_options = dict(NODE_OPTIONS)
     if engine_class.ALLOCATES:
         del node_options["cpu_ids"], node_options["gpu_ids"]
@@ -85,6 +90,12 @@ def plan_pool(
         given.get("listen", ""),
         **{key: given[key] for key in engine_class.OPTIONS if key in given},
     )
+    try:
+        pickle.dumps(engine)
+    except (TypeError, AttributeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"The engine {kind!r} must be pickled for its pool's process: {error}. Make that in `open`."
+        ) from error
     least = given.get("min_nodes", 0)
     bounded = "min_nodes" in given or "max_nodes" in given
     first = max(least, given.get("nodes", 0 if bounded else engine.size or 1))

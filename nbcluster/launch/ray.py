@@ -53,12 +53,9 @@ class NodeActor:
 class Ray(Engine):
     OPTIONS: ClassVar[dict[str, Parser]] = {"address": amounts.parse_text}
 
-    @classmethod
-    def check(cls) -> None:
+    def __init__(self, node: NodeSettings, listen: str, address: str = "auto") -> None:
         if not importlib.util.find_spec("ray"):
             raise ClusterError("A ray pool needs Ray. Install it with: pip install 'nbcluster[ray]'")
-
-    def __init__(self, node: NodeSettings, listen: str, address: str = "auto") -> None:
         super().__init__(replace(node, cpus=node.cpus or UNIT, gpu_ids=None if node.gpus else ()), listen)
         self._address = address
         self._jobs: dict[str, tuple[Any, Any]] = {}

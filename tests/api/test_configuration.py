@@ -73,7 +73,7 @@ def test_the_example_changes_nothing_and_all_its_lines_work(configure):
         ("c.NBCluster.memory = 'lots'", "c.NBCluster.memory must be a size"),
         ("c.NBCluster.cpus = ", "line 1"),
         ("c.NBCluster.pools = {'a': {'nodes': 1}}", "must be a dict with a 'kind'"),
-        ("c.NBCluster.pools = {'a': {'kind': 'pbs'}}", "There are ray, slurm and ssh"),
+        ("c.NBCluster.pools = {'a': {'kind': 'pbs'}}", "There are kubernetes, ray, slurm and ssh"),
         ("c.NBCluster.pools = {'a': {'kind': 'slurm', 'time': 30}}", "needs a unit"),
     ],
 )

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -25,11 +26,26 @@ DRIVER = (
 )
 
 
-def documented_rules():
+def documented(start):
+    """The YAML in the docs that starts so."""
     import yaml
 
     page = (Path(__file__).parents[2] / "docs" / "kubernetes.md").read_text()
-    return yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", page, re.DOTALL)[1])["rules"]
+    return yaml.safe_load(re.search(f"```yaml\n({start}.*?)```", page, re.DOTALL)[1])
+
+
+def documented_rules():
+    return documented("apiVersion: rbac")["rules"]
+
+
+@contextmanager
+def outage(k8s):
+    chain = "chain out { type filter hook output priority 0; tcp dport 443 reject with tcp reset; }"
+    k8s.laptop.run("nft", "-f", "-", input=f"table inet cut {{\n{chain}\n}}\n")
+    try:
+        yield
+    finally:
+        k8s.laptop.heal()
 
 
 def rule(resources, verbs):
@@ -96,7 +112,7 @@ def test_from_a_laptop_files_and_packages_reach_a_bare_pod_which_goes_with_the_k
     (folder / "pod.yaml").write_text(
         "spec:\n  containers:\n"
         f"  - env: [{{name: PIP_INDEX_URL, value: '{k8s.package_index[0]}'}}]\n"
-        "    resources: {limits: {cpu: 1500m, memory: 2Gi}}\n"
+        "    resources: {requests: {cpu: 1500m, memory: 2Gi}}\n"
     )
     kernel.run(f"%cluster add kubernetes --image {BARE_IMAGE} --pod-template pod.yaml --max-nodes 2")
     assert site.made() == []
@@ -247,3 +263,54 @@ def test_a_later_pool_attaches_a_detached_pod_and_deletes_what_a_killed_one_left
 def test_it_passes_the_tests_of_every_engine(site):
     listing = f"kubectl get pods,secrets -n {site.name} -o name"
     engine_suite.check(site.k8s.laptop, "kubernetes", {"image": IMAGE, "namespace": site.name}, listing)
+
+
+def test_a_restricted_pod_with_a_sidecar_runs_and_an_init_containers_failure_is_shown(k8s):
+    site = Site(k8s, documented_rules())
+    k8s.kubectl("label", "namespace", site.name, "pod-security.kubernetes.io/enforce=restricted")
+    template, kernel = documented("spec:\n  securityContext"), site.notebook()
+    (main,) = template["spec"]["containers"]
+    other = {"name": "other", "image": BARE_IMAGE, "command": ["sleep", "999"], **main}
+    main["securityContext"] = main["securityContext"] | {"readOnlyRootFilesystem": True}
+    template["spec"]["containers"].append(other)
+    setup = "touch ~/x && echo $HOME $UID; false"
+    kernel.run(f"nbc.add_nodes('kubernetes', image={BARE_IMAGE!r}, pod_template={template}, setup={setup!r})")
+    assert "Its output:\n/tmp/home 1000\n" in kernel.attempt("nbc.wait_for_nodes(1)").error
+
+    template["spec"]["initContainers"] = [
+        other | {"name": "fetch", "command": ["sh", "-c", "echo no; exit 3"]}
+    ]
+    kernel.run(f"nbc.add_nodes('kubernetes', image={BARE_IMAGE!r}, pod_template={template})")
+    failure = kernel.attempt("nbc.wait_for_nodes(1)").error
+    assert re.search(r"container fetch of pod \S+ ended with code 3. Its output:\nno", failure), failure
+    kernel.close()
+
+
+def test_a_pool_outlasts_an_outage_and_takes_a_new_login(k8s):
+    site = Site(k8s, documented_rules())
+    kernel, config = site.notebook(), json.loads(site.kubeconfig.read_text())
+    config["users"][0]["user"] = {
+        "exec": {
+            "apiVersion": "client.authentication.k8s.io/v1",
+            "command": "sh",
+            "args": ["-c", "echo expired >&2; false"],
+        }
+    }
+    site.kubeconfig.write_text(json.dumps(config))
+    assert re.search("its login failed: .*expired", kernel.attempt("%cluster add kubernetes").error)
+
+    k8s.kubeconfig_for(site.name)
+    kernel.run("nbc.add_nodes('kubernetes', image=IMAGE, max_nodes=1, node_selector='never=1')")
+    site.kubectl("delete", "serviceaccount", "notebook")
+    site.kubectl("create", "serviceaccount", "notebook")
+    k8s.kubeconfig_for(site.name)
+    with outage(k8s):
+        kernel.run("ref = nbc.remote(int).remote()")
+        kernel.wait("'cannot be made yet, as Kubernetes at' in str(nbc.why(ref))")
+    kernel.wait("'Unschedulable' in str(nbc.why(ref))")
+    with outage(k8s):
+        removal = kernel.start("%cluster remove kubernetes")
+        kernel.until(lambda: removal.status_lines)
+    assert kernel.finish(removal).error is None
+    until(lambda: not site.made())
+    kernel.close()

@@ -42,7 +42,7 @@ def test_tolerations_are_dicts_or_taints():
     ],
 )
 def test_a_template_as_editors_save_it(tmp_path, saved):
-    need(modules=["yaml"])
+    need(modules=["kubernetes"])
     (tmp_path / "pod.yaml").write_bytes(saved)
     assert parsed(pod_template=tmp_path / "pod.yaml") == {"spec": {"priorityClassName": "café"}}
 

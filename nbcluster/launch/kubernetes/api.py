@@ -1,6 +1,7 @@
 """The calls that a pool makes to the API server, with plain dicts, and with errors that say what to do."""
 
 import json
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -17,8 +18,12 @@ from nbcluster.errors import ClusterError
 from nbcluster.launch.kubernetes.options import Json
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_TIMEOUT = 15
+_TIMEOUT, _LOG_TIMEOUT = 15, 3
 _WATCH_FOR = 60
+
+
+class Unreachable(ClusterError):
+    """The API server has not answered, or cannot just now. What was asked may have been done."""
 
 
 class Refused(ClusterError):
@@ -42,53 +47,62 @@ class Refused(ClusterError):
         return self.status == 403 and " cannot " in self.message
 
 
+class _Complaints(logging.Handler):
+    """The client only logs a login plugin's failure, and goes on as nobody."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        raise config.ConfigException(f"its login failed: {record.getMessage().strip()}")
+
+
 class Api:
     """For one namespace. Like `kubectl`, it prefers a kubeconfig to the pod's service account."""
 
     def __init__(self, context: str, namespace: str) -> None:
-        self._configuration = client.Configuration()
+        self.context, self.namespace = context, namespace
         self.own_namespace = ""
         """That of the pod in which this process runs, if that pod is in this cluster."""
-        in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+        self._log_in()
+
+    def _log_in(self) -> None:
+        configuration = client.Configuration()
         paths = config.KUBE_CONFIG_DEFAULT_LOCATION.split(os.pathsep)
-        has_kubeconfig = any(os.path.exists(os.path.expanduser(path)) for path in paths)
-        self.context, default = "", "default"
-        if has_kubeconfig:
-            self.context, default = self._load_kubeconfig(context)
-        elif context or not in_a_pod:
+        if any(os.path.exists(os.path.expanduser(path)) for path in paths):
+            default = self._load_kubeconfig(configuration)
+        elif self.context or "KUBERNETES_SERVICE_HOST" not in os.environ:
             raise ClusterError(
                 f"there is no kubeconfig at {config.KUBE_CONFIG_DEFAULT_LOCATION}. "
                 "Set KUBECONFIG, or log in so that `kubectl get pods` works."
             )
         elif _OWN_NAMESPACE.exists():
-            config.load_incluster_config(self._configuration)
+            config.load_incluster_config(configuration)
             self.own_namespace = default = _OWN_NAMESPACE.read_text().strip()
         else:
             raise ClusterError(
                 "this pod has no service account's token. Ask for the Role in nbcluster's "
                 "docs/kubernetes.md; on JupyterHub, `singleuser.serviceAccountName` names the account."
             )
-        self._configuration.retries = 1
-        self.namespace = namespace or default
+        configuration.retries = 1
+        self._configuration, self.namespace = configuration, self.namespace or default
         # The typed client would refuse any field of a template that is newer than it is.
-        self._client = dynamic.DynamicClient(
-            client.ApiClient(self._configuration), discoverer=lambda *_: None
-        )
+        self._client = dynamic.DynamicClient(client.ApiClient(configuration), discoverer=lambda *_: None)
 
-    def _load_kubeconfig(self, name: str) -> tuple[str, str]:
-        """Returns the context's name and its namespace."""
+    def _load_kubeconfig(self, configuration: Any) -> str:
+        """Returns the context's namespace."""
+        logging.root.addHandler(complaints := _Complaints(logging.ERROR))
         try:
             config.load_kube_config(
-                context=name or None, client_configuration=self._configuration, persist_config=False
+                context=self.context or None, client_configuration=configuration, persist_config=False
             )
             merged = config.kube_config.KubeConfigMerger(config.KUBE_CONFIG_DEFAULT_LOCATION).config
         except (config.ConfigException, yaml.YAMLError, OSError, TypeError, ValueError) as error:
             raise ClusterError(
                 f"the kubeconfig at {config.KUBE_CONFIG_DEFAULT_LOCATION} cannot be used: {error}. "
-                "`kubectl config get-contexts` lists what context= can be."
+                "See that `kubectl get pods` works; `kubectl config get-contexts` lists the contexts."
             ) from None
-        name = name or merged["current-context"]
-        return name, merged["contexts"].get_with_name(name)["context"].safe_get("namespace") or "default"
+        finally:
+            logging.root.removeHandler(complaints)
+        self.context = self.context or merged["current-context"]
+        return merged["contexts"].get_with_name(self.context)["context"].safe_get("namespace") or "default"
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -98,25 +112,36 @@ class Api:
             message = f"{error.status} {error.reason}"
             with suppress(TypeError, ValueError, KeyError):
                 message = json.loads(error.body)["message"]
+            if error.status == 429 or not 400 <= error.status < 500:
+                raise Unreachable(f"Kubernetes at {self._configuration.host} fails ({message})") from None
             raise Refused(error.status, message) from None
         except (urllib3.exceptions.HTTPError, OSError) as error:
             cause = getattr(error, "reason", error)
-            raise ClusterError(
-                f"Kubernetes at {self._configuration.host} does not answer ({cause})"
+            raise Unreachable(
+                f"Kubernetes at {self._configuration.host} cannot be reached ({cause})"
             ) from None
 
     def _request(
         self, method: str, path: str, body: Json | None, query: Json, timeout: float = _TIMEOUT
     ) -> Any:
-        return self._client.request(
-            method,
-            self._full(path),
-            body,
-            query_params=list(query.items()),
-            content_type="application/merge-patch+json" if method == "PATCH" else "application/json",
-            serialize=False,
-            _request_timeout=timeout,
-        )
+        def send() -> Any:
+            return self._client.request(
+                method,
+                self._full(path),
+                body,
+                query_params=list(query.items()),
+                content_type="application/merge-patch+json" if method == "PATCH" else "application/json",
+                serialize=False,
+                _request_timeout=timeout,
+            )
+
+        try:
+            return send()
+        except client.ApiException as error:
+            if error.status != 401:
+                raise
+        self._log_in()  # The user may have logged in anew.
+        return send()
 
     def _full(self, path: str) -> str:
         return path if path.startswith("/") else f"/api/v1/namespaces/{self.namespace}/{path}"
@@ -130,11 +155,12 @@ class Api:
     def own_pod(self) -> Json:
         return self.call("GET", f"/api/v1/namespaces/{self.own_namespace}/pods/{socket.gethostname()}")
 
-    def log(self, pod: Json) -> str:
-        query = {"container": pod["spec"]["containers"][0]["name"], "tailLines": 50}
+    def log(self, pod: str, container: str) -> str:
+        query = {"container": container, "tailLines": 50}
         with self._errors():
-            response = self._request("GET", f"pods/{pod['metadata']['name']}/log", None, query)
-            return str(response.data.decode(errors="replace"))
+            response = self._request("GET", f"pods/{pod}/log", None, query, _LOG_TIMEOUT)
+            text: str = response.data.decode(errors="replace")
+        return "" if text.startswith("unable to retrieve container logs") else text
 
     def changes(self, selector: str, version: str) -> Iterator[tuple[str, Json]]:
         """What happens to these pods after that version, for a minute or so."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import gzip
-import importlib.util
 import re
 import secrets
 import shlex
 import socket
+import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,6 +20,7 @@ from nbcluster.launch.engine import Engine, Order, Report, start_script
 from nbcluster.launch.kubernetes import in_pod, litter, manifests, options
 from nbcluster.launch.kubernetes.options import Json
 from nbcluster.launch.left_running import Machine
+from nbcluster.packages.bootstrap import PROGRESS
 from nbcluster.protocol.settings import NodeSettings
 from nbcluster.transport import cluster_file
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from nbcluster.launch.kubernetes.job import PodJob
 
 _POOL = "nbcluster/pool"
+_DELETING_PATIENCE = 15.0
 
 
 def _selector(labels: dict[str, str]) -> str:
@@ -36,13 +38,6 @@ def _selector(labels: dict[str, str]) -> str:
 class Kubernetes(Engine):
     OPTIONS = options.OPTIONS
     mailboxes = in_pod.MAILBOXES
-
-    @classmethod
-    def check(cls) -> None:
-        if not importlib.util.find_spec("kubernetes"):
-            raise ClusterError(
-                "A kubernetes pool needs its client. Install it with: pip install 'nbcluster[kubernetes]'"
-            )
 
     def __init__(
         self,
@@ -57,6 +52,7 @@ class Kubernetes(Engine):
         python: str = "",
         setup: str = "",
     ) -> None:
+        options.need_client()
         self._template = pod_template or {}
         self._pod = manifests.with_options(self._template, image, node_selector or {}, tolerations or [])
         node = manifests.size_node(self._pod, node)
@@ -66,6 +62,9 @@ class Kubernetes(Engine):
         self._context, self._python, self._setup = context, python, setup
         self._labels = {_POOL: secrets.token_hex(8)}
         self._jobs: dict[str, PodJob] = {}
+        self._doomed: list[str] = []
+        """Pods that are yet to be deleted, as the last try failed."""
+        self._deleted_at = 0.0
 
     def open(self) -> str:
         from nbcluster.launch.kubernetes.api import Api
@@ -123,12 +122,16 @@ class Kubernetes(Engine):
         job = self._new_job(order, self._new_name(order.settings.pool))
         named = Order(order.id, 1, replace(order.settings, name=job.name), order.cluster)
         script = start_script(self._setup, self._python, shlex.join(["-c", in_pod.BOOT, *named.arguments()]))
+        if self._setup:
+            script = f"echo '{PROGRESS}running setup='\n{script}"
         files = {manifests.SCRIPT: gzip.compress(script.encode(), 6), in_pod.KEYS: order.keys}
         job.create(self._manifest(job.name), files)
         self._jobs[order.id] = job
         return job.report(lacks_its_node=True)
 
     def poll(self, jobs: Collection[str]) -> dict[str, Report]:
+        if self._doomed and time.monotonic() > self._deleted_at + _DELETING_PATIENCE:
+            self._delete()
         self._watcher.keep_only({job.uid for job in self._jobs.values()})
         return {name: job.report(name in jobs) for name, job in self._jobs.items()}
 
@@ -136,10 +139,28 @@ class Kubernetes(Engine):
         return self._jobs[job].log() if job in self._jobs else ""
 
     def stop(self, jobs: Collection[str]) -> None:
+        stopped = [self._jobs.pop(job) for job in jobs if job in self._jobs]
+        for job in stopped:
+            job.leave()
+        self._doomed += (job.name for job in stopped if job.may_exist)
+        self._delete()
+
+    def _delete(self) -> None:
+        from nbcluster.launch.kubernetes.job import delete_pod
+
         with ThreadPoolExecutor(4) as threads:
-            for job in jobs:
-                if job in self._jobs:
-                    threads.submit(self._jobs.pop(job).delete)
+            are_gone = list(threads.map(lambda name: delete_pod(self._api, name), self._doomed))
+        self._doomed = [name for name, is_gone in zip(self._doomed, are_gone, strict=True) if not is_gone]
+        self._deleted_at = time.monotonic()
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _DELETING_PATIENCE
+        while self._doomed and time.monotonic() < deadline:
+            time.sleep(1)
+            self._delete()
+        if self._doomed:
+            command = f"kubectl delete pod -n {self._api.namespace} {' '.join(self._doomed)}"
+            raise ClusterError(f"its pods could not be deleted, so run `{command}`")
 
     def ticket(self, job: str) -> tuple[str, dict[str, Any]]:
         with suppress(ClusterError):  # It is tried again at the next call.

@@ -34,6 +34,10 @@ def tunnel_port(log: str) -> int:
     return int(found[1]) if found else 0
 
 
+def without_port(progress: str) -> str:
+    return "nbcluster is connecting" if progress.startswith(_ASKING) else progress
+
+
 def _is_in_reach(address: str) -> bool:
     """The head's loopback is not this pod's. A NetworkPolicy, as JupyterHub has, may bar any other way."""
     host, port = cluster_file.host_and_port(address)

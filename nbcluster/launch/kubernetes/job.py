@@ -11,7 +11,7 @@ from nbcluster.errors import ClusterError
 from nbcluster.launch import environment
 from nbcluster.launch.engine import LOG_TAIL, Report
 from nbcluster.launch.kubernetes import in_pod, litter, manifests, status
-from nbcluster.launch.kubernetes.api import Api, Refused
+from nbcluster.launch.kubernetes.api import Api, Refused, Unreachable
 from nbcluster.launch.kubernetes.options import Json
 from nbcluster.launch.kubernetes.tunnel import Tunnel
 from nbcluster.launch.kubernetes.watcher import Watcher
@@ -28,20 +28,24 @@ def _encoded(files: dict[str, bytes]) -> dict[str, str]:
     return {name: base64.b64encode(data).decode() for name, data in files.items()}
 
 
-def delete_pod(api: Api, name: str) -> None:
-    """One that is missed here ends by itself, as its node finds no head or no pool."""
-    with suppress(ClusterError):
-        api.call("DELETE", f"pods/{name}", gracePeriodSeconds=_GRACE)
+def delete_pod(api: Api, name: str, grace: int = _GRACE) -> bool:
+    """Whether it has gone, or is going."""
+    try:
+        api.call("DELETE", f"pods/{name}", gracePeriodSeconds=grace)
+    except ClusterError as error:
+        return isinstance(error, Refused) and error.status == 404
+    return True
 
 
 class PodJob:
     def __init__(self, api: Api, watcher: Watcher, name: str, head: tuple[str, int]) -> None:
         self.name = name
         self.uid = ""
-        """Empty while a quota keeps the pod from being made."""
+        """Empty until the pod has been made."""
+        self.may_exist = False
         self._api, self._watcher, self._head = api, watcher, head
         self._unmade: tuple[Json, dict[str, bytes]] | None = None
-        self._over_quota = self._detail = ""
+        self._obstacle = self._detail = ""
         self._is_starting = False
         self._tunnel: Tunnel | None = None
         self._is_detached = False
@@ -51,6 +55,9 @@ class PodJob:
         """The pod is made first, and waits for its Secret. It owns that, so the Secret cannot outlive it."""
         self._unmade, pod = (manifest, files), None
         try:
+            if self.may_exist and not delete_pod(self._api, self.name, grace=0):
+                return
+            self.may_exist = True
             pod = self._api.call("POST", "pods", manifest)
             metadata = {
                 "name": self.name,
@@ -58,19 +65,21 @@ class PodJob:
                 "ownerReferences": [manifests.as_owner(pod)],
             }
             self._api.call("POST", "secrets", {"metadata": metadata, "data": _encoded(files)})
-        except ClusterError as error:
-            if pod or not isinstance(error, Refused):  # With no answer, it may have been made.
-                with suppress(ClusterError):
-                    self._api.call("DELETE", f"pods/{self.name}", gracePeriodSeconds=0)
-            if not (isinstance(error, Refused) and error.is_over_quota):
+        except Unreachable as error:
+            self._obstacle = f"cannot be made yet, as {error}"
+        except Refused as error:
+            self.may_exist = pod is not None and not delete_pod(self._api, self.name, grace=0)
+            if not error.is_over_quota:
                 raise
-            self._over_quota = error.message.rpartition("forbidden: ")[2]
+            self._obstacle = (
+                f"is over quota, and waits for room ({error.message.rpartition('forbidden: ')[2]})"
+            )
         else:
             self._unmade = None
             self._follow(pod)
 
     def _follow(self, pod: Json) -> None:
-        self.uid = pod["metadata"]["uid"]
+        self.uid, self.may_exist = pod["metadata"]["uid"], True
         self._watcher.follow(pod)
 
     def invite(self, invitation: bytes, labels: dict[str, str]) -> None:
@@ -105,7 +114,7 @@ class PodJob:
             except ClusterError as error:
                 return Report(str(error), ended=True)
         if self._unmade:
-            return Report(f"pod {self.name} is over quota, and waits for room ({self._over_quota})")
+            return Report(f"pod {self.name} {self._obstacle}")
         pod, is_gone = self._watcher.latest(self.uid)
         report = status.report(pod, is_gone)
         if report.ended or report.is_revoked or not lacks_its_node:
@@ -123,10 +132,13 @@ class PodJob:
         return replace(report, text=report.text + self._detail)
 
     def _progress(self) -> str:
-        log = self._read_log()
+        try:
+            log = self._read_log()
+        except ClusterError as error:
+            return f", but its output cannot be read: {error}"
         if not self._tunnel and (port := in_pod.tunnel_port(log)):
             self._tunnel = Tunnel(partial(self._api.forward, self.name, port), self._head)
-        progress = environment.progress(log)
+        progress = in_pod.without_port(environment.progress(log))
         return f", where {progress}" if progress else ""
 
     def _last_event(self, pod: Json) -> str:
@@ -136,26 +148,20 @@ class PodJob:
         try:
             events = self._api.call("GET", "events", fieldSelector=f"involvedObject.uid={self.uid}")
         except ClusterError:
-            return ""  # The Role need not allow it.
+            return f" (`kubectl describe pod {self.name}` tells more)"  # The Role need not allow events.
         told = [
             it for it in events["items"] if it.get("lastTimestamp") and manifests.VOLUME not in it["message"]
         ]
         return f" ({max(reversed(told), key=lambda it: it['lastTimestamp'])['message']})" if told else ""
 
     def _read_log(self) -> str:
-        try:
-            return self._api.log(self._watcher.latest(self.uid)[0]).strip() if self.uid else ""
-        except ClusterError as error:
-            return str(error) if isinstance(error, Refused) and error.lacks_permission else ""
+        return self._api.log(self.name, status.container_at_fault(self._watcher.latest(self.uid)[0])).strip()
 
     def log(self) -> str:
-        return environment.without_progress(self._read_log())[-LOG_TAIL:]
+        with suppress(ClusterError):
+            return environment.without_progress(self._read_log())[-LOG_TAIL:] if self.uid else ""
+        return ""
 
     def leave(self) -> None:
         if self._tunnel:
             self._tunnel.close()
-
-    def delete(self) -> None:
-        self.leave()
-        if self.uid:
-            delete_pod(self._api, self.name)

@@ -15,7 +15,15 @@ from nbcluster.protocol.settings import NodeSettings
 GPU = "nvidia.com/gpu"
 VOLUME = "nbcluster-secret"
 SCRIPT = "start.gz"
+_OF_AN_EARLIER_POD = ("namespace", "uid", "resourceVersion", "managedFields")
 DEFAULT_IMAGE = "python:{}.{}".format(*sys.version_info)
+# A user whom the image does not know has / for a home.
+_COMMAND = f"""set -e
+[ -w "$HOME" ] || {{ export HOME=/tmp/home; mkdir -p "$HOME"; }}
+script=`gzip -dc {in_pod.SECRET}/{SCRIPT}`
+set +e
+eval "$script"
+"""
 
 
 def node_container(pod: Json) -> Json:
@@ -53,7 +61,7 @@ def size_node(pod: Json, node: NodeSettings) -> NodeSettings:
     return replace(
         node,
         cpus=cpus or _amount(in_template, "cpu", UNIT),
-        memory=node.memory or _amount(resources["limits"], "memory"),
+        memory=node.memory or _amount(in_template, "memory"),
         gpus=gpus,
         # CUDA's images show a pod that asked for no GPU all those of its machine.
         gpu_ids=None if gpus or has_other_devices(pod) else (),
@@ -106,26 +114,28 @@ def node_pod(template: Json, name: str, labels: dict[str, str], annotations: dic
     pod = copy.deepcopy(template)
     container, spec, metadata = node_container(pod), pod["spec"], pod.get("metadata", {})
     container.setdefault("image", DEFAULT_IMAGE)
-    container["command"] = [
-        "bash",
-        "-c",
-        f'set -e; script=`gzip -dc {in_pod.SECRET}/{SCRIPT}`; eval "$script"',
-    ]
+    container["command"] = ["bash", "-c", _COMMAND]
     container.pop("args", None)
     address = {"name": in_pod.OWN_ADDRESS, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     container.setdefault("env", []).append(address)
     mounts, volumes = container.setdefault("volumeMounts", []), spec.setdefault("volumes", [])
     mounts.append({"name": VOLUME, "mountPath": in_pod.SECRET, "readOnly": True})
     volumes.append({"name": VOLUME, "secret": {"secretName": name}})
-    if all(mount.get("mountPath") != "/dev/shm" for mount in mounts):
-        # A container's own has 64 MB, which is too little for a DataLoader or for NCCL.
-        mounts.append({"name": "nbcluster-shm", "mountPath": "/dev/shm"})
-        volumes.append({"name": "nbcluster-shm", "emptyDir": {"medium": "Memory"}})
+    # A container's own /dev/shm has 64 MB, which is too little for a DataLoader or for NCCL.
+    scratch: dict[str, Json] = {"/dev/shm": {"medium": "Memory"}}
+    if container.get("securityContext", {}).get("readOnlyRootFilesystem"):
+        scratch["/tmp"] = {}
+    for path in sorted(scratch.keys() - {mount.get("mountPath") for mount in mounts}):
+        volume = "nbcluster" + path.replace("/", "-")
+        mounts.append({"name": volume, "mountPath": path})
+        volumes.append({"name": volume, "emptyDir": scratch[path]})
+    # As sidecars, the other containers end when the node does, and do not keep the pod's resources.
+    sidecars = [each | {"restartPolicy": "Always"} for each in spec["containers"][1:]]
+    spec |= {"containers": [container], "initContainers": spec.get("initContainers", []) + sidecars}
     spec["restartPolicy"] = "Never"
-    metadata = {
+    metadata = {key: value for key, value in metadata.items() if key not in _OF_AN_EARLIER_POD} | {
         "name": name,
         "labels": metadata.get("labels", {}) | labels,
         "annotations": metadata.get("annotations", {}) | annotations,
-        "ownerReferences": metadata.get("ownerReferences", []),
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

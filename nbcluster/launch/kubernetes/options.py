@@ -1,5 +1,6 @@
 """The options of a Kubernetes pool, as people type them, in the form that a manifest has."""
 
+import importlib.util
 import json
 import os
 import re
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nbcluster.errors import ClusterError
 from nbcluster.launch.engine import SCRIPT_OPTIONS
 from nbcluster.protocol import amounts
 from nbcluster.protocol.request import Parser, parse_strings
@@ -14,6 +16,13 @@ from nbcluster.protocol.settings import parse_path
 
 Json = dict[str, Any]
 _TAINT = re.compile(r"(?P<key>[\w./-]+)(?:=(?P<value>[\w.-]*))?(?::(?P<effect>\w+))?")
+
+
+def need_client() -> None:
+    if not importlib.util.find_spec("kubernetes"):
+        raise ClusterError(
+            "A kubernetes pool needs its client. Install it with: pip install 'nbcluster[kubernetes]'"
+        )
 
 
 def _plain(option: str, value: object) -> Any:
@@ -57,6 +66,7 @@ def _tolerations(option: str, value: object) -> list[Json]:
 
 
 def _read_yaml(option: str, path: str) -> Any:
+    need_client()
     import yaml
 
     try:
@@ -84,8 +94,18 @@ def _pod_template(option: str, value: object) -> Json:
     return _checked(option, {part: pod.get(part) for part in ("metadata", "spec")})
 
 
-_LISTS = ("containers", "env", "ownerReferences", "tolerations", "volumeMounts", "volumes")
-_DICTS = ("annotations", "labels", "limits", "metadata", "nodeSelector", "requests", "resources", "spec")
+_LISTS = ("containers", "env", "initContainers", "ownerReferences", "tolerations", "volumeMounts", "volumes")
+_DICTS = (
+    "annotations",
+    "labels",
+    "limits",
+    "metadata",
+    "nodeSelector",
+    "requests",
+    "resources",
+    "securityContext",
+    "spec",
+)
 
 
 def _checked(where: str, fields: Json) -> Json:

@@ -17,14 +17,23 @@ def _condition(pod: Json, kind: str, status: str) -> Json | None:
     return next((it for it in conditions if (it["type"], it["status"]) == (kind, status)), None)
 
 
-def _state(pod: Json) -> Json:
-    """Of the node's container, or of an init container that keeps it from starting."""
+def container_at_fault(pod: Json) -> str:
+    """An init container that keeps the node's from starting, or else the node's own."""
+    sidecars = [it["name"] for it in pod["spec"].get("initContainers", ()) if it.get("restartPolicy")]
     for each in pod["status"].get("initContainerStatuses", ()):
-        state: Json = each["state"]
-        if state.get("terminated", {}).get("exitCode") or "message" in state.get("waiting", {}):
-            return state
-    name = pod["spec"]["containers"][0]["name"]
-    return next((it["state"] for it in pod["status"].get("containerStatuses", ()) if it["name"] == name), {})
+        has_failed = each["state"].get("terminated", {}).get("exitCode") and each["name"] not in sidecars
+        if has_failed or (
+            "message" in each["state"].get("waiting", {}) and pod["status"].get("phase") == "Pending"
+        ):
+            return str(each["name"])
+    return str(pod["spec"]["containers"][0]["name"])
+
+
+def _state(pod: Json) -> Json:
+    """Of that container."""
+    name, status = container_at_fault(pod), pod["status"]
+    statuses = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    return next((it["state"] for it in statuses if it["name"] == name), {})
 
 
 def is_running(pod: Json) -> bool:
@@ -37,7 +46,7 @@ def is_starting(pod: Json) -> bool:
 
 
 def has_finished(pod: Json) -> bool:
-    """A sidecar can keep the pod running when its node has ended."""
+    """A container that a webhook has added can keep the pod running when its node has ended."""
     return pod["status"].get("phase") in ("Succeeded", "Failed") or "terminated" in _state(pod)
 
 
@@ -59,10 +68,14 @@ def report(pod: Json, is_gone: bool) -> Report:
         return Report(f"{who} was killed for memory, {over} (OOMKilled). Give the pool more memory", True)
     if is_gone or pod["metadata"].get("deletionTimestamp"):
         return Report(f"{who} {was} deleted", ended, is_revoked=True)
+    if ended and status.get("reason"):
+        return Report(f"{who} failed{_because(status)}", True)
+    if (container := container_at_fault(pod)) != pod["spec"]["containers"][0]["name"]:
+        who = f"container {container} of {who}"
     if end := state.get("terminated"):
         return Report(f"{who} ended with code {end['exitCode']}{_because(end) * ('message' in end)}", True)
     if ended:
-        return Report(f"{who} failed{_because(status)}", True)
+        return Report(f"{who} failed", True)
     waiting = state.get("waiting", {})
     if waiting.get("reason") in _NO_IMAGE:
         return Report(f"{who} cannot pull its image{_because(waiting)}")

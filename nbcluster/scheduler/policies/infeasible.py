@@ -21,10 +21,12 @@ def impossible(state: SchedulerState, sched_class: SchedulingClass, who: str) ->
         chosen = bundles if request.bundle is None else [bundles[request.bundle]]
         have = listed(dict.fromkeys(describe(bundle) for bundle in chosen))
         return f"{asked}, but its place in the group has only {have}. Ask for less, or make a larger bundle."
-    text = f"{asked}, but {_shortfall(state, sched_class)}"
-    for pool in state.pools.values():
-        if pool.promise.error:
-            text += f"\nPool {pool.promise.pool} could not provide a node: {pool.promise.error}"
+    failures = [
+        f"pool {pool.promise.pool} could not provide a node: {pool.promise.error}"
+        for pool in state.pools.values()
+        if pool.promise.error and placement.suits(sched_class, pool)
+    ]
+    text = f"{asked}, but " + ("\nAlso, ".join(failures) or _shortfall(state, sched_class))
     for node in list(state.lost_nodes)[-3:]:
         if placement.matches(node, request):
             text += f"\nNode {node.name} was {node.describe_state()}."

@@ -148,11 +148,12 @@ def promised(state: SchedulerState, sched_class: SchedulingClass, pool: Pool) ->
 
 
 def may_provide(state: SchedulerState, sched_class: SchedulingClass, pool: Pool) -> bool:
-    if (
-        sched_class.request.group
-        or pool_room(state, pool) <= 0
-        or not matches(pool.template, sched_class.request)
-    ):
+    return pool_room(state, pool) > 0 and suits(sched_class, pool)
+
+
+def suits(sched_class: SchedulingClass, pool: Pool) -> bool:
+    """Whether a node of this pool could hold the work, or a bundle of it."""
+    if sched_class.request.group or not matches(pool.template, sched_class.request):
         return False
     if pool.promise.open_ended:
         return True
