@@ -48,7 +48,9 @@ def _libc() -> Any:
 
 def c_flusher() -> Callable[[None], object]:
     """C's `fflush`. Called with None, it empties what C code has printed into a buffer."""
-    flush: Callable[[None], object] = _libc().fflush
+    import ctypes
+
+    flush: Callable[[None], object] = ctypes.CDLL(None).fflush  # Saving `errno` would double its cost.
     return flush
 
 

@@ -476,6 +476,8 @@ class Client:
 
     def load(self, value: m.Value, name: str, pickled: Pickled | None = None) -> Any:
         """`pickled` is the value unpacked, if that has been done."""
+        if not (pickled or value.error):
+            return shipping.load(self, value, f"The value of {name}")
         pickled = pickled or shipping.unpack(self, value)
         if value.error:
             from nbcluster.client.outcomes import error_of

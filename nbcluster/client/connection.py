@@ -80,7 +80,7 @@ class Connection(Client):
                 self._submitted_at = time.perf_counter()
                 return
         self._outbox.append(message)
-        if not self._awake:
+        if not self._awake and type(message) is not m.TaskSpec:  # Work follows that, and can share its batch.
             self._awake = True
             self._loop.wake()
         elif type(message) is m.Submit and message.args.data[1000:1001]:
@@ -162,10 +162,12 @@ class Connection(Client):
 
     def _serve(self) -> None:
         uplink, outbox, holds = self._uplink, self._outbox, self.holds
+        quiet_from = 0.0
         while True:
             self._awake = False
             closing = self._closing
-            if has_drops := not holds.dropped.empty():
+            if not holds.dropped.empty():
+                quiet_from = time.monotonic() + _TICK
                 holds.release_dropped(outbox.append)
             if outbox:
                 with self._socket_lock:
@@ -173,11 +175,10 @@ class Connection(Client):
             if closing:
                 return
             # While Refs are being dropped, looking now and then is cheaper than being woken for each.
-            holds.on_drop = None if has_drops else self._loop.wake
-            is_quiet = not has_drops and holds.dropped.empty()
-            frames = self._loop.wait(
-                uplink.readable, uplink.beat_at - time.monotonic() if is_quiet else _TICK, 64
-            )
+            now = time.monotonic()
+            holds.on_drop = self._loop.wake if now >= quiet_from else None
+            is_quiet = now >= quiet_from and holds.dropped.empty()
+            frames = self._loop.wait(uplink.readable, uplink.beat_at - now if is_quiet else _TICK, 64)
             with self._socket_lock:
                 for messages in uplink.receive(frames):
                     self.receive(messages)

@@ -16,7 +16,7 @@ from nbcluster.client.refs import Ref
 from nbcluster.errors import ClusterError, ClusterLostError, ObjectLostError, SerializationError
 from nbcluster.protocol import messages as m
 from nbcluster.store import store_server, transfer
-from nbcluster.values import layout
+from nbcluster.values import layout, pickling
 from nbcluster.values.pickling import Pickled
 
 if TYPE_CHECKING:
@@ -34,6 +34,9 @@ def pack(client: Client, pickled: Pickled, is_code: bool = False) -> m.Value:
 
     Code is kept by the head where nodes come and go, as all work that uses it would be lost along with it.
     """
+    data = pickled.data
+    if type(data) is bytes and len(data) <= m.INLINE_LIMIT and not (pickled.buffers or pickled.refs):
+        return m.Value(data)
     segment = _store(client, pickled, is_code) if pickled.size > m.INLINE_LIMIT else ""
     data = b"" if segment else layout.inline(pickled)
     if not pickled.refs:
@@ -111,6 +114,13 @@ def with_data(client: Client, values: Sequence[m.Value]) -> Iterator[m.Value]:
             if data := fetched.popleft():
                 value = replace(value, data=data, withheld="")
         yield value
+
+
+def load(client: Client, value: m.Value, what: str) -> Any:
+    """Unpack and unpickle it. Most values are a small pickle and no more."""
+    if layout.is_plain_pickle(value.data):
+        return pickling.loads_parts(value.data, None, what)
+    return pickling.loads(unpack(client, value), what)
 
 
 def unpack(client: Client, value: m.Value, progress: transfer.Progress | None = None) -> Pickled:

@@ -11,6 +11,7 @@ REMOVED: Any = object()
 """What `Entry.set` gets for a key that is to go."""
 _NESTED = (dict, list, set)
 _MOST_WATCHED = 2_000
+_TUPLE_HEADER, _ADDRESS = tuple.__basicsize__, tuple.__itemsize__
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,8 @@ class Contents:
         self._changes = 0
 
     def __call__(self) -> int:
-        if _addresses(self._read()) != self._addresses:
+        parts = self._read() if self._hidden else tuple(gc.get_referents(*self._watched))
+        if _addresses(parts) != self._addresses:
             self._watched = self._list()
             self._hidden = list(filter(_hides_values, self._watched))
             self._parts = self._read()
@@ -77,7 +79,7 @@ class AllContents(Contents):
 
 def _addresses(items: tuple[Any, ...]) -> bytes:
     """Comparing these is several times as fast as asking `is` of each item."""
-    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
+    return ctypes.string_at(id(items) + _TUPLE_HEADER, len(items) * _ADDRESS)
 
 
 def memory_of(obj: Any) -> bytes:

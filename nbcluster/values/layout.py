@@ -1,6 +1,7 @@
 """A pickle and its buffers as one run of bytes: a table of sizes, then each part at an aligned offset."""
 
 import os
+import pickle
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,6 +66,10 @@ def write_segment(parts: list[Any]) -> int:
     with filled_file(parts) as fd:
         system.seal(fd)
         return os.dup(fd)
+
+
+def is_plain_pickle(data: bytes) -> bool:
+    return data[:1] == pickle.PROTO
 
 
 def from_inline(data: bytes) -> Pickled:

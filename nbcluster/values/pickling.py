@@ -310,8 +310,12 @@ def unpicklable(what: str, roots: dict[str, Any], error: Exception) -> Serializa
 
 
 def loads(pickled: Pickled, what: str = "The value") -> Any:
+    return loads_parts(pickled.data, pickled.buffers, what)
+
+
+def loads_parts(data: Any, buffers: list[Any] | None, what: str) -> Any:
     try:
-        return pickle.loads(pickled.data, buffers=pickled.buffers)
+        return pickle.loads(data, buffers=buffers)
     except (ClusterError, ModuleNotFoundError):
         raise
     except Exception as error:

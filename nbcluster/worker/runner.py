@@ -235,7 +235,7 @@ class Runner:
             self.files.enter(task_spec, run)
         refreshing = classes.refresh.set(not task_spec.actor)
         try:
-            function, args, kwargs, holes = pickling.loads(shipping.unpack(client, run.args), "An argument")
+            function, args, kwargs, holes = shipping.load(client, run.args, "An argument")
             if task_spec.actor:
                 function = getattr(self._actor, task_spec.method)
             elif function is None:
