@@ -147,8 +147,9 @@ class Connection(Client):
         finally:
             self.holds.on_drop = None
             self.set_lost(reason, for_good=True)
-            with self._socket_lock:
-                self._uplink.close()
+            if self._shortcut:
+                self._shortcut.close()
+            self._uplink.close()
 
     def _cause(self, error: ClusterLostError) -> str:
         """A process's sockets close a moment before its exit code can be read."""
@@ -179,13 +180,21 @@ class Connection(Client):
             holds.on_drop = self._loop.wake if now >= quiet_from else None
             is_quiet = now >= quiet_from and holds.dropped.empty()
             frames = self._loop.wait(uplink.readable, uplink.beat_at - now if is_quiet else _TICK, 64)
+            if frames:
+                self._deliver(frames)
+            if time.monotonic() >= uplink.beat_at:
+                self._heartbeat()
+                if self._shortcut:
+                    self._shortcut.ring_again()
+
+    def _deliver(self, frames: int) -> None:
+        if self._shortcut:
             with self._socket_lock:
-                for messages in uplink.receive(frames):
-                    self.receive(messages)
-                if time.monotonic() >= uplink.beat_at:
-                    self._heartbeat()
-                    if self._shortcut:
-                        self._shortcut.ring_again()
+                self._shortcut.is_barred = True
+        for messages in self._uplink.receive(frames):
+            self.receive(messages)
+        if self._shortcut:
+            self._shortcut.is_barred = False
 
     def _heartbeat(self) -> None:
         """A silent head is reported within 30 s. A dead network or a restart is waited for, for the grace."""
@@ -245,7 +254,5 @@ class Connection(Client):
             self._loop.wake()
             self._thread.join()
             self._loop.close()
-            if self._shortcut:
-                self._shortcut.close()
             self.peers.close()
             self._sent_sources = self._sent_runtime_env = None

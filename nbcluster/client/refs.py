@@ -214,7 +214,7 @@ class Holds:
         """This process's own submissions, held or not."""
         self._watched: dict[str, Slot] = {}
         self._slots: dict[str, Slot] = {}
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._send, self._unread = client.send, unread
         self._final: m.Value | None = None
         """What everything settles as, once the cluster has gone."""
@@ -231,7 +231,7 @@ class Holds:
         return slot
 
     def add_item(self, message: m.Item) -> None:
-        with self._lock:
+        with self.lock:
             slot = self.unsettled.get(message.stream)
             name = f"{slot.name if slot else ''}[{message.id.rpartition('.')[2]}]"
             item: Ref[Any] = Ref(self.client, self.make(message.id, name, message.value))
@@ -241,7 +241,7 @@ class Holds:
 
     def take_item(self, slot: StreamSlot) -> tuple[Ref[Any] | None, m.Value | None]:
         """The next item, or else how the generator ended, or neither."""
-        with self._lock:
+        with self.lock:
             if slot.value is _HAS_ITEM and len(slot.items) <= 1:
                 slot.value = None
             return (slot.items.popleft(), None) if slot.items else (None, slot.value)
@@ -263,7 +263,7 @@ class Holds:
         return all(each in self._slots for each in ids)
 
     def acquire(self, object_id: str, name: str) -> Slot:
-        with self._lock:
+        with self.lock:
             if slot := self._slots.get(object_id):
                 slot.count += 1
                 return slot
@@ -275,7 +275,7 @@ class Holds:
     def release_dropped(self, enqueue: Callable[[m.Message], None]) -> None:
         """Queue a `Release` behind all that is queued now, which is all that could mention these Refs."""
         released = []
-        with self._lock, contextlib.suppress(queue.Empty):
+        with self.lock, contextlib.suppress(queue.Empty):
             for _ in range(min(self.dropped.qsize(), 50_000)):
                 slot = self.dropped.get_nowait()
                 slot.count -= 1
@@ -291,7 +291,7 @@ class Holds:
     def subscribe(self, slots: Iterable[Slot], callback: Callable[[Slot], None] | None) -> bool:
         """Call back, on some thread, as each slot settles. True if the head had to be asked for any."""
         unknown = []
-        with self._lock:
+        with self.lock:
             for slot in slots:
                 if slot.value is None:
                     slot.value = self._final
@@ -310,19 +310,19 @@ class Holds:
 
     def ask_again(self, slot: Slot) -> Slot:
         """A slot for what the head has now, as a value that was lost may be computed again."""
-        with self._lock:
+        with self.lock:
             again = self._watched.setdefault(slot.id, Slot(slot.id, slot.name, None))
         self._send(m.Watch([slot.id]))
         return again
 
     def unsubscribe(self, slots: Iterable[Slot], callback: Callable[[Slot], None]) -> None:
-        with self._lock:
+        with self.lock:
             for slot in slots:
                 if slot.callbacks:
                     slot.callbacks = [each for each in slot.callbacks if each != callback]
 
     def settle(self, object_id: str, value: m.Value) -> None:
-        with self._lock:
+        with self.lock:
             slot = self.unsettled.pop(object_id, None) or self._watched.pop(object_id, None)
             if slot:
                 _give(slot, value)
@@ -330,19 +330,21 @@ class Holds:
                     self._unread(slot.name, value)
 
     def settle_if_plain(self, messages: list[m.AnyMessage]) -> bool:
-        """Only if all are small results that nothing else waits for. Safe to interrupt and to repeat."""
-        with self._lock:
-            plain = []
-            for message in messages:
-                if type(message) is not m.Settled or message.value.error or message.value.refs:
-                    return False
-                slot = self.unsettled.get(message.id)
-                if slot is None or slot.callbacks:
-                    return False
-                plain.append((slot, message.value))
-            for slot, value in plain:
-                slot.value = value
-                del self.unsettled[slot.id]
+        """Only if all are small results that nothing else waits for.
+
+        Call it under the lock. It is safe to interrupt, and to follow with `settle`.
+        """
+        plain = []
+        for message in messages:
+            if type(message) is not m.Settled or message.value.error or message.value.refs:
+                return False
+            slot = self.unsettled.get(message.id)
+            if slot is None or slot.callbacks:
+                return False
+            plain.append((slot, message.value))
+        for slot, value in plain:
+            slot.value = value
+            del self.unsettled[slot.id]
         return True
 
     def reopen(self) -> None:
@@ -350,7 +352,7 @@ class Holds:
         self._final = None
 
     def settle_all(self, value: m.Value) -> None:
-        with self._lock:
+        with self.lock:
             self._final = value
             for object_id in [*self.unsettled, *self._watched]:
                 self.settle(object_id, value)

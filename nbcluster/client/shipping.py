@@ -85,22 +85,31 @@ def _store(client: Client, pickled: Pickled, is_code: bool) -> str:
         if fd is not None:
             os.close(fd)
     ref = _announce(client, size, m.HEAD)
-    _upload(client, ref.id, parts)
+    try:
+        (_write_in_place if client.is_embedded else _upload)(client, ref.id, parts)
+    except LookupError as error:
+        raise ClusterError(f"The head cannot store this value: {error}.") from None
     pickled.refs.append(ref)
     return ref.id
 
 
+def _write_in_place(client: Client, segment: str, parts: list[Any]) -> None:
+    path = client.ask(m.OpenFile(segment))
+    try:
+        with open(path, "r+b") as file:
+            file.writelines(parts)
+    except OSError as error:
+        raise LookupError(f"writing to its disk failed ({error.strerror})") from None
+
+
 def _upload(client: Client, segment: str, parts: list[Any]) -> None:
     waits: deque[Callable[[float | None], bytes]] = deque()
-    try:
-        for number, chunk in enumerate(layout.chunks(parts, m.CHUNK)):
-            if len(waits) >= transfer.IN_FLIGHT:
-                waits.popleft()(None)
-            waits.append(client.replies.request(lambda id: m.Write(id, segment, number * m.CHUNK, chunk)))  # noqa: B023
-        for wait in waits:
-            wait(None)
-    except LookupError as error:
-        raise ClusterError(f"The head cannot store this value: {error}.") from None
+    for number, chunk in enumerate(layout.chunks(parts, m.CHUNK)):
+        if len(waits) >= transfer.IN_FLIGHT:
+            waits.popleft()(None)
+        waits.append(client.replies.request(lambda id: m.Write(id, segment, number * m.CHUNK, chunk)))  # noqa: B023
+    for wait in waits:
+        wait(None)
 
 
 def with_data(client: Client, values: Sequence[m.Value]) -> Iterator[m.Value]:

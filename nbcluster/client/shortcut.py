@@ -8,6 +8,7 @@ no harm. Whatever is more than a plain result is left to the connection's thread
 import select
 import socket
 import threading
+import time
 from collections import deque
 
 from nbcluster.client.refs import Holds, Slot
@@ -20,7 +21,7 @@ IS_POSSIBLE = hasattr(select, "epoll")
 """One thread must be able to change what another is waiting for."""
 _LARGEST = 16 * 1024
 """Linux takes a write of this size whole, or not at all."""
-_PATIENCE_MS = 20
+_PATIENCE = 0.02
 _PEEK = int(socket.MSG_PEEK)
 _BODY = LENGTH.size + len(link.DATA)
 
@@ -29,8 +30,10 @@ class Shortcut:
     def __init__(
         self, uplink: LocalUplink, holds: Holds, outbox: deque[m.Message], lock: threading.RLock
     ) -> None:
-        """The connection's thread holds `lock` while it has messages that are not in the outbox or socket."""
-        self._socket, self._stream, self._uplink = uplink.socket, uplink.socket.stream, uplink
+        """The connection's thread holds `lock` while it sends, and never while it runs another's code."""
+        self.is_barred = False
+        """The connection's thread is delivering what it has read, or has ended. Set it under the lock."""
+        self._socket, self._stream = uplink.socket, uplink.socket.stream
         self._holds, self._outbox, self._lock = holds, outbox, lock
         self._fd = self._stream.fileno()
         self._bell = select.epoll(1)
@@ -44,7 +47,7 @@ class Shortcut:
         """False if it must go through the outbox."""
         payload = m.encode((message,))
         with self._lock:
-            if self._outbox or self._socket.unsent or len(payload) > _LARGEST:
+            if self._bell.closed or self._outbox or self._socket.unsent or len(payload) > _LARGEST:
                 return False
             try:
                 self._stream.send(LENGTH.pack(len(payload) + 1) + link.DATA + payload)
@@ -54,22 +57,20 @@ class Shortcut:
 
     def wait(self, slot: Slot) -> None:
         """For a moment at most. The slot may be unsettled afterwards."""
-        poll = select.poll()
+        poll, deadline = select.poll(), time.monotonic() + _PATIENCE
         poll.register(self._fd, select.POLLIN)
         try:
-            with self._lock:
-                if self._stream.fileno() < 0 or self._socket.unread or self._uplink.readable():
+            self._set_bell(0)
+            while slot.value is None and not self.is_barred and (left := deadline - time.monotonic()) > 0:
+                if not (poll.poll(1000 * left) and self._take_results()):
                     return
-                self._bell.modify(self._fd, 0)
-            while slot.value is None and poll.poll(_PATIENCE_MS) and self._take_results():
-                pass
         finally:
             self.ring_again()
 
     def _take_results(self) -> bool:
         """Whether the next frame had only plain results, and has been taken."""
-        with self._lock:
-            if self._stream.fileno() < 0 or self._socket.unread or self._uplink.readable():
+        with self._holds.lock, self._lock:
+            if self.is_barred or self._socket.unread:
                 return False
             try:
                 data = self._stream.recv(_LARGEST, _PEEK)
@@ -85,9 +86,14 @@ class Shortcut:
 
     def ring_again(self) -> None:
         """The connection's thread calls it now and then, as an interrupt may have kept a caller from it."""
+        self._set_bell(select.EPOLLIN)
+
+    def _set_bell(self, events: int) -> None:
         with self._lock:
-            if self._stream.fileno() >= 0:
-                self._bell.modify(self._fd, select.EPOLLIN)
+            if not self._bell.closed:
+                self._bell.modify(self._fd, events)
 
     def close(self) -> None:
-        self._bell.close()
+        with self._lock:
+            self.is_barred = True
+            self._bell.close()

@@ -40,6 +40,10 @@ class HeadStore:
                 yield message
         elif isinstance(message, m.Ask) and isinstance(message.query, m.Fetch):
             yield m.Answer(message.id, m.encode(list(self._fetch(message.query.ids))))
+        elif isinstance(message, m.Ask) and isinstance(message.query, m.OpenFile):
+            segment = message.query.segment
+            error = self._write_chunk(segment, 0, b"")
+            yield m.Answer(message.id, b"" if error else m.encode(self._object_store.path(segment)), error)
         elif isinstance(message, m.Replicate):
             yield self._pull(message.segment, 0)
         elif isinstance(message, m.Answer):

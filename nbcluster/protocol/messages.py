@@ -749,6 +749,12 @@ class Fetch(Query[list[bytes]]):
     ids: list[str]
 
 
+class OpenFile(Query[str]):
+    """The head's loop makes a segment's file in its store. Its own notebook fills that, by its path."""
+
+    segment: str
+
+
 class ListStores(Query[list[Source]]):
     """The stores that a client on this machine can write to directly."""
 
@@ -801,7 +807,7 @@ AnyQuery = Union[  # noqa: UP007
     Ping, ListNodes, ListTasks, ListActors, ListGroups, ListPools, GetResources, GetSnapshot, Why,
     DescribeActor, DescribeGroup, FindActor, FindWorkspace, FollowOutput, ListGroupWork, HoldsResources,
     CancelMatching, Locate, ListStores, ListOccupants, GetDemand, RemovePool, ListWorkers, ReadLog, Listen,
-    StopCluster, HoldsUpWork, Fetch,
+    StopCluster, HoldsUpWork, Fetch, OpenFile,
 ]  # fmt: skip
 
 AnyMessage = Union[  # noqa: UP007

@@ -140,7 +140,7 @@ ANSWERS: dict[type, Callable[[SchedulerState, Process, Any], object]] = {
 }
 """By type of query: what gives its answer, or raises LookupError."""
 FOR_A_NODE = (m.ListWorkers, m.ReadLog)
-FOR_THE_HEAD = (m.Listen, m.StopCluster, m.Fetch)
+FOR_THE_HEAD = (m.Listen, m.StopCluster, m.Fetch, m.OpenFile)
 
 
 def ask(state: SchedulerState, asker: Process, message: m.Ask) -> None:

@@ -31,7 +31,7 @@ class ObjectStore:
         self._lock = threading.Lock()
         self._spilling = threading.Lock()
 
-    def _path(self, segment: str) -> str:
+    def path(self, segment: str) -> str:
         return os.path.join(self.directory, segment.encode().hex())
 
     def admit(self, segment: str, fd: int) -> None:
@@ -74,7 +74,7 @@ class ObjectStore:
                 return
             fd, size = self._in_memory[segment]
             source = os.dup(fd)
-        path = self._path(segment)
+        path = self.path(segment)
         kept = False
         try:
             with open(path, "wb") as file:
@@ -106,7 +106,7 @@ class ObjectStore:
             if segment not in self._on_disk:
                 self._on_disk[segment] = size
                 self.spilled += size
-        with open(os.open(self._path(segment), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        with open(os.open(self.path(segment), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(offset)
             file.write(data)
 
@@ -117,7 +117,7 @@ class ObjectStore:
                 self._in_memory[segment] = entry
                 return os.dup(entry[0])
             with contextlib.suppress(FileNotFoundError):
-                return os.open(self._path(segment), os.O_RDONLY) if segment in self._on_disk else None
+                return os.open(self.path(segment), os.O_RDONLY) if segment in self._on_disk else None
         return None
 
     def read(self, segment: str, offset: int) -> bytes:
@@ -135,7 +135,7 @@ class ObjectStore:
             if not self._drop_from_memory(segment) and segment in self._on_disk:
                 self.spilled -= self._on_disk.pop(segment)
                 with contextlib.suppress(OSError):
-                    os.unlink(self._path(segment))
+                    os.unlink(self.path(segment))
 
     def close(self) -> None:
         for segment in list(self._in_memory):

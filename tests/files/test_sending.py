@@ -7,6 +7,7 @@ import pytest
 
 from tests.files.conftest import Folder, blind_node
 from tests.support.hosts import Host
+from tests.support.waiting import until
 
 AWKWARD = ["a b.csv", "données/日本語.txt", "-rf", "it's [1].txt", "empty"]
 
@@ -194,3 +195,38 @@ def test_a_detached_actor_restarts_on_a_node_that_never_met_its_notebook(folder)
     assert folder.kernel.get("nbc.get_actor('w').node.remote().result()") == "second"
     folder.kernel.run("nbc.remove_nodes('second', force=True)")
     second.wait()
+
+
+def test_a_node_asks_for_a_listing_only_if_the_folder_has_changed(folder):
+    folder.write({"a.txt": "1", "sub/b.txt": "1"})
+    folder.kernel.run(
+        "peers, asked = nbc.api.session.client().peers, []\n"
+        "peers._serve = lambda *it, serve=peers._serve: asked.append(type(it[1]).__name__) or serve(*it)"
+    )
+
+    def read_and_whether_it_asked():
+        text = folder.remote("print(*(it.read_text() for it in sorted(Path().glob('**/*.tx?'))))").stdout
+        return text.strip(), folder.kernel.get("names, asked[:] = asked[:], []\n'ListFolder' in names")
+
+    try:
+        until(lambda: read_and_whether_it_asked() == ("1 1", False))
+        folder.write({"sub/b.txt": "2"})
+        assert read_and_whether_it_asked() == ("1 2", True)
+        until(lambda: read_and_whether_it_asked() == ("1 2", False))
+        folder.write({"new/deep/c.txt": "3"})
+        assert read_and_whether_it_asked() == ("1 3 2", True)
+    finally:
+        folder.kernel.run("del peers._serve, peers, asked")
+
+
+def test_a_cell_that_has_queued_sees_what_changed_meanwhile(folder):
+    folder.write({"a.txt": "1"})
+    for _ in range(2):
+        folder.remote("pass")
+    folder.kernel.run("group = nbc.placement_group([{'cpus': 2}] * 2); group.wait()")
+    cell = folder.kernel.run("%%remote --node a -b\ntext = open('a.txt').read()")
+    folder.kernel.wait("any(task.state == 'waiting' for task in nbc.tasks())")
+    folder.kernel.until(lambda: any("waits for" in line for line in cell.status_lines))
+    folder.write({"a.txt": "2"})
+    folder.kernel.run("group.remove()")
+    assert folder.kernel.get("text") == "2"
