@@ -7,12 +7,14 @@ forked child, so it is the system that says when the pages are free.
 """
 
 import fcntl
+import functools
 import os
 import threading
 from dataclasses import dataclass
 from typing import Any
 
 from nbcluster import system
+from nbcluster.node import hardware
 from nbcluster.values import layout
 
 _WORTH_IT = 8 * 1024 * 1024
@@ -44,42 +46,51 @@ class _Kept:
         close(self.fd)
 
 
-_kept: dict[_Kept, None] = {}
-"""Whoever removes one has it to itself."""
+_kept: dict[object, _Kept] = {}
+"""The oldest first. Whoever removes one has it to itself."""
 os.register_at_fork(after_in_child=_kept.clear)
+
+
+@functools.cache
+def _most_bytes() -> int:
+    return min(hardware.memory_limits().values()) // 10
 
 
 def write(parts: list[Any]) -> int:
     """Returns a descriptor of a sealed file, which the caller must close."""
     size = sum(map(len, parts))
-    if size < _WORTH_IT or not system.can_seal_against_others():
+    if not (_WORTH_IT <= size <= _most_bytes() and system.can_seal_against_others()):
         return layout.write_segment(parts)
     kept = _rewrite(parts, size) or _write_new(parts)
     system.unmap_pages(kept.pages)  # Or they would count as this process's own memory.
     fd = kept.open_for_readers()
-    _kept[kept] = None
-    for old in list(_kept)[:-_MOST_KEPT]:
-        _take(old)
-    timer = kept.timer = threading.Timer(_KEPT_FOR, _take, [kept])
-    timer.name, timer.daemon = "nbcluster-pages", True
-    timer.start()
+    _keep(kept)
     return fd
 
 
-def _take(kept: _Kept) -> bool:
-    try:
-        del _kept[kept]
-    except KeyError:
-        return False
-    if kept.timer:
+def _keep(kept: _Kept) -> None:
+    key = object()
+    timer = kept.timer = threading.Timer(_KEPT_FOR, _take, [key])
+    timer.name, timer.daemon = "nbcluster-pages", True
+    _kept[key] = kept
+    timer.start()
+    total = 0
+    for count, (old, each) in enumerate(reversed(list(_kept.items())), 1):
+        total += len(each.pages)
+        if count > _MOST_KEPT or total > _most_bytes():
+            _take(old)
+
+
+def _take(key: object) -> bool:
+    kept = _kept.pop(key, None)
+    if kept and kept.timer:
         kept.timer.cancel()
-    kept.timer = None
-    return True
+    return kept is not None
 
 
 def _rewrite(parts: list[Any], size: int) -> _Kept | None:
-    for kept in list(_kept):
-        if len(kept.pages) == size and kept.is_free() and _take(kept) and kept.is_free():
+    for key, kept in list(_kept.items()):
+        if len(kept.pages) == size and kept.is_free() and _take(key):
             offset = 0
             for part in parts:
                 kept.pages[offset : offset + len(part)] = part

@@ -18,8 +18,8 @@ SIZE = 9_000_000
 def kept_for_long(monkeypatch):
     monkeypatch.setattr(segment_files, "_KEPT_FOR", 600)
     yield
-    for kept in list(segment_files._kept):
-        segment_files._take(kept)
+    for key in list(segment_files._kept):
+        segment_files._take(key)
 
 
 def write(letter):
@@ -110,3 +110,10 @@ def test_an_actor_keeps_its_array_while_later_ones_are_stored(shared_cluster):
     for number in range(2, 12):
         assert least.remote(nbc.put(numpy.full(2_000_000, float(number)))).result() == (number, number)
     assert keeper.values.remote().result() == [1.0]
+
+
+def test_what_is_kept_is_a_bounded_share_of_memory(monkeypatch):
+    monkeypatch.setattr(segment_files, "_most_bytes", lambda: 2 * SIZE)
+    for fd, _ in [write(b"a") for _ in range(3)] + [write(b"abc")]:
+        os.close(fd)
+    assert [len(each.pages) for each in segment_files._kept.values()] == [SIZE, SIZE]
