@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from nbcluster.api import notebook_cells
+from nbcluster.client import loading
 from nbcluster.client.client import EXPLAIN_AFTER, Client
 from nbcluster.client.refs import Ref, cancel_all, client_of, value_of
 from nbcluster.errors import ClusterError, with_results
@@ -78,7 +79,7 @@ def keep_results(client: Client, name: str, error: BaseException, load: Callable
 def outcomes(refs: list[Ref[Any]]) -> tuple[list[Any], list[Exception]]:
     """Each settled Ref's value or error, and the errors alone."""
     results, errors = [], []
-    for load in client_of(refs[0]).loaders(refs) if refs else ():
+    for load in loading.loaders(client_of(refs[0]), refs) if refs else ():
         try:
             results.append(load())
         except Exception as error:

@@ -8,17 +8,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
-from nbcluster.client import reporting, shipping
+from nbcluster.client import loading, reporting, shipping
 from nbcluster.client.frontend import Frontend
 from nbcluster.client.garbage import Sweeper
 from nbcluster.client.prompts import Prompts
 from nbcluster.client.refs import Holds, Ref, Slot
 from nbcluster.client.streams import Stream
 from nbcluster.client.unread import UnreadFailures
-from nbcluster.errors import ClusterLostError, ObjectLostError
+from nbcluster.errors import ClusterLostError
 from nbcluster.process_state import folders
 from nbcluster.process_state.caveats import Caveats
 from nbcluster.process_state.encoding import State
@@ -303,10 +302,10 @@ class Client:
                 for slot in open_slots:
                     slot.value = slot.value or m.failure("ClusterLostError", self.lost)
             else:
-                self._wait(open_slots, missing, timeout, lend, stop_at_error)
+                self.wait_for_slots(open_slots, missing, timeout, lend, stop_at_error)
         return [ref for ref in refs if ref._slot.value is not None]
 
-    def _wait(
+    def wait_for_slots(
         self, slots: list[Slot], count: int, timeout: float | None, lend: bool, stop_at_error: bool
     ) -> None:
         if timeout is not None and timeout <= 0:
@@ -404,7 +403,7 @@ class Client:
             if slot.value is None:
                 self.wait_briefly(slot)
             if (value := slot.value) and not (value.segment or value.withheld):
-                return [self.load(value, slot.name)]
+                return [loading.load(self, value, slot.name)]
         needed = refs
         for ref in refs:
             ref._slot.unread = False
@@ -417,70 +416,8 @@ class Client:
             left = None if deadline is None else deadline - time.monotonic()
             if not self.wait(unsettled, len(unsettled), left, stop_at_error=len(needed) > 1):
                 raise self.timeout_error(f"No result after {timeout:g} s.", unsettled[0].id)
-        if self.absence and deadline is not None:
-            self._wait_for_head(refs, deadline)
-        values: list[Any] = [ref._slot.value for ref in refs]
-        if not any(value.segment or value.withheld for value in values):
-            return [self.load(value, ref._slot.name) for ref, value in zip(refs, values, strict=True)]
-        return [load() for load in self.loaders(refs, deadline)]
-
-    def _wait_for_head(self, refs: Sequence[Ref[Any]], deadline: float) -> None:
-        """A value that is ready, but is not here, cannot be read without it."""
-        for ref in refs:
-            value = ref._slot.value
-            while value and (value.segment or value.withheld) and self.absence and not self.lost:
-                if time.monotonic() >= deadline:
-                    raise self.timeout_error("The value could not be fetched in time.", ref.id)
-                time.sleep(0.05)
+        return loading.load_all(self, refs, deadline)
 
     def timeout_error(self, text: str, subject: str) -> TimeoutError:
         story = None if self.absence else self.glance(subject)
         return TimeoutError(f"{text} {self.frontend.tell(story) if story else self.absence}".strip())
-
-    def loaders(self, refs: Sequence[Ref[Any]], deadline: float | None = None) -> Iterator[Callable[[], Any]]:
-        """For each settled Ref, a function that returns its value or raises its error."""
-        values: list[Any] = [ref._slot.value for ref in refs]
-        for ref, value in zip(refs, shipping.with_data(self, values), strict=True):
-            yield partial(self._load_slot, ref._slot, value, deadline)
-
-    def _load_slot(self, slot: Slot, value: m.Value, deadline: float | None) -> Any:
-        while True:
-            try:
-                pickled = shipping.unpack(self, value)
-            except ObjectLostError:
-                lost, value = value, self._latest_value(slot, deadline)
-                if value.segment == lost.segment:
-                    raise
-            else:
-                return self.load(value, slot.name, pickled)
-
-    def refresh(self, ref: Ref[Any], timeout: float) -> m.Value | None:
-        """For a value whose copies are lost: what the head has now, or None while it is computed again."""
-        return self._ask_again(ref._slot, timeout).value
-
-    def _ask_again(self, slot: Slot, timeout: float | None) -> Slot:
-        again = self.holds.ask_again(slot)
-        self.ask(m.Ping(), timeout)
-        slot.value = again.value or slot.value
-        return again
-
-    def _latest_value(self, slot: Slot, deadline: float | None) -> m.Value:
-        """Wait for it, if it is being computed again."""
-        again = self._ask_again(slot, None)
-        if again.value is None:
-            self._wait([again], 1, None if deadline is None else deadline - time.monotonic(), True, False)
-        if again.value is None:
-            raise self.timeout_error("The time ran out while a lost value was computed again.", slot.id)
-        slot.value = again.value
-        return again.value
-
-    def load(self, value: m.Value, name: str, pickled: Pickled | None = None) -> Any:
-        """`pickled` is the value unpacked, if that has been done."""
-        if not (pickled or value.error):
-            return shipping.load(self, value, f"The value of {name}")
-        pickled = pickled or shipping.unpack(self, value)
-        if value.error:
-            from nbcluster.client.outcomes import error_of
-
-            raise error_of(value, pickled)
-        return pickling.loads(pickled, f"The value of {name}")

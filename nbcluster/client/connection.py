@@ -10,6 +10,7 @@ from typing import Any
 from nbcluster.client import shortcut
 from nbcluster.client.client import Client
 from nbcluster.client.frontend import Frontend
+from nbcluster.client.liveness import Liveness
 from nbcluster.client.peers import Peers
 from nbcluster.client.refs import Ref, Slot
 from nbcluster.errors import ClusterLostError
@@ -21,11 +22,10 @@ from nbcluster.protocol.peers import Origin
 from nbcluster.transport.keys import Keys
 from nbcluster.transport.local_uplink import HeadEnded, LocalUplink
 from nbcluster.transport.loop import Loop
-from nbcluster.transport.uplink import HEAD_SILENCE, new_uplink
+from nbcluster.transport.uplink import new_uplink
 from nbcluster.values import pickling
 from nbcluster.values.runtime_env import InstallationWatcher, Sources, Watcher
 
-_WARN_AFTER = 10
 _TICK = 0.25
 """The most seconds until the head hears of Refs that were dropped."""
 _BURST_GAP = 20e-6
@@ -54,9 +54,8 @@ class Connection(Client):
         self._looked_for = ""
         self._check = check
         self._outbox: deque[m.Message] = deque()
-        self._awake = self._closing = self._warned = self._told_to_restart = False
+        self._awake = self._closing = False
         self._way_to_head = address, keys
-        self._network_down_at = _WARN_AFTER
         self._uplink = uplink = new_uplink(address, keys, "client", self.id)
         uplink.connect(timeout, check)
         self._loop = Loop()
@@ -163,7 +162,7 @@ class Connection(Client):
 
     def _serve(self) -> None:
         uplink, outbox, holds = self._uplink, self._outbox, self.holds
-        quiet_from = 0.0
+        liveness, quiet_from = Liveness(self, uplink), 0.0
         while True:
             self._awake = False
             closing = self._closing
@@ -183,7 +182,8 @@ class Connection(Client):
             if frames:
                 self._deliver(frames)
             if time.monotonic() >= uplink.beat_at:
-                self._heartbeat()
+                self._check()
+                liveness.heartbeat()
                 if self._shortcut:
                     self._shortcut.ring_again()
 
@@ -195,58 +195,6 @@ class Connection(Client):
             self.receive(messages)
         if self._shortcut:
             self._shortcut.is_barred = False
-
-    def _heartbeat(self) -> None:
-        """A silent head is reported within 30 s. A dead network or a restart is waited for, for the grace."""
-        uplink = self._uplink
-        self._check()
-        uplink.heartbeat()
-        if uplink.awaits_restart:
-            self._await_restart()
-            return
-        if uplink.silent < _WARN_AFTER and not (self._told_to_restart and uplink.silent > 1):
-            self._network_down_at = _WARN_AFTER
-            if self._warned:
-                self.frontend.notice("The head answers again. Nothing was lost.")
-            if self.lost:
-                self.set_lost("")
-            self._warned = self._told_to_restart = False
-            self.absence = ""
-            return
-        self.absence = f"The head at {uplink.address} has been silent for {uplink.silent} s."
-        if not self._warned:
-            self._warned = True
-            self.frontend.notice(
-                f"The head at {uplink.address} has been silent for {_WARN_AFTER} s. Still trying."
-            )
-        if not uplink.address.startswith("tcp://"):
-            if uplink.silent > HEAD_SILENCE:
-                self.set_lost(
-                    "The head's process is there, but does not answer. Restart with nbc.shutdown()."
-                )
-        elif uplink.given_up or (self._told_to_restart and uplink.silent > uplink.grace):
-            raise ClusterLostError(f"its head at {uplink.address} was silent for {uplink.silent} s")
-        elif self.lost:
-            return
-        elif uplink.network_is_down():
-            self._network_down_at = uplink.silent
-        elif uplink.silent >= self._network_down_at + HEAD_SILENCE - _WARN_AFTER:
-            # Not at once: a network that has just come back takes a probe before ZeroMQ has reconnected.
-            self.set_lost(f"The head at {uplink.address} does not answer. {self._remedy()}")
-
-    def _await_restart(self) -> None:
-        self._network_down_at = self._uplink.silent
-        self.absence = f"No head is at {self._uplink.address}, so work waits. {self._remedy()}"
-        if not self._told_to_restart:
-            self._warned = self._told_to_restart = True
-            self.frontend.notice(self.absence)
-
-    def _remedy(self) -> str:
-        left = max(0, self._uplink.grace - self._uplink.silent)
-        return (
-            f"If it has ended, start it again with the same `nbcluster head` command, and if a tunnel broke, "
-            f"open it again. Within {left:.0f} s, nothing is lost."
-        )
 
     def close(self) -> None:
         if os.getpid() == self.pid and not self._closing:

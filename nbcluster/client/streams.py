@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from nbcluster.client import loading
 from nbcluster.client.refs import Ref, StreamSlot
 from nbcluster.errors import ClusterError, SerializationError
 from nbcluster.protocol import messages as m
@@ -115,7 +116,7 @@ class Stream(Ref[list[T]]):
             if end:
                 slot.unread = False
                 if not (self._is_stopped and end.error == m.CANCELLED):
-                    client.load(end, slot.name)  # Raises the generator's error.
+                    loading.load(client, end, slot.name)  # Raises the generator's error.
                 return None
             if client.in_worker and client.wait([self], 1, _BRIEF, lend=False):
                 continue

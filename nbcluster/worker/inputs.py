@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbcluster.client import refs, shipping
+from nbcluster.client import loading, refs, shipping
 from nbcluster.client.client import Client
 from nbcluster.errors import ObjectLostError
 from nbcluster.protocol import messages as m
@@ -32,7 +32,7 @@ def load(client: Client, run: m.Run, wanted: list[str], goes_back: bool) -> list
     """If one has been lost, work that `goes_back` gives up its worker. Any other waits for it here."""
     values = dict(run.deps)
     if all(value and value.data and not value.error for value in values.values()):
-        return [client.load(values[dep] or m.Value(), "an input") for dep in wanted]
+        return [loading.load(client, values[dep] or m.Value(), "an input") for dep in wanted]
     if left_out := [refs.restore(dep, "an input") for dep, value in run.deps if value is None]:
         client.wait(left_out, len(left_out), _BRIEF, lend=False)
         client.wait(left_out, len(left_out), None)
@@ -49,5 +49,5 @@ def load(client: Client, run: m.Run, wanted: list[str], goes_back: bool) -> list
                 raise InputLost(m.Value(segment=value.segment, error=m.INPUT_LOST, note=str(error))) from None
             loaded.append(refs.restore(dep, "an input").result())
         else:
-            loaded.append(client.load(value, "an input", pickled))
+            loaded.append(loading.load(client, value, "an input", pickled))
     return loaded

@@ -12,6 +12,7 @@ from typing import Any
 from nbcluster.api.actors import ActorHandle
 from nbcluster.api.groups import PlacementGroup
 from nbcluster.cells.stand_ins import Facts, RemoteVariable
+from nbcluster.client import loading
 from nbcluster.client.client import Client
 from nbcluster.client.refs import Ref, client_of, name_of, value_of
 from nbcluster.errors import ClusterLostError, ObjectLostError
@@ -161,7 +162,7 @@ class _RefWatch:
             return Look(Status.LOST, "Its value lived in a cluster that has ended.", final=True)
         if not (loss := self._client.ask(m.Locate(segment), _PATIENCE).lost):
             return done
-        latest = self._client.refresh(handle, _PATIENCE)
+        latest = loading.refresh(self._client, handle, _PATIENCE)
         if latest and (latest.error or latest.segment == segment):
             return Look(Status.LOST, latest.note or loss, final=True)
         self._done = None
