@@ -8,7 +8,7 @@ from typing import Any
 from nbcluster.api import notebook_cells
 from nbcluster.client import loading
 from nbcluster.client.client import EXPLAIN_AFTER, Client
-from nbcluster.client.refs import Ref, cancel_all, client_of, value_of
+from nbcluster.client.refs import Ref, client_of, value_of
 from nbcluster.errors import ClusterError, with_results
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.amounts import plural
@@ -98,6 +98,7 @@ def results(
     client: Client,
     name: str,
     submit: Callable[[tuple[Any, ...]], Ref[Any]],
+    cancel: Callable[[], None],
     items: Iterator[tuple[Any, ...]],
     return_exceptions: bool,
     progress: bool,
@@ -109,7 +110,7 @@ def results(
         for args in items:
             refs.append(submit(args))
         if failed := _wait(client, refs, name if progress and not client.in_worker else "", fail_fast):
-            cancel_all(client, refs)
+            cancel()
             loaded = _outcomes_so_far(refs)
             errors = [loaded[refs.index(failed)]]
         else:
@@ -117,7 +118,7 @@ def results(
         if errors and not return_exceptions:
             raise errors[0]
     except BaseException as error:
-        cancel_all(client, refs)
+        cancel()
         keep_results(client, name, error, lambda: loaded or _outcomes_so_far(refs))
         raise
     return loaded

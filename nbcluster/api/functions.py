@@ -154,8 +154,10 @@ class RemoteFunction(Generic[R]):
         if not iterables:
             raise TypeError("map needs the items to work on, as in fit.map([1, 2, 3]).")
         client = session.client()
-        submit, items = self._submitter(client, kwargs), zip(*iterables, strict=False)
-        return eager_map.results(client, self._name, submit, items, return_exceptions, progress, fail_fast)
+        (submit, cancel), items = self._submitter(client, kwargs), zip(*iterables, strict=False)
+        return eager_map.results(
+            client, self._name, submit, cancel, items, return_exceptions, progress, fail_fast
+        )
 
     def imap(
         self,
@@ -180,11 +182,18 @@ class RemoteFunction(Generic[R]):
         if ahead is None:
             ahead = max(16, int(4 * client.ask(m.GetResources()).total.get("cpus", 0)))
         ahead = parse_count("ahead", ahead, least=1)
-        submit, items = self._submitter(client, kwargs), zip(*iterables, strict=False)
-        return lazy_map.Results(lazy_map.results(client, submit, items, ahead, ordered, return_exceptions))
+        (submit, cancel), items = self._submitter(client, kwargs), zip(*iterables, strict=False)
+        return lazy_map.Results(
+            lazy_map.results(client, submit, cancel, items, ahead, ordered, return_exceptions)
+        )
 
-    def _submitter(self, client: Client, kwargs: dict[str, Any]) -> Callable[[tuple[Any, ...]], Ref[R]]:
-        """For many calls that all see the function's globals as they are now."""
+    def _submitter(
+        self, client: Client, kwargs: dict[str, Any]
+    ) -> tuple[Callable[[tuple[Any, ...]], Ref[R]], Callable[[], None]]:
+        """For many calls that all see the function's globals as they are now.
+
+        The second function cancels them, even one whose Ref an interrupt has kept from its caller.
+        """
         capture, name, calls_made = Capture.of(self._function), self._name, itertools.count()
         origin, runtime_env = client.frontend.origin(client.id), client.runtime_env()
         task_spec = calls.define(
@@ -199,7 +208,7 @@ class RemoteFunction(Generic[R]):
                 self._warn_of_generator(capture)
             return client.submit(task_spec, name, *calls.arguments(name, args, kwargs))
 
-        return submit
+        return submit, lambda: client.send(m.Cancel(task_spec.id))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         name = calls.name_of(self._function)

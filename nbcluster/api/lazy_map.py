@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 from nbcluster.client.client import Client
-from nbcluster.client.refs import Ref, cancel_all, value_of
+from nbcluster.client.refs import Ref, value_of
 
 T = TypeVar("T")
 
@@ -36,6 +36,7 @@ class Results(Iterator[T]):
 def results(
     client: Client,
     submit: Callable[[tuple[Any, ...]], Ref[Any]],
+    cancel: Callable[[], None],
     items: Iterator[tuple[Any, ...]],
     ahead: int,
     ordered: bool,
@@ -74,6 +75,6 @@ def results(
         while pending:
             yield take()
     finally:
-        cancel_all(client, list(pending))
+        cancel()
     if failure:
         raise failure

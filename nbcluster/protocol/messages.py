@@ -238,6 +238,8 @@ class Forked(Message):
 
 
 class Cancel(Message):
+    """`id` is a task's, or a task spec's for all of its tasks."""
+
     id: str
     how: StopKind | Literal["unless running"] = "cancel"
 

@@ -125,6 +125,8 @@ def _refuse_if_hopeless(state: SchedulerState, task_id: str) -> None:
 def _cancel(state: SchedulerState, process: Process, message: m.Cancel) -> None:
     if task := state.tasks.get(message.id):
         to_cancel = [task]
+    elif definition := state.definitions.get(message.id):
+        to_cancel = [it for it in state.tasks.values() if it.definition is definition and not it.loss]
     elif message.id.startswith(SUMMARY_PREFIX):
         to_cancel = [
             t

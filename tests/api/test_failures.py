@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError
 import pytest
 
 import nbcluster as nbc
+from nbcluster.api import session
 from tests.support.waiting import is_running, until
 
 
@@ -208,6 +209,22 @@ def test_interrupting_a_map_cancels_what_is_left(gate, request):
         nbc.remote(gate.pause).map(range(50), progress=False)
     until(lambda: nbc.resources().free["cpus"] == 2)
     assert len(gate.arrivals()) == 2
+
+
+@pytest.mark.parametrize("method", ["map", "imap"])
+def test_an_interrupt_just_after_a_submission_cancels_that_one_too(gate, monkeypatch, method):
+    client = session.client()
+    submit = client.submit
+
+    def interrupted(*arguments):
+        submit(*arguments)
+        gate.reached()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(client, "submit", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(getattr(nbc.remote(gate.pause), method)(range(50)))
+    until(lambda: nbc.resources().free["cpus"] == 2)
 
 
 @pytest.mark.slow

@@ -184,6 +184,8 @@ class Users:
         for _ in range(4):
             made += frame.submit("task", name, request, self.link, task_spec=task_spec)
             yield Wait(made[-1:], timeout=0.5)
+        if self.world.chance(0.2):
+            frame.process.send(m.Cancel(task_spec))
         frame.drop(task_spec)
         return made
 
