@@ -23,10 +23,10 @@ from nbcluster.process_state.caveats import Caveats
 from nbcluster.process_state.encoding import State
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.keys import Keys
 from nbcluster.protocol.peers import Origin
 from nbcluster.protocol.steering import QUESTION
 from nbcluster.protocol.views import Story
-from nbcluster.transport.keys import Keys
 from nbcluster.transport.replies import Replies
 from nbcluster.values import pickling
 from nbcluster.values.pickling import Pickled

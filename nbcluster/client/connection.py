@@ -18,8 +18,8 @@ from nbcluster.process_state import built_in
 from nbcluster.process_state.registry import settings
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
+from nbcluster.protocol.keys import Keys
 from nbcluster.protocol.peers import Origin
-from nbcluster.transport.keys import Keys
 from nbcluster.transport.local_uplink import HeadEnded, LocalUplink
 from nbcluster.transport.loop import Loop
 from nbcluster.transport.uplink import new_uplink

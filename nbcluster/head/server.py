@@ -19,13 +19,14 @@ from nbcluster.head.core import Core, Drop, HeadState, Heartbeat, Receive, Send,
 from nbcluster.head.head_store import HeadStore
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
+from nbcluster.protocol.keys import Keys
 from nbcluster.protocol.settings import HeadSettings
 from nbcluster.scheduler.scheduler import TICK
 from nbcluster.store.object_store import new_folder_name
 from nbcluster.transport import cluster_file
 from nbcluster.transport.cluster_file import ClusterFile
 from nbcluster.transport.hub import Connections
-from nbcluster.transport.keys import Keys, new_keys
+from nbcluster.transport.keys import new_keys
 from nbcluster.transport.loop import Loop
 
 if TYPE_CHECKING:

@@ -26,10 +26,10 @@ from nbcluster.node.worker_pool import WorkerPool
 from nbcluster.protocol import messages as m
 from nbcluster.protocol import peers
 from nbcluster.protocol.amounts import show_amount, show_duration, show_ids
+from nbcluster.protocol.keys import Keys
 from nbcluster.protocol.settings import NodeSettings
 from nbcluster.protocol.states import checked_transition
 from nbcluster.transport.invitation import Invitation
-from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
 from nbcluster.transport.replies import Replies
 from nbcluster.transport.uplink import HEAD_SILENCE, AnyUplink

@@ -23,8 +23,8 @@ from nbcluster.node.agent import Agent, LetGo, Refused, Stopped
 from nbcluster.node.gpus import Devices
 from nbcluster.protocol.amounts import plural
 from nbcluster.protocol.ids import new_process_id
+from nbcluster.protocol.keys import Keys
 from nbcluster.protocol.settings import NodeSettings
-from nbcluster.transport.keys import Keys
 from nbcluster.transport.loop import Loop
 from nbcluster.transport.uplink import AnyUplink, new_uplink
 

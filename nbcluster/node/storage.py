@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from nbcluster import system
 from nbcluster.errors import ClusterError
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.keys import Keys
 from nbcluster.store import transfer
 from nbcluster.store.object_store import ObjectStore
 from nbcluster.store.store_server import StoreServer
 from nbcluster.transport.chunks import ChunkServer, DirectChunkSource
-from nbcluster.transport.keys import Keys
 from nbcluster.transport.replies import Replies
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from nbcluster.errors import ClusterError, ObjectLostError
 from nbcluster.protocol import messages as m
-from nbcluster.transport.keys import Keys
+from nbcluster.protocol.keys import Keys
 
 _PUT, _GET, _FIND_HEAD, _OK, _FAILED = b"P", b"G", b"H", b"+", b"-"
 WayToHead = tuple[str, Keys | None]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import zmq
 
+from nbcluster.protocol.keys import Keys
 from nbcluster.transport import sockets
-from nbcluster.transport.keys import Keys
 
 _OFFSET = struct.Struct("<Q")
 

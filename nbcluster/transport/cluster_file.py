@@ -12,7 +12,8 @@ from pathlib import Path
 import msgspec
 
 from nbcluster.errors import ClusterError
-from nbcluster.transport.keys import Keys, is_key
+from nbcluster.protocol.keys import Keys
+from nbcluster.transport.keys import is_key
 
 VERSION = 1
 SIZE_LIMIT = 65536

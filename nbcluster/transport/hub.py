@@ -10,8 +10,8 @@ import zmq
 
 from nbcluster import system
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.keys import Keys
 from nbcluster.transport import link, sockets
-from nbcluster.transport.keys import Keys
 from nbcluster.transport.link import Hello, Link, ProtocolError
 from nbcluster.transport.local import LocalLink, LocalListener
 from nbcluster.transport.loop import Loop

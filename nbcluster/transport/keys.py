@@ -3,20 +3,11 @@
 import threading
 
 import zmq
-from msgspec import Struct
 from zmq.utils import z85
 
+from nbcluster.protocol.keys import Keys
+
 SUPPORTED = zmq.has("curve")
-
-
-class Keys(Struct, frozen=True):
-    """Two secret keys in Z85: one for whatever listens, and one for whatever connects."""
-
-    server: str
-    member: str
-
-    def __repr__(self) -> str:
-        return "Keys(hidden)"
 
 
 def new_keys() -> Keys:

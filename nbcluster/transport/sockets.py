@@ -4,7 +4,8 @@ import sys
 
 import zmq
 
-from nbcluster.transport.keys import Keys, secure_client, secure_server
+from nbcluster.protocol.keys import Keys
+from nbcluster.transport.keys import secure_client, secure_server
 from nbcluster.transport.link import FRAME_LIMIT
 
 Socket = zmq.Socket[bytes]

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from nbcluster import system
 from nbcluster.errors import AuthenticationError, ClusterLostError
 from nbcluster.protocol import messages as m
+from nbcluster.protocol.keys import Keys
 from nbcluster.transport import link, local, sockets
 from nbcluster.transport.cluster_file import host_and_port
-from nbcluster.transport.keys import Keys
 from nbcluster.transport.link import Hello, Link, ProtocolError
 from nbcluster.transport.local_uplink import LocalUplink
 from nbcluster.transport.loop import Loop
@@ -62,6 +61,8 @@ class Uplink:
         monitor.close(linger=0)
 
     def _await_welcome(self, monitor: sockets.Socket, deadline: float, check: Callable[[], None]) -> None:
+        from zmq.utils.monitor import recv_monitor_message  # It imports asyncio, which is slow.
+
         hung_up: list[float] = []
         greeted, patience = -1.0, min(_HANG_UPS_LAST, (deadline - time.monotonic()) / 2)
         while time.monotonic() < deadline:

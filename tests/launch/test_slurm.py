@@ -82,5 +82,6 @@ def test_a_failed_job_shows_its_state_and_log(slurm, options, words):
         assert error.startswith(kind) and "ended as FAILED" in error and words in error
 
 
+@pytest.mark.slow
 def test_it_passes_the_tests_of_every_engine(slurm):
     engine_suite.check(slurm.login, "slurm", {"cpus": 1}, "squeue -h -o %i")

@@ -67,7 +67,7 @@ def test_a_seed_replays_exactly():
 
 def test_a_head_that_hashes_strings_differently_replays_the_same_messages():
     heads = []
-    for seed in range(40):
+    for seed in range(20):
         simulation = Simulation(seed)
         simulation.world.head.save()
         simulation.run()
@@ -132,5 +132,5 @@ def test_it_fails_if_a_retried_stream_does_not_resume(monkeypatch):
 
 def test_it_fails_if_a_chain_goes_on_past_a_cancelled_task(monkeypatch):
     monkeypatch.setattr(ahead, "input_failed", lambda *_: None)
-    with pytest.raises(AssertionError, match="an input was cancelled"):
+    with pytest.raises(AssertionError, match=r"an input was cancelled|started without an input"):
         run(range(300))

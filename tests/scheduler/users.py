@@ -51,7 +51,9 @@ _ACTS += [
     "share",
     "on_join",
 ]
-_ACTS_AT_RISK = _ACTS + ["chain", "read", "call"] * 10 + ["stream", "actor", "cell", "get", "back up"] * 4
+_ACTS_AT_RISK = (
+    _ACTS + ["chain", "read", "call"] * 10 + ["stream", "stream", "actor", "cell", "get", "back up"] * 4
+)
 _LOOKS = (m.GetSnapshot(), m.ListTasks(), m.ListActors(), m.ListGroups(), m.ListNodes(), m.Why())
 
 
@@ -170,11 +172,11 @@ class Users:
         """For `yield from`. It is sent ahead, and may be cancelled in the middle of that."""
         name, request = self._request(CPUS_ONLY)
         made = []
-        for _ in range(20):
+        for _ in range(14):
             made += frame.submit("task", name, request, self.link, made[-1:])
         if self.world.chance(0.3):
-            yield Wait([made[9]], timeout=1.0)
-            frame.process.send(m.Cancel(self.rng.choice(made[10:]), self.rng.choice(["cancel", "ask"])))
+            yield Wait([made[6]], timeout=1.0)
+            frame.process.send(m.Cancel(self.rng.choice(made[7:]), self.rng.choice(["cancel", "ask"])))
         return made
 
     def _one_by_one(self, frame):

@@ -21,7 +21,7 @@ class Search:
     def __init__(self, client: Client, study: Any, objective: RemoteFunction[Any]) -> None:
         self._client, self._study = client, study
         options = {**objective._options, "name": objective._name}
-        self._submit = RemoteFunction(partial(trials.run, objective._function), options)._submitter(
+        self._submit, _ = RemoteFunction(partial(trials.run, objective._function), options)._submitter(
             client, {}
         )
         self._lock = threading.Lock()

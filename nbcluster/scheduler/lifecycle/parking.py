@@ -13,11 +13,12 @@ from nbcluster.scheduler.state.transitions import QUEUED, transition
 
 def park_or_close(state: SchedulerState, lease: Lease) -> None:
     """For a lease that runs nothing. One that pins cores or has GPUs would keep those from its node."""
+    close(state)  # A node gives the next lease the worker that was the last to be closed.
     sched_class = lease.sched_class
     is_plain = sched_class.kind == "task" and not (
         lease.cores or lease.grant.gpus or sched_class.request.single_use or lease.capacity.is_bundle
     )
-    if is_plain and lease.last_succeeded and not (state.waiting or state.parked) and sched_class.owner.alive:
+    if is_plain and lease.last_succeeded and not state.waiting and sched_class.owner.alive:
         state.parked = lease
     else:
         leases.close(state, lease)
