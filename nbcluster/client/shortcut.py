@@ -14,7 +14,7 @@ from collections import deque
 from nbcluster.client.refs import Holds, Slot
 from nbcluster.protocol import messages as m
 from nbcluster.transport import link
-from nbcluster.transport.local import LENGTH
+from nbcluster.transport.local import LENGTH, NO_SIGPIPE
 from nbcluster.transport.local_uplink import LocalUplink
 
 IS_POSSIBLE = hasattr(select, "epoll")
@@ -50,7 +50,7 @@ class Shortcut:
             if self._bell.closed or self._outbox or self._socket.unsent or len(payload) > _LARGEST:
                 return False
             try:
-                self._stream.send(LENGTH.pack(len(payload) + 1) + link.DATA + payload)
+                self._stream.send(LENGTH.pack(len(payload) + 1) + link.DATA + payload, NO_SIGPIPE)
             except (BlockingIOError, ConnectionError):
                 return False
         return True

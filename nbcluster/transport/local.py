@@ -19,6 +19,8 @@ from nbcluster.transport.loop import Loop
 SCHEME = "ipc://"
 LENGTH = struct.Struct("<I")
 """It goes before each frame."""
+NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
+"""A script may have restored that signal, which would end it in silence when its head dies."""
 _READ_SIZE = 256 * 1024
 _LINGER = 0.5
 
@@ -48,7 +50,7 @@ class FrameSocket:
 
     def _write(self, data: bytes | bytearray) -> int:
         try:
-            return self.stream.send(data)
+            return self.stream.send(data, NO_SIGPIPE)
         except BlockingIOError:
             return 0
         except OSError:
@@ -88,7 +90,7 @@ class FrameSocket:
         with contextlib.suppress(OSError):
             if lingers and self.unsent:
                 self.stream.settimeout(_LINGER)
-                self.stream.sendall(self.unsent)
+                self.stream.sendall(self.unsent, NO_SIGPIPE)
         self.stream.close()
         self._for_writing.close()
 

@@ -65,3 +65,14 @@ def test_a_lease_that_is_kept_holds_nothing_that_anyone_can_see_or_wants(shared_
         else:
             assert whole.remote().result() == 0
     until(lambda: all(worker.state != "busy" for worker in nbc.workers()))
+
+
+def test_no_step_runs_on_the_result_of_one_that_was_cancelled(shared_cluster, tmp_path):
+    for attempt in range(25):
+        ran = tmp_path / str(attempt)
+        refs = chain({101: lambda n, ran=ran: ran.touch() or n})
+        refs[70 + attempt].result()
+        was_cancelled = refs[100].cancel()
+        nbc.wait(refs[1:], 120)
+        until(lambda: nbc.resources().free == nbc.resources().total)
+        assert ran.exists() != was_cancelled

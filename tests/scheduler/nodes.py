@@ -176,6 +176,8 @@ class Node:
                 self.world.seen[f"a result was {'' if is_kept else 'not '}handed on"] += 1
                 if not is_kept:
                     return m.Value(error=m.NOT_HANDED_ON)
+                if known := self.submitted.get(dep):
+                    known.fed = self.id, run.id
         for dep, value in run.deps:
             if value.error == m.NOT_HANDED_ON:
                 continue

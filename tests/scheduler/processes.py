@@ -41,6 +41,8 @@ class SimulatedTask:
     """How often it may run again."""
     deps: tuple = ()
     has_failed: bool = False
+    fed: tuple = ()
+    """The node and the task to which its result was last handed on."""
     starts: int = 0
     latest_start: bytes = b""
     was_large: bool = False

@@ -87,6 +87,8 @@ class Simulation:
         known = self.submitted.get(task)
         if known and value.error == m.CANCELLED and not known.was_large:
             known.has_failed = True
+            if known.fed and task in self.world.cancelled and known.fed[1] not in self.world.cancelled:
+                assert known.fed[0] not in self.world.state.nodes, "a task ran, though an input was cancelled"
         if known and not value.error:
             inputs = filter(None, map(self.submitted.get, known.deps))
             assert not any(each.has_failed for each in inputs), (
@@ -158,7 +160,7 @@ class Simulation:
         tables = """
             entries segments definitions tasks actors names groups groups_by_creator leases sched_classes
             waiting sent_ahead blocked on_join preparations reservation in_memory in_memory_size recipes
-            pins recipes_size copying draining forwarded
+            pins recipes_size copying draining forwarded parked put_off_cancels
         """
         left = [name for name in tables.split() if getattr(state, name)]
         assert not left, f"left behind: {left}"

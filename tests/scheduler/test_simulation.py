@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from nbcluster.scheduler.lifecycle import actors, ahead, leases, tasks
+from nbcluster.scheduler.lifecycle import actors, leases, tasks
 from nbcluster.scheduler.policies import placement, worker_limits
 from nbcluster.scheduler.state.resources import Grant, ResourceSet
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
@@ -131,6 +131,6 @@ def test_it_fails_if_a_retried_stream_does_not_resume(monkeypatch):
 
 
 def test_it_fails_if_a_chain_goes_on_past_a_cancelled_task(monkeypatch):
-    monkeypatch.setattr(ahead, "input_failed", lambda *_: None)
-    with pytest.raises(AssertionError, match=r"an input was cancelled|started without an input"):
+    monkeypatch.setattr(tasks, "_is_followed", lambda *_: False)
+    with pytest.raises(AssertionError, match="a task ran, though an input was cancelled"):
         run(range(300))

@@ -35,6 +35,7 @@ class World:
         self.peers, self.connections = {}, {}
         self.seen = Counter()
         """How often each thing happened, so that a test can tell what its seeds have covered."""
+        self.cancelled = set()
         self.notices = []
         """All that clients were told, as pairs of a client's id and a text."""
         self.head = Head(self._from_head, self.seen)
@@ -96,6 +97,8 @@ class World:
         self._carry((name, m.HEAD), drop)
 
     def to_head(self, sender, message):
+        if isinstance(message, m.Cancel):
+            self.cancelled.add(message.id)
         self.connections[sender].link.queue([message])
         self._push(sender)
 

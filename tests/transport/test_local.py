@@ -47,3 +47,14 @@ def test_a_peer_that_has_gone_or_claims_a_huge_frame_is_an_end(ends):
     for end in ends:
         with pytest.raises(EOFError):
             end.receive()
+
+
+def test_a_script_that_has_restored_sigpipe_survives_its_peer(run_script):
+    source = """
+        import signal, socket
+        from nbcluster.transport.local import FrameSocket
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        FrameSocket(socket.socketpair()[0]).send(b"x")
+        print("alive")
+    """
+    assert run_script(source) == "alive\n"

@@ -17,6 +17,7 @@ import zmq
 import nbcluster as nbc
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import new_process_id
+from nbcluster.protocol.keys import Keys
 from nbcluster.transport import cluster_file, keys, link, sockets, uplink
 from tests.support.hosts import command_lines_and_environments
 from tests.support.waiting import is_running, until
@@ -137,7 +138,7 @@ def test_every_open_port_admits_only_the_member_key(running_lab, file):
         zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL,
         zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL,
     )
-    stranger = keys.Keys(file.keys.server, keys.new_keys().member)
+    stranger = Keys(file.keys.server, keys.new_keys().member)
     for port in ports:
         for secrets in (file.keys, stranger, None):
             with peer(f"tcp://127.0.0.1:{port}", secrets) as (_, monitor):

@@ -4,9 +4,8 @@ A task whose last missing input is the result of the task just before it can go 
 that result on. If it cannot, the task comes back unstarted, and waits for its input like any other.
 """
 
-from nbcluster.protocol import messages as m
 from nbcluster.protocol.states import NodeState
-from nbcluster.scheduler.lifecycle import leases, objects
+from nbcluster.scheduler.lifecycle import leases
 from nbcluster.scheduler.policies import placement
 from nbcluster.scheduler.state.records import Lease, Task
 from nbcluster.scheduler.state.scheduler_state import SchedulerState
@@ -46,7 +45,7 @@ def send_chain(state: SchedulerState, lease: Lease) -> None:
     """Only while no work is queued anywhere, as a chain would take its turn."""
     last = next(reversed(lease.tasks.values()), None)
     successor = last and _successor(state, lease, last)
-    if not successor or state.waiting or lease.node.state is not NodeState.READY:
+    if not successor or state.waiting or state.put_off_cancels or lease.node.state is not NodeState.READY:
         return
     if lease.capacity.is_bundle or lease.capacity.free.get("cpus", 0) < 0:
         return
@@ -68,13 +67,6 @@ def _successor(state: SchedulerState, lease: Lease, task: Task) -> Task | None:
         return None
     is_alike = first.definition.sched_class is lease.sched_class and not first.stream
     return first if is_alike and placement.input_location(state, first) in (None, lease.capacity) else None
-
-
-def input_failed(state: SchedulerState, task: Task, error: m.Value) -> None:
-    """For a task in a chain. If that input was cancelled too late, this one may have begun with its value."""
-    if task.lease and task.lease.state is LeaseState.OPEN:
-        state.outbox[task.lease.node.id].append(m.Interrupt(task.lease.id, task.id))
-    objects.settle(state, task, error)
 
 
 def tick(state: SchedulerState) -> None:

@@ -7,7 +7,6 @@ circle, and keeps a long chain of failures off the stack.
 from nbcluster.protocol import messages as m
 from nbcluster.scheduler.lifecycle import (
     actors,
-    ahead,
     clients,
     groups,
     nodes,
@@ -50,18 +49,12 @@ def follow(state: SchedulerState) -> None:
 
 
 def _unblocked(state: SchedulerState, task: Task) -> None:
-    if task.state is not NEEDS_INPUTS:
-        if (
-            task.state is SENT
-            and not task.definition.task_spec.actor
-            and (error := tasks.failed_input(state, task))
-        ):
-            ahead.input_failed(state, task, error)
+    if task.state is not NEEDS_INPUTS and task.state is not SENT:
         return
     task_spec = task.definition.task_spec
     if task.deps and (error := tasks.failed_input(state, task)):
         objects.settle(state, task, error)
-    elif task.missing:
+    elif task.missing or task.state is SENT:  # One in a chain has been sent already.
         return
     elif task_spec.actor:
         actors.call_ready(state, task)

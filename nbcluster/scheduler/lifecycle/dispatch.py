@@ -2,7 +2,7 @@
 
 from nbcluster.protocol.request import Request
 from nbcluster.protocol.states import GroupState, NodeState
-from nbcluster.scheduler.lifecycle import actors, ahead, consequences, groups, leases, parking
+from nbcluster.scheduler.lifecycle import actors, ahead, consequences, groups, leases, parking, tasks
 from nbcluster.scheduler.lifecycle.waitlists import Round
 from nbcluster.scheduler.policies import admission, placement, starvation
 from nbcluster.scheduler.state.records import Capacity, Lease, SchedulingClass, Task
@@ -15,6 +15,9 @@ from nbcluster.scheduler.state.transitions import (
 
 def dispatch(state: SchedulerState) -> None:
     """Place all that can be placed."""
+    if state.put_off_cancels:
+        tasks.cancel_again(state)
+        consequences.follow(state)
     if state.reservation:
         starvation.drop_if_served(state)
     while state.changed_leases or state.woken or state.freed or state.changed_actors:

@@ -175,6 +175,10 @@ def cancel(
         running = bool(lease and task in lease.running)
         if lease and how == "unless running":
             return  # Even one that was sent ahead may have started by now.
+        if lease and _is_followed(state, task):
+            state.put_off_cancels[task] = how, reason
+            leases.recall(state, lease)
+            continue
         if lease and lease.state is LeaseState.OPEN:
             spares_actor = how == "kill" and task_spec.kind == "call"
             kind = how if running and how != "unless running" and not spares_actor else "cancel"
@@ -187,6 +191,19 @@ def cancel(
         else:
             task.interrupted = True
         how = "kill" if how == "kill" else "cancel"
+
+
+def _is_followed(state: SchedulerState, task: Task) -> bool:
+    """Whether the next task of a chain may have its result already. If so, it is too late to cancel it."""
+    entry = state.entries.get(task.id)
+    return bool(entry and entry.dependents and entry.dependents[0].state is SENT)
+
+
+def cancel_again(state: SchedulerState) -> None:
+    """What was put off, until the rest of its chain came back or it ended."""
+    put_off, state.put_off_cancels = state.put_off_cancels, {}
+    for task, (how, reason) in put_off.items():
+        cancel(state, task, how, reason)
 
 
 def _cancellation(task: Task, reason: str = "") -> m.Value:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
+from typing import Literal
 
 from nbcluster.protocol import messages as m
 from nbcluster.protocol.ids import maker_of
@@ -81,6 +82,10 @@ class SchedulerState:
     blocked: dict[Lease, None] = field(default_factory=dict)
     parked: Lease | None = None
     """One that runs nothing, and is kept for its function's next call."""
+    put_off_cancels: dict[Task, tuple[m.StopKind | Literal["unless running"], str]] = field(
+        default_factory=dict
+    )
+    """Tasks in chains, each with how and why it is to be cancelled."""
     reservation: Reservation | None = None
     last_lapse: tuple[str, float, float] = ("", 0.0, 0.0)
     """The last task whose reservation lapsed, how long that one lasted, and when it may have another."""
