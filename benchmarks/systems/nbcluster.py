@@ -9,7 +9,10 @@ get, put, stop = nbc.get, nbc.put, nbc.shutdown
 
 
 def forget_this_repository():
-    """Else it would watch and ship all of it as the notebook's local modules, as no peer does."""
+    """Else it would watch and ship all of it as the notebook's local modules, as no peer does.
+
+    The `benchmarks` package has been imported, and so is watched all the same.
+    """
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).parents[2]]
 
 
