@@ -41,6 +41,7 @@ def test_a_task_that_awaits_work_which_needs_its_gpus(waiter):
         nbc.remote(waiter, gpus=1).remote().result(30)
 
 
+@pytest.mark.slow
 def test_actors_that_await_each_other_unless_they_have_room_or_a_timeout():
     first, second, patient = (Relay.remote() for _ in range(3))
     roomy = Relay.options(concurrency=2).remote()

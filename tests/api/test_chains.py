@@ -67,6 +67,7 @@ def test_a_lease_that_is_kept_holds_nothing_that_anyone_can_see_or_wants(shared_
     until(lambda: all(worker.state != "busy" for worker in nbc.workers()))
 
 
+@pytest.mark.slow
 def test_no_step_runs_on_the_result_of_one_that_was_cancelled(shared_cluster, tmp_path):
     for attempt in range(25):
         ran = tmp_path / str(attempt)

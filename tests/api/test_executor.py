@@ -119,6 +119,7 @@ def test_only_a_call_that_has_not_started_can_be_cancelled(one_at_a_time, gate, 
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_cancelled_call_never_ran_even_if_it_was_sent_ahead(pool, tmp_path):
     def touch(number):
         (tmp_path / str(number)).touch()

@@ -14,6 +14,7 @@ from tests.support.waiting import until
 OFFERS = "[[n.name, n.cpus, len(n.cpu_ids), n.memory, [gpu.index for gpu in n.gpus]] for n in nbc.nodes()]"
 
 
+@pytest.mark.slow
 def test_nodes_offer_exactly_their_allocation(slurm):
     kernel = slurm.kernel
     kernel.run(

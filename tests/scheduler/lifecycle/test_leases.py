@@ -84,6 +84,7 @@ def test_a_returned_ref_outlives_its_maker_while_still_pending(gate):
     assert inner.result(timeout=60) == "inner"
 
 
+@pytest.mark.slow
 def test_workers_started_for_nesting_are_reaped():
     def nest(depth):
         return call.remote(nest, depth - 1).result() if depth else len(nbc.workers())
