@@ -37,6 +37,7 @@ class Shortcut:
         self._holds, self._outbox, self._lock = holds, outbox, lock
         self._fd = self._stream.fileno()
         self._bell = select.epoll(1)
+        """It wakes the connection's thread when the socket can be read, unless a caller has silenced it."""
         self._bell.register(self._fd, select.EPOLLIN)
 
     def fileno(self) -> int:

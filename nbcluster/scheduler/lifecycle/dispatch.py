@@ -76,7 +76,7 @@ def _may_continue(state: SchedulerState, lease: Lease) -> bool:
         if placement.input_location(state, task) not in (None, lease.node.capacity):
             return False
         leases.send(state, lease, sched_class.queue.popleft())
-        state.first_queued(sched_class)
+        state.first_queued(sched_class)  # An emptied queue must stop counting as work that waits.
     return True
 
 
